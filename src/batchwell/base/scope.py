@@ -1,0 +1,91 @@
+"""The sample that is running on this thread: its random generator and its time in transforms."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+WHOLE_BATCH = -1  # the cursor's value while code runs for a batch and not for one sample
+
+
+def rng() -> np.random.Generator:
+    """The random generator of the sample that is being read.
+
+    Under batchwell's loader it depends on the seed, the epoch and the sample's position in the epoch
+    alone, and calls within one sample return the same advancing generator. Anywhere else each call
+    returns a new one, seeded from torch's global generator.
+    """
+    scope = _running.scope
+    if scope is None:
+        return np.random.default_rng(torch.empty(2, dtype=torch.int64, device="cpu").random_().tolist())
+    return scope.generator()
+
+
+def derive_seed(*parts: int | str) -> int:
+    """128 well-mixed bits from `parts`, the same on every platform. Stored orders depend on this."""
+    text = ",".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest(), "little")
+
+
+class BatchScope:
+    """Entered while one batch is made. `cursor[0]` is the row that is running, or negative."""
+
+    __slots__ = ("_generators", "_outer", "cursor", "in_transform", "key", "positions", "transform_seconds")
+
+    def __init__(self, key: tuple[int, ...], positions: Sequence[int], cursor: Any) -> None:
+        self.key = key
+        self.positions = positions
+        self.cursor = cursor
+        self.in_transform = False
+        self.transform_seconds = 0.0
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def __enter__(self) -> BatchScope:
+        self._outer = _running.scope
+        _running.scope = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _running.scope = self._outer
+
+    def generator(self) -> np.random.Generator:
+        row = max(self.cursor[0], WHOLE_BATCH)
+        if row not in self._generators:
+            place = ("sample", self.positions[row]) if row >= 0 else ("batch", *self.positions[:1])
+            self._generators[row] = np.random.default_rng(derive_seed(*self.key, *place))
+        return self._generators[row]
+
+    def rewind(self) -> None:
+        """Start every generator afresh, so that reading a sample again repeats its draws."""
+        self._generators.clear()
+
+
+class transforming:
+    """`with transforming():` books the time inside as transforming in `loader.stats()`. It may nest."""
+
+    __slots__ = ("_scope", "_start")
+
+    def __enter__(self) -> None:
+        scope = _running.scope
+        self._scope = None if scope is None or scope.in_transform else scope
+        if self._scope is not None:
+            self._scope.in_transform = True
+            self._start = time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._scope is not None:
+            self._scope.in_transform = False
+            self._scope.transform_seconds += time.perf_counter() - self._start
+
+
+class _Running(threading.local):
+    scope: BatchScope | None = None
+
+
+_running = _Running()

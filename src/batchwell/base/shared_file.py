@@ -1,0 +1,87 @@
+"""Nameless memory that worker processes share, and that vanishes with its last user."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+import weakref
+from multiprocessing import context, reduction
+from typing import Any
+
+
+def has_memfd() -> bool:
+    """Whether anonymous shared memory is available. BATCHWELL_NO_MEMFD=1 makes Linux act like macOS."""
+    return _KERNEL_HAS_MEMFD and os.environ.get("BATCHWELL_NO_MEMFD", "0") in ("", "0")
+
+
+def is_spawning() -> bool:
+    """Whether the running pickler is preparing a child process, which can be handed descriptors."""
+    return context.get_spawning_popen() is not None and os.name == "posix"
+
+
+class SharedFile:
+    """An anonymous file: a memfd, or else an unlinked temporary file. Map it with `mmap.mmap(file.fd, …)`.
+
+    Forked children inherit it. It can be pickled while `is_spawning()`, and at no other time.
+    """
+
+    def __init__(self, purpose: str, fd: int | None = None) -> None:
+        if fd is None and has_memfd():
+            fd = os.memfd_create(f"batchwell-{purpose}")
+        elif fd is None:
+            with tempfile.TemporaryFile(prefix=f"batchwell-{purpose}-") as file:
+                fd = os.dup(file.fileno())
+        self.fd = fd
+        self.purpose = purpose
+        self.close = weakref.finalize(self, os.close, fd)
+        self.close.atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not is_spawning():
+            raise TypeError("a SharedFile can be pickled only to start a child process")
+        return _attach, (self.purpose, reduction.DupFd(self.fd))
+
+
+def family_file() -> SharedFile:
+    """The one file that a training process shares with all workers of all its loaders. It starts empty.
+
+    batchwell's loader makes it before it starts workers and hands it to them, whatever the start method.
+    """
+    global _family
+    with _family_lock:
+        if _family is None:
+            _family = SharedFile("cache")
+        return _family
+
+
+def join_family(file: SharedFile) -> None:
+    """In a spawned process: use the parent's `family_file()`, unless this process has one already."""
+    global _family
+    with _family_lock:
+        if _family is None:
+            _family = file
+
+
+def _attach(purpose: str, handle: Any) -> SharedFile:
+    return SharedFile(purpose, handle.detach())
+
+
+def _probe_memfd() -> bool:
+    try:
+        os.close(os.memfd_create("batchwell-probe"))
+    except (AttributeError, OSError):  # another system, or a sandbox that forbids the call
+        return False
+    return True
+
+
+def _renew_lock() -> None:
+    global _family_lock
+    _family_lock = threading.Lock()
+
+
+_KERNEL_HAS_MEMFD = _probe_memfd()
+_family: SharedFile | None = None
+_family_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

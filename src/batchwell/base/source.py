@@ -1,0 +1,66 @@
+"""What a dataset can offer the loader beyond `__getitem__`: names for its samples, and whole batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from torch.utils.data import Dataset
+
+from batchwell.base.scope import WHOLE_BATCH, transforming
+
+
+@dataclass(frozen=True, slots=True)
+class BatchRequest:
+    """The samples that a source should read, and the memory to read them into."""
+
+    indices: npt.NDArray[np.int64]
+    """Each within `range(len(source))`; in any order, and repeats are possible."""
+
+    empty: Callable[[tuple[int, ...], Any], npt.NDArray[Any]] = np.empty
+    """Like `np.empty(shape, dtype)`. In a worker the array lies in the batch's shared slot, so it must
+    not be kept after `read_batch` returns."""
+
+    cursor: Any = None
+
+    def samples(self) -> Iterator[tuple[int, int]]:
+        """(row, index) pairs. Each is the running sample, for `rng()`, timeouts and crashes, until the next."""
+        cursor = [WHOLE_BATCH] if self.cursor is None else self.cursor
+        for cursor[0], index in enumerate(self.indices.tolist()):
+            yield cursor[0], index
+        cursor[0] = WHOLE_BATCH
+
+
+class Source(Dataset[Any]):
+    """The base of batchwell's own datasets."""
+
+    transform: Callable[[Any], Any] | None = None
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def sample_name(self, index: int) -> str | None:
+        """The path or key of a sample, for error messages. It must not read the sample."""
+        return None
+
+    def read_batch(self, request: BatchRequest) -> Any | None:
+        """Exactly `default_collate([self[i] for i in request.indices])`, or None to be read sample by sample.
+
+        The loader calls this only with default collation and where no subclass overrides `__getitem__`.
+        If it raises, the loader reads the samples one by one to name the bad one.
+        """
+        return None
+
+    @property
+    def runs_user_code(self) -> bool:
+        """False lets the loader skip seeding the global generators, which only user code draws from."""
+        return self.transform is not None
+
+    def _transformed(self, sample: Any) -> Any:
+        if self.transform is None:
+            return sample
+        with transforming():
+            return self.transform(sample)
