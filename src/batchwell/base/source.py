@@ -27,7 +27,7 @@ class BatchRequest:
     cursor: Any = None
 
     def samples(self) -> Iterator[tuple[int, int]]:
-        """(row, index) pairs. Each is the running sample, for `rng()`, timeouts and crashes, until the next."""
+        """(row, index) pairs. Each is the running sample (for `rng()`, timeouts, crashes) in turn."""
         cursor = [WHOLE_BATCH] if self.cursor is None else self.cursor
         for cursor[0], index in enumerate(self.indices.tolist()):
             yield cursor[0], index
