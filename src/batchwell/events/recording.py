@@ -1,0 +1,133 @@
+"""The events of one camera, looked up by time."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from batchwell.base.errors import BatchwellWarning, DataError
+from batchwell.hdf5 import Dataset, File
+
+Events = dict[str, npt.NDArray[Any]]
+
+
+class Recording:
+    """An HDF5 file with `events/{x,y,p,t}`, and optionally `t_offset` and `ms_to_idx`.
+
+    All times are microseconds and include the offset. The recording spans `start_us <= t < end_us`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        file = File(path)
+        self._columns = {name: self._column(file, f"events/{name}") for name in "xypt"}
+        self._times = self._columns["t"]
+        if len({len(column) for column in self._columns.values()}) > 1:
+            counts = ", ".join(f"{name} has {len(column)}" for name, column in self._columns.items())
+            raise DataError(f"{self.path}: events: the columns differ in length: {counts}")
+        if self._times.dtype.kind not in "iu":
+            raise DataError(f"{self.path}: events/t: holds {self._times.dtype}, not whole microseconds")
+        self._index = self._column(file, "ms_to_idx") if "ms_to_idx" in file else None
+        self.start_us = self._offset(file)
+        self.end_us = self.start_us + (int(self._times[-1]) + 1 if len(self) else 0)
+        if len(self) and not 0 <= int(self._times[0]) < self.end_us - self.start_us:
+            raise DataError(
+                f"{self.path}: events/t: runs from {self._times[0]} to {self._times[-1]}, "
+                "but times must start at 0 or later and never fall"
+            )
+        file.release_handles()
+
+    def __len__(self) -> int:
+        """The number of events."""
+        return len(self._times)
+
+    def __repr__(self) -> str:
+        return f"<Recording: {len(self)} events from {self.start_us} to {self.end_us} µs in {self.path}>"
+
+    def between(self, start_us: int, end_us: int) -> Events:
+        """`x`, `y`, `p` and `t` of the events with `start_us <= t < end_us`. `t` is int64."""
+        start_us, end_us = operator.index(start_us), operator.index(end_us)
+        if not self.start_us <= start_us <= end_us <= self.end_us:
+            problem = "ends before it starts" if end_us < start_us else "is not within the recording"
+            raise ValueError(
+                f"{self.path}: the window from {start_us} to {end_us} µs {problem}; the recording runs "
+                f"from {self.start_us} to {self.end_us} µs, with t_offset included"
+            )
+        start, end = start_us - self.start_us, end_us - self.start_us
+        first, times = self._bracket_by_index(start, end) or self._bracket_by_search(start, end)
+        if (falls := times[1:] < times[:-1]).any():
+            raise DataError(
+                f"{self.path}: events/t: time runs backwards at event {first + falls.argmax() + 1}"
+            )
+        low, high = (bisect.bisect_left(times, edge, key=int) for edge in (start, end))
+        events = {name: _native(self._columns[name][first + low : first + high]) for name in "xyp"}
+        events["t"] = np.add(times[low:high], self.start_us, dtype=np.int64, casting="unsafe")
+        return events
+
+    def _bracket_by_index(self, start: int, end: int) -> tuple[int, npt.NDArray[Any]] | None:
+        """The times of a run of events that holds the window, and the number of the first."""
+        if self._index is None or not len(self._index) or start // 1000 > len(self._index):
+            return None
+        entries = [min(start // 1000, len(self._index) - 1), -(-end // 1000)]
+        if entries[1] > len(self._index):
+            return None
+        low, high, *_ = *map(int, self._index[[m for m in entries if m < len(self._index)]]), len(self)
+        # With one more event on each side, the times themselves show whether the index is right.
+        low, high = min(max(low - 1, 0), len(self)), min(max(high + 1, 0), len(self))
+        times = self._times[low:high]
+        is_covered = (
+            len(times)
+            and (low == 0 or int(times[0]) < start)
+            and (high == len(self) or int(times[-1]) >= end)
+        )
+        if is_covered or not len(self):
+            return low, times
+        message = f"{self.path}: ms_to_idx does not match events/t; searching the times instead"
+        warnings.warn(message, BatchwellWarning, stacklevel=3)
+        self._index = None
+        return None
+
+    def _bracket_by_search(self, start: int, end: int) -> tuple[int, npt.NDArray[Any]]:
+        low, high = self._block_before(start), self._block_before(end)
+        return low, self._times[low : max(low, high) + self._block]
+
+    @property
+    def _block(self) -> int:
+        return (self._times.chunks or (4096,))[0]
+
+    def _block_before(self, time: int) -> int:
+        """The start of the last block of events that begins before `time`."""
+        starts = range(0, len(self), self._block)
+        return max(bisect.bisect_left(starts, time, key=lambda at: int(self._times[at])) - 1, 0) * self._block
+
+    def _column(self, file: File, name: str) -> Dataset:
+        column = file.get(name)
+        if not isinstance(column, Dataset):
+            raise DataError(
+                f"{self.path}: there is no dataset {name!r}, which the DSEC layout needs. "
+                f"The file holds: {', '.join(list(file)[:30]) or 'nothing'}"
+            )
+        if column.ndim != 1 or column.dtype.kind not in "biuf":
+            raise DataError(
+                f"{self.path}: {name}: {column.dtype} {column.shape} is not one column of numbers"
+            )
+        return column
+
+    def _offset(self, file: File) -> int:
+        if (offset := file.get("t_offset")) is None:
+            return 0
+        if isinstance(offset, Dataset) and offset.size == 1 and offset.dtype.kind in "iuf":
+            value = offset[...].item()
+            if abs(value) < 2**62 and value == int(value):
+                return int(value)
+        raise DataError(f"{self.path}: t_offset: is not one whole number of microseconds")
+
+
+def _native(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    return values.astype(values.dtype.newbyteorder("="), copy=False)

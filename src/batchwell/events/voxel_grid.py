@@ -1,0 +1,107 @@
+"""Events to a dense grid of time bins."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+Floats = npt.NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class VoxelGrid:
+    """A transform from `{"x", "y", "p", "t"}` to a float32 tensor of shape (bins, height, width).
+
+    The first to the last event's time is scaled onto bins 0 to `bins - 1`. Each event adds its polarity
+    (+1 if `p > 0`, else -1) to the eight cells around it, with trilinear weights; cells outside the grid
+    are dropped. `normalize` gives the non-zero cells mean 0 and unbiased deviation 1.
+
+    `truncate` finds the lower cell by truncating toward zero in place of flooring, and keeps the weights
+    `1 - |cell - coordinate|` even where they are negative. Published DSEC models were trained that way.
+    """
+
+    bins: int
+    height: int
+    width: int
+    normalize: bool = True
+    truncate: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(side, int | np.integer) and side > 0 for side in self.shape):
+            raise ValueError(f"bins, height and width must be positive integers, not {self.shape}")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.bins, self.height, self.width
+
+    def __call__(self, events: Mapping[str, Any]) -> torch.Tensor:
+        grid = np.empty(self.shape, np.float32)
+        self.fill(grid, events)
+        return torch.from_numpy(grid)
+
+    def fill(self, grid: Floats, events: Mapping[str, Any]) -> None:
+        """Overwrite `grid`, a contiguous float32 array of this shape."""
+        if grid.shape != self.shape or grid.dtype != np.float32 or not grid.flags.c_contiguous:
+            raise ValueError(f"the grid must be a contiguous float32 array of shape {self.shape}")
+        x, y = (np.ascontiguousarray(events[name], np.float32) for name in "xy")
+        positive, times = np.asarray(events["p"]) > 0, np.asarray(events["t"])
+        if not x.shape == y.shape == positive.shape == times.shape == (x.size,):
+            shapes = ", ".join(str(each.shape) for each in (x, y, positive, times))
+            raise ValueError(f"x, y, p and t must be columns of one length, not of shapes {shapes}")
+        times = np.ascontiguousarray(times, np.float64 if times.dtype.kind == "f" else np.int64)
+        span = float(times[-1] - times[0]) if len(times) else 0.0
+        grid.fill(0)
+        if len(times):
+            spread, standardize = _kernels()
+            spread(grid, x, y, positive, times, float(self.bins - 1), span or math.inf, bool(self.truncate))
+            if self.normalize:
+                standardize(grid.reshape(-1))
+
+
+@functools.cache
+def _kernels() -> tuple[Any, Any]:
+    if importlib.util.find_spec("numba") is None:
+        return spread_with_numpy, standardize_with_numpy
+    compiled = importlib.import_module("batchwell.events.kernels")
+    return compiled.spread, compiled.standardize
+
+
+def spread_with_numpy(
+    grid: Floats,
+    x: Floats,
+    y: Floats,
+    positive: Any,
+    times: Any,
+    last_bin: float,
+    span: float,
+    truncate: bool,
+) -> None:
+    """The arithmetic of `kernels.spread`, in the same order."""
+    points = np.stack([((times - times[0]) * last_bin / span).astype(np.float32), y, x], axis=1)
+    near = ((points > -2) & (points < grid.shape)).all(axis=1)
+    points, signs = points[near], np.where(positive[near], np.float32(1), np.float32(-1))
+    corners = np.array(list(itertools.product((0, 1), repeat=3)), np.float32)
+    cells = (np.trunc if truncate else np.floor)(points)[:, None] + corners
+    shares = 1 - np.abs(cells - points[:, None])
+    weights = signs[:, None] * shares[..., 0] * shares[..., 1] * shares[..., 2]
+    inside = ((cells >= 0) & (cells < grid.shape)).all(axis=2)
+    np.add.at(
+        grid.reshape(-1), np.ravel_multi_index(cells[inside].astype(np.intp).T, grid.shape), weights[inside]
+    )
+
+
+def standardize_with_numpy(cells: Floats) -> None:
+    values = cells[used := cells != 0].astype(np.float64)
+    if len(values):
+        deviation = values.std(ddof=1) if len(values) > 1 else 0.0
+        cells[used] = (values - values.mean()) / (deviation or 1.0)

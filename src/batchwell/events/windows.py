@@ -1,0 +1,136 @@
+"""A dataset of time windows of one recording."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from batchwell.base.errors import DataError
+from batchwell.base.scope import transforming
+from batchwell.base.source import BatchRequest, Source
+from batchwell.events.recording import Events, Recording
+from batchwell.events.voxel_grid import VoxelGrid
+from batchwell.hdf5 import Dataset, File
+
+
+class Windows(Source):
+    """Sample i is the events with `ends_us[i] - duration_us <= t < ends_us[i]`, as in `Recording.between`.
+
+    Without `ends_us`, windows follow each other from the start of the recording for as long as a whole one
+    fits. No window is ever dropped: one that reaches outside the recording raises ValueError, or with `clip`
+    is cut to the part inside. `rectify_map[y, x]` replaces each raw pixel by its float32 (x, y); give an
+    array of shape (height, width, 2), or an HDF5 file with a `rectify_map` dataset.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        duration_us: int,
+        ends_us: npt.ArrayLike | None = None,
+        rectify_map: npt.ArrayLike | str | os.PathLike[str] | None = None,
+        transform: Callable[[Events], Any] | None = None,
+        clip: bool = False,
+    ) -> None:
+        self.duration_us = int(_whole("duration_us", duration_us))
+        if self.duration_us <= 0:
+            raise ValueError(f"duration_us must be positive, not {duration_us}")
+        self.recording = recording = Recording(path)
+        self.rectify_map = None if rectify_map is None else _load_map(rectify_map)
+        self.transform = transform
+        self.ends_us: range | npt.NDArray[np.int64]
+        if ends_us is None:
+            last = recording.end_us + (self.duration_us - 1 if clip else 0)
+            self.ends_us = range(recording.start_us + self.duration_us, last + 1, self.duration_us)
+            return
+        self.ends_us = ends = _whole("ends_us", ends_us)
+        if ends.ndim != 1:
+            raise ValueError(f"ends_us must be a list of times, not of shape {ends.shape}")
+        outside = np.flatnonzero((ends - self.duration_us < recording.start_us) | (ends > recording.end_us))
+        if len(outside) and not clip:
+            raise ValueError(
+                f"{self.sample_name(outside[0])}: window {outside[0]} is outside the recording, which runs "
+                f"from {recording.start_us} to {recording.end_us} µs. So are {len(outside) - 1} others. "
+                "Leave out those times and their labels, or pass clip=True."
+            )
+
+    def __len__(self) -> int:
+        return len(self.ends_us)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._transformed(self._events(index))
+
+    def __repr__(self) -> str:
+        return f"<Windows: {len(self)} of {self.duration_us} µs in {self.recording.path}>"
+
+    def sample_name(self, index: int) -> str:
+        end = int(self.ends_us[index])
+        return f"{self.recording.path}, {end - self.duration_us} to {end} µs"
+
+    def read_batch(self, request: BatchRequest) -> Any | None:
+        if type(self.transform) is not VoxelGrid:
+            return None
+        grids = request.empty((len(request.indices), *self.transform.shape), np.float32)
+        for row, index in request.samples():
+            events = self._events(index)
+            with transforming():
+                self.transform.fill(grids[row], events)
+        return torch.from_numpy(grids)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.transform is not None and type(self.transform) is not VoxelGrid
+
+    def _events(self, index: int) -> Events:
+        recording, end = self.recording, int(self.ends_us[operator.index(index)])
+        edges = (
+            min(max(edge, recording.start_us), recording.end_us) for edge in (end - self.duration_us, end)
+        )
+        events = recording.between(*edges)
+        if self.rectify_map is not None:
+            events["x"], events["y"] = self._rectified(self.rectify_map, events["x"], events["y"], index)
+        return events
+
+    def _rectified(self, table: npt.NDArray[np.float32], x: Any, y: Any, index: int) -> tuple[Any, Any]:
+        height, width, _ = table.shape
+        if x.dtype.kind not in "iu" or y.dtype.kind not in "iu":
+            raise DataError(
+                f"{self.recording.path}: events/x, y: hold {x.dtype}, not the raw pixels that a map needs"
+            )
+        if len(x) and not (0 <= x.min() <= int(x.max()) < width and 0 <= y.min() <= int(y.max()) < height):
+            raise DataError(
+                f"{self.sample_name(index)}: events at x {x.min()} to {x.max()}, y {y.min()} to {y.max()} "
+                f"lie outside the rectify map of height {height} and width {width}"
+            )
+        pixels = np.multiply(y, width, dtype=np.intp, casting="unsafe")
+        np.add(pixels, x, out=pixels, dtype=np.intp, casting="unsafe")
+        points = table.reshape(-1).view(np.complex64).take(pixels, mode="clip")  # x and y in one look-up
+        return points.real.copy(), points.imag.copy()
+
+
+def _whole(name: str, values: Any) -> npt.NDArray[np.int64]:
+    """`np.loadtxt` gives floats; they are exact up to 2**53."""
+    array = np.asarray(values)
+    is_whole = array.dtype == np.float64 and bool(((array == np.round(array)) & (abs(array) <= 2**53)).all())
+    if array.dtype.kind not in "iu" and not is_whole:
+        raise ValueError(f"{name} must be whole microseconds, as integers or float64")
+    return array.astype(np.int64)
+
+
+def _load_map(source: Any) -> npt.NDArray[np.float32]:
+    if isinstance(source, str | os.PathLike):
+        with File(source) as file:
+            if not isinstance(dataset := file.get("rectify_map"), Dataset):
+                raise DataError(f"{source}: there is no dataset 'rectify_map'. It holds: {', '.join(file)}")
+            if dataset.ndim != 3 or dataset.shape[2] != 2:
+                raise DataError(f"{source}: rectify_map: its shape {dataset.shape} is not (height, width, 2)")
+            source = dataset[...]
+    table = np.asarray(source).astype(np.float32, order="C")
+    if table.ndim != 3 or table.shape[2] != 2:
+        raise ValueError(f"rectify_map must have the shape (height, width, 2), not {table.shape}")
+    return table

@@ -1,0 +1,113 @@
+"""Reading byte ranges of a file: many at once, and announced together while the page cache is cold."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from batchwell.hdf5 import mapping
+from batchwell.hdf5.files import FileVersion, mapped, opened
+
+Offsets = npt.NDArray[np.int64]
+
+_LONG_PIECE = 16 << 10  # from here on a system call per piece costs less than page faults
+_FEW_PIECES = 8
+_PAGE = 4096
+
+
+def gather(version: FileVersion, offsets: Offsets, length: int, out: npt.NDArray[Any]) -> None:
+    """Fill contiguous `out` with `length` bytes from each offset."""
+    file, count = opened(version), len(offsets)
+    start = time.perf_counter()
+    if file.is_cold and count > 1:
+        _announce(file.fd, _merged(offsets, length))
+    region = mapped(version) if length < _LONG_PIECE and count > _FEW_PIECES else None
+    if region is None or not mapping.gather(offsets + region.address, length, out):
+        fd, target = file.fd, out.reshape(-1).view(np.uint8).data
+        for at, offset in zip(range(0, count * length, length), offsets.tolist(), strict=True):
+            piece = target[at : at + length]
+            if (got := os.preadv(fd, [piece], offset)) != length:
+                _read_rest(fd, piece[got:], offset + got)
+    file.is_cold = _was_cold(start, count, count * length)
+
+
+def read(version: FileVersion, offsets: list[int], lengths: list[int]) -> list[bytes]:
+    """The bytes of each range. One that runs past the end of the file comes back short."""
+    file = opened(version)
+    fd, start = file.fd, time.perf_counter()
+    if file.is_cold and len(offsets) > 1:
+        _announce(fd, zip(offsets, lengths, strict=True))
+    pieces = list(map(os.pread, [fd] * len(offsets), lengths, offsets))
+    file.is_cold = _was_cold(start, len(offsets), sum(lengths))
+    return pieces
+
+
+def announce(version: FileVersion, ranges: Offsets) -> None:
+    """Say which (offset, length) rows will be read soon."""
+    if (file := opened(version)).is_cold:
+        _announce(file.fd, ranges.tolist())
+
+
+class AcrossFiles:
+    """Gathers short pieces from many files as if they were one."""
+
+    def __init__(self) -> None:
+        self._is_cold = True
+
+    def gather(
+        self,
+        versions: Iterable[FileVersion],
+        files: Offsets,
+        offsets: Offsets,
+        length: int,
+        out: npt.NDArray[Any],
+    ) -> bool:
+        """Piece i lies in the `files[i]`th of `versions`. False if the files must be read one by one."""
+        if length >= _LONG_PIECE or not mapping.can_gather():
+            return False
+        regions = list(map(mapped, versions))
+        bases = [region.address for region in regions if region is not None]
+        if len(bases) < len(regions):
+            return False
+        addresses, start = np.array(bases)[files] + offsets, time.perf_counter()
+        if self._is_cold:
+            mapping.announce(addresses, length)
+        complete = mapping.gather(addresses, length, out)
+        self._is_cold = _was_cold(start, len(offsets), out.nbytes)
+        return complete
+
+
+def _was_cold(start: float, pieces: int, size: int) -> bool:
+    # Slower than the page cache ever is. Judging wrongly costs a system call per piece, once.
+    return time.perf_counter() - start > 50e-6 + pieces * 3e-6 + size * 0.7e-9
+
+
+def _announce(fd: int, ranges: Iterable[tuple[int, int]]) -> None:
+    """Start all the reads now, so that the device works on them at the same time."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):  # advice that a file system may refuse
+            for offset, length in ranges:
+                if length > 0:  # 0 would mean the rest of the file
+                    os.posix_fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def _merged(offsets: Offsets, length: int) -> Iterable[tuple[int, int]]:
+    """(offset, length) ranges that cover the pieces, with neighbours joined."""
+    ordered = np.sort(offsets)
+    gaps = np.flatnonzero(ordered[1:] - ordered[:-1] > length + _PAGE)
+    starts = np.concatenate((ordered[:1], ordered[gaps + 1]))
+    ends = np.concatenate((ordered[gaps], ordered[-1:])) + length
+    return zip(starts.tolist(), (ends - starts).tolist(), strict=True)
+
+
+def _read_rest(fd: int, target: memoryview, offset: int) -> None:
+    while len(target):
+        if not (got := os.preadv(fd, [target], offset)):
+            raise OSError(f"the file is truncated: it ends before byte {offset}")
+        target, offset = target[got:], offset + got

@@ -1,0 +1,185 @@
+"""The stand-ins for a read-only `h5py.File` and its groups."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from batchwell.base.errors import DataError
+from batchwell.hdf5.cache import CacheTicket
+from batchwell.hdf5.dataset import Dataset
+from batchwell.hdf5.files import FileVersion, Recent, opened, release
+from batchwell.hdf5.layout import BEING_WRITTEN
+from batchwell.hdf5.library import blaming, decoded, h5py
+from batchwell.hdf5.node import Node
+from batchwell.hdf5.reader import Reader
+from batchwell.hdf5.survey import Survey, joined, open_reader
+
+# These only say how h5py gets at the bytes of one ordinary file.
+_ONE_FILE_DRIVERS = (None, "sec2", "stdio", "core", "direct", "windows", "fileobj")
+_PASSED_ON = ("libver", "locking", "swmr", "rdcc_nslots", "rdcc_nbytes", "rdcc_w0", "page_buf_size")
+
+
+class Group(Node, Mapping[str, Any]):
+    _stands_for = h5py.Group
+    _borrowed = frozenset(["id", "ref"])
+
+    def __getitem__(self, name: Any) -> Any:
+        file = self.file
+        file.require_open()
+        if isinstance(name, h5py.Reference):
+            name = file._h5()[name].name
+        if not isinstance(name, str | bytes):
+            raise TypeError(f"a group is indexed by a name or a reference, not by {type(name).__name__}")
+        if not name:
+            raise KeyError("the empty name")
+        name = joined(self.name, decoded(name))
+        found = _look_up(file.version, name)
+        if isinstance(found, Reader):
+            file._homes.add(found.place.home)
+            return Dataset(file, name, found)
+        return Group(file, name) if found is h5py.Group else opened(file.version).find(name)
+
+    def __contains__(self, name: object) -> bool:
+        return not self.file.closed and name in self._h5()
+
+    def __iter__(self) -> Iterator[str]:
+        group, version = self._h5(), self.file.version
+        return map(decoded, Survey(version, opened(version).h5()).members(group.id, self.name))
+
+    def __len__(self) -> int:
+        return len(self._h5())
+
+    def __repr__(self) -> str:
+        return f"<batchwell HDF5 group {self.name!r} in {self.file.filename!r}>"
+
+    def get(self, name: Any, default: Any = None, getclass: bool = False, getlink: bool = False) -> Any:  # type: ignore[override]
+        """As in h5py, except that a broken link raises DataError."""
+        if getclass or getlink:
+            return self._h5().get(name, default, getclass, getlink)
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+    def visit(self, func: Callable[[str], Any]) -> Any:
+        """Call `func` with the name of each object below this group, until it returns something."""
+        group, names = self._h5(), list[str]()
+        with blaming(self.file.filename, self.name):
+            group.visit(names.append)
+        return next((result for result in map(func, names) if result is not None), None)
+
+    def visititems(self, func: Callable[[str, Any], Any]) -> Any:
+        return self.visit(lambda name: func(name, self[name]))
+
+
+class File(Group):
+    """A read-only stand-in for `h5py.File`, which takes its arguments.
+
+    It reads chunks outside HDF5's lock, and it can be forked, pickled and shared among threads.
+    """
+
+    _stands_for = h5py.File
+    _borrowed = Group._borrowed | {"driver", "libver", "swmr_mode", "userblock_size"}
+    mode = "r"
+
+    def __init__(self, name: Any, mode: str = "r", *arguments: Any, **options: Any) -> None:
+        options = _SIGNATURE.bind(name, mode, *arguments, **options).arguments if arguments or options else {}
+        if mode != "r":
+            raise ValueError(f"batchwell.hdf5.File only reads; for mode {mode!r} use h5py.File")
+        if (driver := options.get("driver")) not in _ONE_FILE_DRIVERS:
+            raise ValueError(f"batchwell.hdf5.File reads one local file; for driver {driver!r} use h5py.File")
+        if unknown := options.get("kwds") and driver in (None, "sec2") and list(options["kwds"]):
+            raise TypeError(f"File() got an unexpected keyword argument {unknown[0]!r}")
+        if not isinstance(name, str | bytes | os.PathLike):
+            name = _path_of(name)
+        self.filename = os.fsdecode(name)
+        self.name = "/"
+        self.version = FileVersion.of(name, **{key: options[key] for key in _PASSED_ON if key in options})
+        self._homes = {self.version}
+        self._ticket = CacheTicket()
+        self._close = weakref.finalize(self, release, self._homes)
+        self._close.atexit = False
+        _look_up(self.version, "/")
+
+    @property
+    def file(self) -> File:
+        return self
+
+    @property
+    def closed(self) -> bool:
+        return not self._close.alive
+
+    def close(self) -> None:
+        self._close()
+
+    def release_handles(self) -> None:
+        """Give up this process's descriptors and locks on the file until a read needs them again."""
+        release(self._homes)
+
+    def require_open(self) -> None:
+        if not self._close.alive:
+            raise ValueError(f"{self.filename} is closed")
+
+    def __enter__(self) -> File:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._ticket, self.version.path, self.version.options, self.closed)
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * self.closed}batchwell HDF5 file {self.filename!r}>"
+
+
+def _reopen(ticket: CacheTicket, path: str, options: dict[str, Any], closed: bool) -> File:
+    file = File(path, **options)
+    if closed:
+        file.close()
+    return file
+
+
+def _look_up(version: FileVersion, name: str) -> Reader | type:
+    """A dataset's reader, or h5py's class for anything else. Remembered, so that reopening needs no h5py."""
+
+    def look() -> Reader | type:
+        try:
+            found = opened(version).find(name)
+            return open_reader(version, name) if isinstance(found, h5py.Dataset) else type(found)
+        finally:
+            version.check(name)
+
+    key = version, name, bool(version.options.get("swmr"))
+    found = _known.get(key, look)
+    if isinstance(found, Reader):
+        encoding = found.layout.encoding
+        if found.place.home != version:  # behind an external link, which may lead to a newer file by now
+            with contextlib.suppress(DataError):
+                found.check()
+                return found
+            _known.drop(key)
+            release([version])
+            return look()
+        if encoding.obstacle == BEING_WRITTEN or encoding.storage == "virtual":
+            _known.drop(key)
+    return found
+
+
+def _path_of(file: Any) -> str:
+    """The path of a Python file object. Reading by path spares the offset that forked workers would share."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        if isinstance(file.name, str | bytes) and os.path.samestat(
+            os.fstat(file.fileno()), os.stat(file.name)
+        ):
+            return os.fsdecode(file.name)
+    raise TypeError(f"batchwell.hdf5.File needs a file on disk; for a {type(file).__name__} use h5py.File")
+
+
+_SIGNATURE = inspect.signature(h5py.File)
+_known: Recent[Reader | type] = Recent(4096)

@@ -1,0 +1,206 @@
+"""A dataset with one HDF5 object for each sample."""
+
+from __future__ import annotations
+
+import bisect
+import operator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from batchwell.base.errors import DataError
+from batchwell.base.source import BatchRequest, Source
+from batchwell.hdf5.catalog import Catalog, CatalogBuilder, cached_catalog, with_progress
+from batchwell.hdf5.files import AnyPath, FileVersion, absolute, opened, release
+from batchwell.hdf5.library import blaming, decoded, encoded, h5py, open_h5
+from batchwell.hdf5.reader import Reader
+from batchwell.hdf5.selection import checked_index
+from batchwell.hdf5.survey import Survey, joined
+from batchwell.hdf5.values import NUMBERS, as_sample, checked_cast, collates_as_tensor, sample_type
+
+
+class Keyed(Source):
+    """The members of one group, in h5py's order: a dataset gives an array, and a group a dict.
+
+    `store[3]` and `store["key"]` both give a sample. `dtype` casts all numbers.
+    """
+
+    def __init__(
+        self,
+        path: AnyPath,
+        group: str = "/",
+        dtype: Any = None,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.path = absolute(path)
+        self.group = joined("/", group)
+        self.transform = transform
+        self._cast = checked_cast(dtype)
+        self._catalog = cached_catalog(
+            ["keyed", self.path, self.group], lambda builder: _index(builder, self.path, self.group)
+        )
+        self._keys = Keys(self._catalog)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __getitem__(self, key: int | str) -> Any:
+        index = self._index_of(key)
+        return self._transformed(_nested([(name, self._read(reader)) for name, reader in self._parts(index)]))
+
+    def __repr__(self) -> str:
+        return f"<Keyed: {len(self)} keys of {self.group} in {self.path}>"
+
+    def keys(self) -> Keys:
+        """A read-only sequence: `keys()[i]` names `store[i]`."""
+        return self._keys
+
+    def attrs(self, key: int | str) -> dict[str, Any]:
+        """The attributes of a sample's dataset or group."""
+        version, name = self._catalog.files[0], joined(self.group, self._keys[self._index_of(key)])
+        try:
+            with blaming(self.path, name):
+                return dict(opened(version).find(name).attrs)
+        finally:
+            version.check(name)
+
+    def sample_name(self, index: int) -> str:
+        return f"{self.path}, key {self._keys[index]}"
+
+    def read_batch(self, request: BatchRequest) -> Any | None:
+        if self.transform is not None or not len(request.indices):
+            return None
+        samples = [self._parts(index) for index in request.indices.tolist()]
+        forms = {
+            tuple((name, part.shape, part.layout.encoding.dtype) for name, part in parts) for parts in samples
+        }
+        if len(forms) > 1:
+            return None
+        dtypes = [sample_type(reader.dtype, self._cast) for _, reader in samples[0]]
+        if not all(stored for _, _, stored in forms.pop()) or not all(map(collates_as_tensor, dtypes)):
+            return None
+        outs = [
+            request.empty((len(samples), *reader.shape), dtype)
+            for (_, reader), dtype in zip(samples[0], dtypes, strict=True)
+        ]
+        for row, _ in request.samples():
+            for (_, reader), out in zip(samples[row], outs, strict=True):
+                reader.read(tuple(map(range, reader.shape)), out[row, ...])
+        return _nested(
+            [(name, torch.from_numpy(out)) for (name, _), out in zip(samples[0], outs, strict=True)]
+        )
+
+    def _index_of(self, key: int | str) -> int:
+        if not isinstance(key, str | bytes):
+            return checked_index(operator.index(key), len(self))
+        if (index := self._keys.find(key)) is None:
+            raise KeyError(f"{self.path} has no key {key!r} in {self.group}")
+        return index
+
+    def _parts(self, index: int) -> list[tuple[str, Reader]]:
+        """The datasets of a sample, each with its name below the key: "" where the key is the dataset."""
+        first, end = self._catalog.arrays["firsts"][index : index + 2].tolist()
+        readers = [self._catalog.reader(number) for number in range(first, end)]
+        depth = self.group.rstrip("/").count("/") + 2
+        return [("".join(reader.place.name.split("/", depth)[depth:]), reader) for reader in readers]
+
+    def _read(self, reader: Reader) -> Any:
+        dtype = sample_type(reader.dtype, self._cast)
+        if not reader.shape and reader.layout.encoding.dtype is None:  # text, a record, or h5py.Empty
+            value = reader.through_h5py(())
+            is_numeric = dtype.kind in NUMBERS and not isinstance(value, h5py.Empty)
+            return value.astype(dtype) if is_numeric else as_sample(value, dtype, self._cast)
+        out = reader.read(tuple(map(range, reader.shape)), np.empty(reader.shape + reader.dtype.shape, dtype))
+        return as_sample(out if out.ndim else out[()], dtype, self._cast)
+
+
+class Keys(Sequence[str]):
+    """The keys of a `Keyed`. They lie in its shared index, so that no worker needs a copy."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def __len__(self) -> int:
+        return len(self._catalog.arrays["keys"])
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        return decoded(self._encoded(index))
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str | bytes) and self.find(key) is not None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Keys | list | tuple) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} keys: {', '.join(self[:5])}{', ...' * (len(self) > 5)}>"
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        found = self.find(value)
+        if found is None or found not in range(len(self))[start:stop]:
+            raise ValueError(f"{value!r} is not a key")
+        return found
+
+    def find(self, key: str | bytes) -> int | None:
+        wanted, order = encoded(key) if isinstance(key, str) else key, self._catalog.arrays["order"]
+        at = bisect.bisect_left(order, wanted, key=self._encoded)
+        return int(order[at]) if at < len(order) and self._encoded(order[at]) == wanted else None
+
+    def _encoded(self, index: int) -> bytes:
+        return self._catalog.text(self._catalog.arrays["keys"][index])
+
+
+def _nested(parts: list[tuple[str, Any]]) -> Any:
+    if len(parts) == 1 and not parts[0][0]:
+        return parts[0][1]
+    sample: dict[str, Any] = {}
+    for name, value in parts:
+        *groups, last = name.split("/")
+        level = sample
+        for group in groups:
+            level = level.setdefault(group, {})
+        level[last] = value
+    return sample
+
+
+def _index(builder: CatalogBuilder, path: str, group_name: str) -> None:
+    version = FileVersion.of(path)
+    builder.add_file(version)
+    release([version])
+    keys, firsts = [], array("q", [0])
+    with open_h5(path) as h5:
+        survey = Survey(version, h5)
+        group = survey.require(group_name, h5py.h5g.GroupID)
+        for key in with_progress(survey.members(group, group_name), "indexing", "key"):
+            key_name = joined(group_name, decoded(key))
+            member = survey.open(group, key, key_name)
+            if isinstance(member, h5py.h5t.TypeID):
+                continue
+            for name, item in survey.walk(member, key_name, (group,)):
+                try:
+                    if isinstance(item, DataError):
+                        raise item
+                    if isinstance(item, h5py.h5d.DatasetID):
+                        builder.add(survey, item, name)
+                except DataError:
+                    builder.add_unreadable(version, name)  # one bad sample must not hide the others
+            keys.append(key)
+            firsts.append(len(builder))
+    builder.arrays["keys"] = array("q", map(builder.add_text, keys))
+    builder.arrays["order"] = array("q", sorted(range(len(keys)), key=keys.__getitem__))
+    builder.arrays["firsts"] = firsts
