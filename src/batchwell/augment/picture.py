@@ -1,0 +1,86 @@
+"""What passes from step to step: pixels, or a part of a JPEG that has not been decoded yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchwell.base.encoded import Encoded
+from batchwell.images.decoding import as_encoded, open_image
+from batchwell.images.jpeg import Jpeg
+from batchwell.images.orientation import Box, Pixels, contiguous_copy
+from batchwell.images.pillow_formats import Image, rgb_pixels
+
+
+@dataclass(frozen=True, slots=True)
+class JpegPart:
+    jpeg: Jpeg
+    box: Box
+    """In the upright picture."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.box.height, self.box.width, 3
+
+    @property
+    def stored_box(self) -> Box:
+        return self.jpeg.orientation.stored_box(self.box, self.jpeg.size)
+
+
+Picture = Pixels | JpegPart
+
+
+def as_picture(image: Any) -> Picture:
+    if isinstance(image, JpegPart):
+        return image
+    if isinstance(image, Image.Image):
+        image = rgb_pixels(image, getattr(image, "filename", "") or "the PIL image")
+    elif is_encoded(image):
+        image = open_image(image if isinstance(image, Encoded) else as_encoded(image))
+        if isinstance(image, Jpeg):
+            return JpegPart(image, Box(0, 0, *image.orientation.turned(image.size)))
+    if not isinstance(image, np.ndarray):
+        hint = (
+            " For batches of tensors, use augment.Batched." if isinstance(image, torch.Tensor | list) else ""
+        )
+        raise TypeError(
+            f"expected encoded bytes, a uint8 array or a PIL image, not {type(image).__name__}.{hint}"
+        )
+    if image.dtype != np.uint8:
+        raise TypeError(f"expected uint8 pixels, not {image.dtype}; scale them to 0..255 in an earlier step")
+    if not image.size or not (image.ndim == 2 or (image.ndim == 3 and image.shape[2] <= 4)):
+        raise ValueError(f"expected height x width, or height x width x 1 to 4 channels, not {image.shape}")
+    return image
+
+
+def is_encoded(image: Any) -> bool:
+    if isinstance(image, np.ndarray):
+        return image.ndim == 1 and image.dtype == np.uint8
+    return isinstance(image, bytes | bytearray | memoryview)
+
+
+def cropped(picture: Picture, box: Box) -> Picture:
+    if isinstance(picture, JpegPart):
+        top, left = picture.box[:2]
+        return JpegPart(picture.jpeg, Box(top + box.top, left + box.left, box.height, box.width))
+    return box.cut(picture)
+
+
+def pixels_of(picture: Picture, *, borrow: bool = False) -> Pixels:
+    """Perhaps a view of the caller's image, so never written to. `borrow` is that of `Jpeg.rows`."""
+    if not isinstance(picture, JpegPart):
+        return picture
+    box = picture.stored_box
+    return picture.jpeg.orientation.upright(box.cut(picture.jpeg.rows(box.top + box.height, borrow=borrow)))
+
+
+def private_pixels(picture: Picture) -> Pixels:
+    return contiguous_copy(pixels_of(picture, borrow=True))
+
+
+def planes_of(pixels: Pixels) -> Pixels:
+    """A view as channels x height x width."""
+    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)

@@ -1,0 +1,86 @@
+"""Shearing, shifting and rotating, for one image and for a batch. Both sample the same points."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from batchwell.images.orientation import Pixels
+
+Matrix = tuple[float, float, float, float, float, float]
+"""(a, b, c, d, e, f): the output's point (x, y) comes from (a x + b y + c, d x + e y + f) in the input.
+The first pixel's centre is (0.5, 0.5)."""
+
+
+def _rotation(degrees: float, height: int, width: int) -> Matrix:
+    cos, sin, x, y = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), width / 2, height / 2
+    return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
+
+
+MATRICES: dict[str, Callable[[float, int, int], Matrix]] = {
+    "shear_x": lambda amount, height, width: (1, -amount, 0, 0, 1, 0),
+    "shear_y": lambda amount, height, width: (1, 0, 0, -amount, 1, 0),
+    "translate_x": lambda amount, height, width: (1, 0, -amount, 0, 1, 0),
+    "translate_y": lambda amount, height, width: (1, 0, 0, 0, 1, -amount),
+    "rotate": _rotation,
+}
+_LARGEST_REMEMBERED = 384 * 384
+
+
+def warp_planes(planes: Pixels, matrix: Matrix, interpolation: str, fill: tuple[int, ...]) -> Pixels:
+    """For one uint8 image, channels first, with one `fill` per channel."""
+    channels, height, width = planes.shape
+    if interpolation != "nearest":
+        return warp_batch(torch.from_numpy(planes)[None], matrix, interpolation, fill)[0].numpy()
+    # One magnitude has ten warps, and most pipelines one size.
+    sources = (_remembered if height * width <= _LARGEST_REMEMBERED else _sources)(matrix, height, width)
+    padded = np.empty((channels, height * width + 1), np.uint8)
+    padded[:, :-1], padded[:, -1] = planes.reshape(channels, -1), fill
+    result = np.empty(planes.shape, np.uint8)
+    for plane, source in zip(result, padded, strict=True):
+        source.take(sources, out=plane, mode="clip")
+    return result
+
+
+def warp_batch(
+    images: torch.Tensor, matrix: Matrix, interpolation: str, fill: tuple[int, ...]
+) -> torch.Tensor:
+    """For uint8 images x channels x height x width on any device."""
+    count, channels, height, width = images.shape
+    colour = torch.stack([images.new_full((), value) for value in fill]).view(1, channels, 1, 1)
+    if interpolation == "nearest":
+        padded = torch.cat([images.flatten(2), colour[..., 0].expand(count, -1, -1)], dim=2)
+        return padded[:, :, _nearest(matrix, height, width, images.device)]
+    x, y = _points(matrix, height, width, images.device)
+    grid = torch.stack([x.mul_(2 / width).sub_(1), y.mul_(2 / height).sub_(1)], dim=2)
+    # The sampler pads with zeros, so the fill is taken off first. All planes share the one grid.
+    planes = images.float().sub_(colour).reshape(1, -1, height, width)
+    sampled = torch.nn.functional.grid_sample(planes, grid[None], "bilinear", align_corners=False)
+    return sampled.view(images.shape).add_(colour + 0.5).to(torch.uint8)
+
+
+def _points(
+    matrix: Matrix, height: int, width: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b, c, d, e, f = matrix
+    x = torch.arange(width, dtype=torch.float32, device=device) + 0.5
+    y = torch.arange(height, dtype=torch.float32, device=device)[:, None] + 0.5
+    return a * x + (b * y + c), d * x + (e * y + f)
+
+
+def _nearest(matrix: Matrix, height: int, width: int, device: torch.device) -> torch.Tensor:
+    """The flat position of each output pixel's source; one past the end where it lies outside."""
+    x, y = (points.floor_().long() for points in _points(matrix, height, width, device))
+    outside = (x < 0) | (x >= width) | (y < 0) | (y >= height)
+    return y.mul_(width).add_(x).masked_fill_(outside, height * width)
+
+
+def _sources(matrix: Matrix, height: int, width: int) -> Pixels:
+    return _nearest(matrix, height, width, torch.device("cpu")).numpy()
+
+
+_remembered = lru_cache(maxsize=20)(_sources)

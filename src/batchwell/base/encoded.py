@@ -1,0 +1,90 @@
+"""How sources hand undecoded images to transforms that decode for themselves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from batchwell.base.flat_arrays import FlatArray
+from batchwell.base.source import BatchRequest, Source
+
+MAX_PIXELS = 178_956_970  # where Pillow draws the line too: half a gigabyte of RGB
+
+
+class Encoded(bytes):
+    """The bytes of an image, with what its source knows about them."""
+
+    name = "the given bytes"
+    exif_orientation = True
+    max_pixels = MAX_PIXELS
+    # A cell that all workers share holds `version` once that version of the file has decoded to its end.
+    cell: npt.NDArray[np.uint32] | None = None
+    version = 1
+
+    @property
+    def known_sound(self) -> bool:
+        return self.cell is not None and bool(self.cell[0] == self.version)
+
+    def set_version(self, *identity: int) -> None:
+        self.version = hash(identity) & 0xFFFFFFFF | 1  # never 0, which every cell starts as
+
+    def note_sound(self) -> None:
+        if self.cell is not None:
+            self.cell[0] = self.version
+
+
+class EncodedSource(Source):
+    """A source of encoded samples, with or without labels.
+
+    A transform with a true `takes_encoded` gets `Encoded` bytes. Its `fill_batch(request, read)` returns
+    the collated results for `read(index)` of each sample, or None to decline.
+    """
+
+    def __init__(self, length: int, labels: FlatArray | None, transform: Any) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be callable, not {type(transform).__name__}")
+        self.transform = transform
+        self._labels = labels
+        self._sound = FlatArray([np.zeros(length, np.uint32)], np.uint32)
+
+    def __len__(self) -> int:
+        return len(self._sound.values)
+
+    @property
+    def targets(self) -> npt.NDArray[Any] | None:
+        """The label of every sample as a read-only array, or None where there are no labels."""
+        if self._labels is None:
+            return None
+        view = self._labels.values.view()
+        view.flags.writeable = False
+        return view
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.transform is not None and getattr(self.transform, "runs_user_code", True) is not False
+
+    def read_batch(self, request: BatchRequest) -> Any | None:
+        if not self._hands_over_encoded():
+            return None
+        images = self.transform.fill_batch(request, self._encoded)  # type: ignore[union-attr]
+        if images is None or self._labels is None:
+            return images
+        return [images, torch.from_numpy(self._labels.values[request.indices])]
+
+    def _hands_over_encoded(self) -> bool:
+        # Asked of the class, so that a wrapper that forwards attributes is not taken for what it wraps.
+        return hasattr(type(self.transform), "takes_encoded") and self.transform.takes_encoded  # type: ignore[union-attr]
+
+    def _encoded(self, index: int) -> Encoded:
+        data = self._read(index)
+        data.cell = self._sound.values[index : index + 1]
+        return data
+
+    def _labelled(self, sample: Any, index: int) -> Any:
+        return sample if self._labels is None else (sample, self._labels.values[index].item())
+
+    def _read(self, index: int) -> Encoded:
+        raise NotImplementedError

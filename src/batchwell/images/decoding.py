@@ -1,0 +1,93 @@
+"""Bytes to pixels, going by content and never by name."""
+
+from __future__ import annotations
+
+import os
+import stat
+from typing import Any
+
+import numpy as np
+
+from batchwell.base.encoded import MAX_PIXELS, Encoded
+from batchwell.base.errors import DataError
+from batchwell.images import jpeg
+from batchwell.images.orientation import Pixels, contiguous_copy
+from batchwell.images.pillow_formats import decode_with_pillow
+
+MAX_FILE_BYTES = 1 << 32
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+def decode(
+    data: bytes | bytearray | memoryview | Pixels | str | os.PathLike[str],
+    mode: str = "RGB",
+    *,
+    exif_orientation: bool = True,
+    max_pixels: int = MAX_PIXELS,
+) -> Pixels:
+    """An image's bytes, or its path, as an upright array.
+
+    `mode="RGB"` gives uint8, height x width x 3. `mode="unchanged"` keeps the file's channels and depth:
+    grey is height x width, 16 bits stay uint16, and a palette image gives its indices.
+    """
+    check_options(mode, max_pixels)
+    encoded = read_file(os.fspath(data)) if isinstance(data, str | os.PathLike) else as_encoded(data)
+    encoded.exif_orientation, encoded.max_pixels = exif_orientation, max_pixels
+    return decode_encoded(encoded, mode)
+
+
+def decode_encoded(data: Encoded, mode: str) -> Pixels:
+    opened = open_image(data, unchanged=mode == "unchanged")
+    pixels = (
+        opened.orientation.upright(opened.rows(opened.size[0])) if isinstance(opened, jpeg.Jpeg) else opened
+    )
+    return pixels if pixels.flags.c_contiguous and min(pixels.strides) > 0 else contiguous_copy(pixels)
+
+
+def open_image(data: Encoded, unchanged: bool = False) -> jpeg.Jpeg | Pixels:
+    """An ordinary JPEG with only its header read, or anything else decoded."""
+    if not data:
+        raise DataError(f"{data.name}: empty, 0 bytes")
+    if not data.startswith(jpeg.SIGNATURE):
+        return decode_with_pillow(data, unchanged)
+    header = jpeg.read_header(data)
+    if header.is_ordinary and (not unchanged or header.channels == 3):
+        return header
+    if header.is_ordinary:
+        header.rows(header.size[0], borrow=True)  # raises on damage that Pillow would paint grey
+    header.require_end_marker()
+    return decode_with_pillow(data, unchanged)
+
+
+def as_encoded(data: Any) -> Encoded:
+    is_byte_array = isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8
+    if not is_byte_array and not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"expected the bytes or the path of an image, not {type(data).__name__}")
+    return Encoded(data.tobytes() if is_byte_array else data)
+
+
+def read_file(path: str) -> Encoded:
+    try:
+        descriptor = os.open(path, _OPEN_FLAGS)  # without blocking, or a pipe would hang us
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError("not a regular file")
+            if status.st_size > MAX_FILE_BYTES:
+                raise OSError(f"{status.st_size:,} bytes is over the limit of 4 GiB for one image")
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                data = Encoded(file.read())
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    data.name = path
+    data.set_version(len(data), status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    return data
+
+
+def check_options(mode: str, max_pixels: int) -> None:
+    if mode not in ("RGB", "unchanged"):
+        raise ValueError(f'mode must be "RGB" or "unchanged", not {mode!r}')
+    if not max_pixels >= 1:
+        raise ValueError(f"max_pixels must be positive, not {max_pixels!r}")

@@ -1,0 +1,72 @@
+"""What `Folder` and `List` share: a table of paths, read and decoded one by one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from batchwell.base.encoded import Encoded, EncodedSource
+from batchwell.base.flat_arrays import FlatArray, StringTable, checked_index
+from batchwell.images.decoding import decode_encoded, read_file
+from batchwell.images.pillow_formats import Image
+
+
+class ImageFiles(EncodedSource):
+    def __init__(
+        self,
+        root: str,
+        paths: StringTable,
+        labels: FlatArray | None,
+        transform: Callable[[Any], Any] | None,
+        mode: str,
+        exif_orientation: bool,
+        max_pixels: int,
+    ) -> None:
+        super().__init__(len(paths), labels, transform)
+        self.root = root
+        self.mode = mode
+        self.exif_orientation = exif_orientation
+        self.max_pixels = max_pixels
+        self._paths = paths
+
+    def __getitem__(self, index: int) -> Any:
+        index = checked_index(index, len(self))
+        image: Any = self._encoded(index)
+        if not self._hands_over_encoded():
+            image = decode_encoded(image, self.mode)
+            if self.transform is not None and self.mode == "RGB":
+                image = Image.fromarray(image)
+        return self._labelled(self._transformed(image), index)
+
+    def __repr__(self) -> str:
+        return f"<batchwell.images.{type(self).__name__} of {len(self):,} images under {self.root}>"
+
+    def sample_name(self, index: int) -> str:
+        return os.path.join(self.root, os.fsdecode(self._paths[index]))
+
+    @property
+    def samples(self) -> Sequence[Any]:
+        """Each sample's (path, label), or its path where there are no labels. Made on demand."""
+        return _Samples(self)
+
+    def _hands_over_encoded(self) -> bool:
+        return self.mode == "RGB" and super()._hands_over_encoded()
+
+    def _read(self, index: int) -> Encoded:
+        data = read_file(self.sample_name(index))
+        data.exif_orientation, data.max_pixels = self.exif_orientation, self.max_pixels
+        return data
+
+
+class _Samples(Sequence[Any]):
+    def __init__(self, files: ImageFiles) -> None:
+        self._files = files
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        return self._files._labelled(self._files.sample_name(index), index)

@@ -1,0 +1,133 @@
+"""JPEG through libjpeg-turbo: the size from the header, then no more pixels than are wanted."""
+
+from __future__ import annotations
+
+import re
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwell.base.encoded import Encoded
+from batchwell.base.errors import DataError
+from batchwell.base.extras import require
+from batchwell.images.orientation import UPRIGHT, Orientation, Pixels, from_exif
+
+simplejpeg = require("simplejpeg", "images")
+
+SIGNATURE = b"\xff\xd8\xff"
+_MARKER = re.compile(rb"\xff[^\x00\xff]")
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_LOSSY_FRAMES = frozenset({0xC0, 0xC1, 0xC2, 0xC9, 0xCA})
+_WITHOUT_LENGTH = frozenset({0x01, *range(0xD0, 0xDA)})
+_EXIF, _SCAN = 0xE1, 0xDA
+# Complaints of libjpeg about files that cameras and phones write, and that hold the whole picture.
+_HARMLESS = re.compile("extraneous bytes|Invalid SOS parameters")
+_LARGEST_KEPT_BUFFER = 64 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Jpeg:
+    data: Encoded
+    size: tuple[int, int]
+    """Height and width as stored."""
+    channels: int
+    orientation: Orientation
+    is_ordinary: bool
+    """Whether `rows` can decode it: 8 bits, lossy, a usual sampling, and no oddity in the header."""
+    height_offset: int
+    scan_offset: int
+
+    def rows(self, count: int, shrink: int = 1, *, borrow: bool = False) -> Pixels:
+        """At least the first `count` stored rows in RGB, at 1/`shrink` (1, 2, 4 or 8) of their size.
+
+        Damage must raise whichever rows are wanted, so the others are skipped only in a file that has
+        decoded to its end before. A borrowed result is valid until this thread's next call.
+        """
+        data: bytes = self.data
+        height, width = self.size
+        sound = self.data.known_sound
+        count += 4 * shrink  # chroma is interpolated from the next rows
+        if sound and count < height:
+            height, at, view = count, self.height_offset, memoryview(data)
+            data = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
+        height, width = -(-height // shrink), -(-width // shrink)
+        options = {"min_height": height, "min_width": width} if shrink > 1 else {}
+        buffer = _borrowed(height * width * 3) if borrow else None
+        try:
+            pixels: Pixels = simplejpeg.decode_jpeg(data, "RGB", buffer=buffer, strict=not sound, **options)
+        except ValueError as complaint:
+            if not _HARMLESS.search(str(complaint)):
+                raise _damaged(self.data, complaint) from None
+            self.require_end_marker()  # libjpeg reports only its first complaint
+            try:
+                pixels = simplejpeg.decode_jpeg(data, "RGB", buffer=buffer, strict=False, **options)
+            except ValueError as error:
+                raise _damaged(self.data, error) from None
+        self.data.note_sound()
+        return pixels
+
+    def require_end_marker(self) -> None:
+        if self.data.find(b"\xff\xd9", self.scan_offset) < 0:
+            raise _damaged(self.data, "it has no end marker")
+
+
+def read_header(data: Encoded) -> Jpeg:
+    frame, orientation, position = None, None, 2
+    while marker := _MARKER.search(data, position):
+        kind, position = marker[0][1], marker.end()
+        if kind == _SCAN:
+            break
+        if kind in _WITHOUT_LENGTH:
+            continue
+        end = position + int.from_bytes(data[position : position + 2], "big")
+        if kind in _FRAMES and frame is None:
+            frame = kind, position + 2
+        elif kind == _EXIF and orientation is None and data.startswith(b"Exif\0\0", position + 2):
+            orientation = from_exif(data[position + 2 : end])
+        position = end
+    if marker is None or frame is None or frame[1] + 6 > len(data):
+        raise _damaged(data, "its header is incomplete")
+    kind, at = frame
+    size = int.from_bytes(data[at + 1 : at + 3], "big"), int.from_bytes(data[at + 3 : at + 5], "big")
+    check_size(data, *size)
+    is_ordinary = kind in _LOSSY_FRAMES and data[at] == 8 and _turbo_accepts_header(data, size)
+    orientation = orientation if orientation and data.exif_orientation else UPRIGHT
+    return Jpeg(data, size, data[at + 5], orientation, is_ordinary, at + 1, position)
+
+
+def check_size(data: Encoded, height: int, width: int) -> None:
+    if not height or not width:
+        raise DataError(f"{data.name}: the image has no pixels ({width} x {height})")
+    if height * width > data.max_pixels:
+        raise DataError(
+            f"{data.name}: the image claims {width} x {height} pixels, over the limit of "
+            f"{data.max_pixels:,}. If it is really that large, raise max_pixels."
+        )
+
+
+def _turbo_accepts_header(data: bytes, size: tuple[int, int]) -> bool:
+    try:
+        return tuple(simplejpeg.decode_jpeg_header(data)[:2]) == size
+    except (ValueError, KeyError):
+        return False
+
+
+def _damaged(data: Encoded, cause: object) -> DataError:
+    return DataError(f"{data.name}: truncated or damaged JPEG: {cause}")
+
+
+def _borrowed(size: int) -> Pixels | None:
+    """Memory that this thread has used before: fresh pages would cost a tenth of the decoding."""
+    if size > _LARGEST_KEPT_BUFFER:
+        return None
+    if len(_scratch.buffer) < size:
+        _scratch.buffer = np.empty(size, np.uint8)
+    return _scratch.buffer
+
+
+class _Scratch(threading.local):
+    buffer: Pixels = np.empty(0, np.uint8)
+
+
+_scratch = _Scratch()

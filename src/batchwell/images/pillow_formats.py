@@ -1,0 +1,151 @@
+"""Every format but ordinary JPEG, through Pillow, with what Pillow gets wrong for training put right."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from batchwell.base.encoded import Encoded
+from batchwell.base.errors import DataError
+from batchwell.base.extras import require
+from batchwell.images.jpeg import check_size
+from batchwell.images.orientation import ORIENTATION_TAG, Pixels, from_exif, from_tag
+
+Image = require("PIL.Image", "images")
+ImageFile = require("PIL.ImageFile", "images")
+
+Image.init()
+# Not all that Pillow knows: its EPS reader, for one, runs another program on the data.
+_WANTED = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_FORMATS = [name for name in _WANTED if name in Image.OPEN]
+_BITS_TAG, _PHOTOMETRIC_TAG, _PLANAR_TAG, _SAMPLE_FORMAT_TAG = 258, 262, 284, 339
+_SWAPPED = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_settings_lock = threading.Lock()
+
+
+def decode_with_pillow(data: Encoded, unchanged: bool) -> Pixels:
+    try:
+        with _our_settings(data.max_pixels):
+            return _decode(data, unchanged)
+    except DataError:
+        raise
+    except Image.UnidentifiedImageError:
+        raise DataError(
+            f"{data.name}: not an image in a known format, or its header is damaged; "
+            f"its {len(data):,} bytes begin with {data[:16]!r}"
+        ) from None
+    except Image.DecompressionBombError:
+        raise DataError(
+            f"{data.name}: the image claims more pixels than the limit of {data.max_pixels:,}. "
+            "If it is really that large, raise max_pixels."
+        ) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's readers raise a dozen types on bad files
+        raise DataError(f"{data.name}: truncated or damaged image: {error}") from error
+
+
+def rgb_pixels(image: Any, name: str) -> Pixels:
+    """A PIL image as RGB. Alpha is dropped, and 16 bits are scaled where `convert` would clip them."""
+    if image.mode not in ("I", "F") and not image.mode.startswith("I;16"):
+        # By way of RGBA where Pillow would otherwise warn about a palette's transparency.
+        if image.mode == "P" and "transparency" in image.info:
+            image = image.convert("RGBA")
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    grey = _stored_pixels(image)
+    if grey.dtype != np.uint16:
+        raise DataError(
+            f"{name}: its {grey.dtype} values have no agreed range to scale to RGB. "
+            'Decode it with mode="unchanged".'
+        )
+    tags = getattr(image, "tag_v2", {})
+    grey = (grey >> tags.get(_BITS_TAG, (16,))[0] - 8).astype(np.uint8)
+    if tags.get(_PHOTOMETRIC_TAG) == 0:  # zero is white, which Pillow heeds at 8 bits only
+        grey = ~grey
+    return np.stack([grey] * 3, axis=2)
+
+
+def _decode(data: Encoded, unchanged: bool) -> Pixels:
+    image = _opened(data)
+    check_size(data, image.height, image.width)
+    if image.format == "PNG":
+        _opened(data).verify()  # loading alone checks neither the checksums nor the end
+    tiff_orientation = image.tag_v2.get(ORIENTATION_TAG) if image.format == "TIFF" else None
+    deep_layout = _deep_colour_layout(image) if unchanged else None
+    image.load()
+    pixels = _stored_pixels(image) if unchanged else rgb_pixels(image, data.name)
+    if deep_layout:
+        pixels = _with_low_bytes(pixels, data, deep_layout)
+    if image.format == "TIFF":  # Pillow has turned it already
+        return pixels if data.exif_orientation else from_tag(tiff_orientation).stored(pixels)
+    return from_exif(image.info.get("exif") or b"").upright(pixels) if data.exif_orientation else pixels
+
+
+def _opened(data: bytes) -> Any:
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def _stored_pixels(image: Any) -> Pixels:
+    pixels = np.array(image.convert("L") if image.mode == "1" else image)
+    tags = getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        return pixels.astype(np.uint16, copy=False)
+    if image.mode == "I" and tags.get(_BITS_TAG) == (16,):
+        return pixels.astype(np.int16)
+    if image.mode == "I" and tags.get(_BITS_TAG) == (32,) and tags.get(_SAMPLE_FORMAT_TAG, (1,)) == (1,):
+        return pixels.view(np.uint32)
+    return pixels
+
+
+def _deep_colour_layout(image: Any) -> str | None:
+    """Pillow's name for the layout of 16-bit colour, of which it keeps only the high bytes."""
+    if image.format not in ("PNG", "TIFF") or len(image.getbands()) == 1:
+        return None
+    arguments = image.tile[0][3]
+    layout: str = arguments if isinstance(arguments, str) else arguments[0]
+    tags = getattr(image, "tag_v2", {})
+    if ";16" not in layout and 16 not in tags.get(_BITS_TAG, ()):
+        return None
+    if tags.get(_PLANAR_TAG, 1) != 1 or not re.fullmatch("(RGB[AX]?|CMYK|LA);16[BLN]", layout):
+        raise ValueError("16 bits cannot be kept from a TIFF with separate planes or premultiplied alpha")
+    return layout
+
+
+def _with_low_bytes(high: Pixels, data: bytes, layout: str) -> Pixels:
+    """Decode once more, telling Pillow the opposite byte order, so that it keeps the other bytes."""
+    image = _opened(data)
+    other = "RGBA" if layout == "LA;16B" else layout[:-1] + _SWAPPED[layout[-1]]
+    image.tile = [_with_layout(tile, other) for tile in image.tile]
+    low: Pixels = np.array(image)
+    if layout == "LA;16B":  # all four bytes came through
+        return low.view(">u2").astype(np.uint16)
+    return np.asarray(high.astype(np.uint16) << 8 | low)
+
+
+def _with_layout(tile: Any, layout: str) -> Any:
+    fields = (*tile[:3], layout if isinstance(tile[3], str) else (layout, *tile[3][1:]))
+    return fields if type(tile) is tuple else type(tile)(*fields)
+
+
+@contextlib.contextmanager
+def _our_settings(max_pixels: int) -> Iterator[None]:
+    """Suspend process-wide settings of Pillow that would pad a truncated file or overrule our limit."""
+    limit = Image.MAX_IMAGE_PIXELS
+    in_the_way = ImageFile.LOAD_TRUNCATED_IMAGES or (limit is not None and max_pixels > 2 * limit)
+    if not in_the_way and not _settings_lock.locked():
+        yield
+        return
+    with _settings_lock:
+        theirs = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+        ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = False, None
+        try:
+            yield
+        finally:
+            ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = theirs

@@ -1,0 +1,130 @@
+"""An LMDB data file as bytes at offsets, with its meta page.
+
+The LMDB library is not used. It refuses a second open in one process, which would make our readers and the
+user's own exclude each other, and it maps the file, so that a truncated one kills the process with SIGBUS.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from batchwell.base.errors import DataError
+
+_MAGIC = struct.pack("<I", 0xBEEFC0DE)
+_META = struct.Struct("<II16xIH42x48sQQ")
+_ENCRYPTED = 0x2000
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    header: int
+    """Bytes at the start of each page. It ends with the page's flags and the two bounds of its free space."""
+    base: int
+    """Where the offsets within a page count from."""
+    key_alignment: int
+
+
+# By version: 1 is written by LMDB 0.9, and 3 by LMDB 1.0.
+_FORMATS = {1: Format(16, 0, 1), 3: Format(24, 24, 2)}
+
+
+def data_file_of(path: str) -> str:
+    return os.path.join(path, "data.mdb") if os.path.isdir(path) else path
+
+
+def is_lmdb(path: str) -> bool:
+    if not os.path.isfile(data_file_of(path)):
+        return False
+    with open(data_file_of(path), "rb") as file:
+        return _header_size(file.read(32)) is not None
+
+
+class DataFile:
+    """Picklable; opens the file on first use in each process, and notices when it has been written to."""
+
+    def __init__(self, path: str) -> None:
+        self.path = data_file_of(path)
+        if not os.path.isfile(self.path):
+            raise DataError(f"{path}: no LMDB here: expected a folder with data.mdb, or such a file")
+        self._descriptor: int | None = None
+        self.size = os.fstat(self._opened()).st_size
+        self._read_meta()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_descriptor": None}
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset + size > self.size:
+            raise self.damaged(f"{size:,} bytes at {offset:,} lie past its end")
+        try:
+            data = _pread(self._opened(), size, offset)
+            while len(data) < size and (more := _pread(self._opened(), size - len(data), offset + len(data))):
+                data += more  # Linux reads 2 GiB at most
+        except DataError:
+            raise
+        except OSError as error:
+            raise DataError(f"{self.path}: cannot be read: {error.strerror}") from None
+        if len(data) < size:
+            raise DataError(f"{self.path}: truncated since it was opened")
+        return data
+
+    def confirm_unchanged(self) -> None:
+        """Call after reading. A writer leaves our pages alone until it has committed twice."""
+        if self.read(0, len(self._meta_pages)) != self._meta_pages:
+            raise DataError(f"{self.path} has been written to since it was opened. Make a new Records.")
+
+    def modified(self) -> int:
+        return os.fstat(self._opened()).st_mtime_ns
+
+    def damaged(self, cause: str) -> DataError:
+        return DataError(f"{self.path}: truncated or damaged LMDB: {cause}")
+
+    def _opened(self) -> int:
+        if self._descriptor is None:
+            try:
+                self._descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            except OSError as error:
+                raise DataError(f"{self.path}: cannot be opened: {error.strerror}") from None
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+        return self._descriptor
+
+    def _read_meta(self) -> None:
+        header = _header_size(self.read(0, min(self.size, 32)))
+        if header is None:
+            cause = "is empty" if not self.size else "is not an LMDB of a 64-bit little-endian machine"
+            raise DataError(f"{self.path} {cause}")
+        _, self.version, self.page_size, flags, *_ = _META.unpack(self.read(header, _META.size))
+        if self.version not in _FORMATS or _FORMATS[self.version].header != header:
+            raise DataError(
+                f"{self.path}: LMDB format {self.version} is unknown; formats 1 and 3 can be read"
+            )
+        if self.version == 3 and flags & _ENCRYPTED:
+            raise DataError(f"{self.path}: encrypted LMDBs cannot be read")
+        if self.page_size not in (1 << power for power in range(8, 17)):
+            raise self.damaged(f"its page size is {self.page_size}")
+        self.format = _FORMATS[self.version]
+        self._meta_pages = self.read(0, self.page_size + header + _META.size)
+        if not self._meta_pages.startswith(_MAGIC, self.page_size + header):
+            raise self.damaged("its second meta page is missing")
+        # Commits write the two meta pages in turn; the last field counts them.
+        metas = [_META.unpack_from(self._meta_pages, page + header) for page in (0, self.page_size)]
+        *_, self.main_tree, self.last_page, _ = max(metas, key=lambda meta: meta[-1])
+
+
+def _header_size(start: bytes) -> int | None:
+    return next((each.header for each in _FORMATS.values() if start.startswith(_MAGIC, each.header)), None)
+
+
+def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+    with _seek_lock:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
+
+
+_seek_lock = threading.Lock()
+_pread = getattr(os, "pread", _seek_and_read)  # Windows has neither pread nor fork

@@ -1,0 +1,150 @@
+"""The records of an LMDB as a dataset."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from batchwell.base.encoded import Encoded, EncodedSource
+from batchwell.base.errors import DataError
+from batchwell.base.flat_arrays import StringTable, checked_index, packed
+from batchwell.base.list_file import read_list
+from batchwell.base.scope import transforming
+from batchwell.lmdb.data_file import DataFile
+from batchwell.lmdb.layouts import Index, index_samples
+from batchwell.lmdb.tree import Tree
+
+_KEYS_AT_ONCE = 1 << 16
+
+
+class Records(EncodedSource):
+    """Each record's bytes, or `decode(bytes)`. `path` is an LMDB's folder or its single file.
+
+    `keys` chooses and orders the records: keys as bytes or text, or the path of a list file, whose labels
+    make each sample a (record, label) pair. By default every record but the metadata of the common
+    layouts is a sample. `database` names a database within the file.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        keys: Iterable[bytes | str] | str | os.PathLike[str] | None = None,
+        decode: Callable[[bytes], Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        *,
+        database: bytes | str | None = None,
+        classes: Iterable[str] | None = None,
+    ) -> None:
+        if decode is not None and not callable(decode):
+            raise TypeError(f"decode must be callable, not {type(decode).__name__}")
+        self.path = os.path.abspath(os.path.expanduser(path))
+        self.decode = decode
+        self.class_to_idx = labels = None
+        file = DataFile(self.path)
+        self._tree = Tree(file, None if database is None else _as_key(database))
+        self._index: Index | None = None
+        self._indexed_at = file.modified()
+        if keys is None:
+            self._index = index_samples(self._tree)
+            self._keys = self._index.keys
+        elif isinstance(keys, str | os.PathLike):
+            self._confirm_whole()
+            listing = read_list(os.path.expanduser(keys), self._holds, _as_key, classes=classes)
+            self._keys, labels, self.class_to_idx = listing.names, listing.labels, listing.class_to_idx
+        else:
+            self._confirm_whole()
+            self._keys = StringTable([packed(block) for block in _key_blocks(keys)])
+        if classes is not None and labels is None:
+            raise ValueError("classes= numbers the labels of a list file, but keys= is not one")
+        self.classes = None if self.class_to_idx is None else list(self.class_to_idx)
+        file.confirm_unchanged()
+        super().__init__(len(self._keys), labels, transform)
+
+    def __getitem__(self, index: int) -> Any:
+        index = checked_index(index, len(self))
+        if self._hands_over_encoded():
+            return self._labelled(self._transformed(self._encoded(index)), index)
+        sample = self._value(index)
+        try:
+            if self.decode is not None:
+                with transforming():
+                    sample = self.decode(sample)
+            return self._labelled(self._transformed(sample), index)
+        except DataError as error:  # a decoder that got only bytes could not say whose they were
+            cause = str(error).removeprefix(f"{Encoded.name}: ")
+            raise DataError(f"{self.sample_name(index)}: {cause}") from error
+
+    def __repr__(self) -> str:
+        return f"<batchwell.lmdb.Records of {len(self):,} records in {self.path}>"
+
+    def key(self, index: int) -> bytes:
+        return self._keys[index]
+
+    def read(self, key: bytes | str) -> bytes:
+        """The stored bytes under any key, a sample's or not. Raises KeyError if there is none."""
+        place = self._tree.find(_as_key(key))
+        value = None if place is None else self._tree.file.read(*place)
+        self._tree.file.confirm_unchanged()
+        if value is None:
+            raise KeyError(key)
+        return value
+
+    def sample_name(self, index: int) -> str:
+        return f"{self.path}, key {repr(self._keys[index])[1:]}"
+
+    @property
+    def layout(self) -> str:
+        """How the samples were chosen, in words."""
+        return "as given" if self._index is None else self._index.layout
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.decode is not None or super().runs_user_code
+
+    def _hands_over_encoded(self) -> bool:
+        return self.decode is None and super()._hands_over_encoded()
+
+    def _read(self, index: int) -> Encoded:
+        data = Encoded(self._value(index))
+        data.name = self.sample_name(index)
+        data.set_version(len(data), self._tree.file.modified())
+        return data
+
+    def _value(self, index: int) -> bytes:
+        try:
+            # A file that was touched, or replaced by one of the same outline, may have moved its values.
+            if self._index is None or self._tree.file.modified() != self._indexed_at:
+                return self.read(self._keys[index])
+            value = self._tree.file.read(
+                self._index.offsets.values.item(index), self._index.sizes.values.item(index)
+            )
+            self._tree.file.confirm_unchanged()
+        except KeyError:
+            raise DataError(f"{self.sample_name(index)}: there is no such record") from None
+        except DataError as error:
+            raise DataError(f"{error} (reading key {repr(self._keys[index])[1:]})") from None
+        return value
+
+    def _holds(self, key: str) -> bool:
+        return self._tree.find(_as_key(key)) is not None
+
+    def _confirm_whole(self) -> None:
+        file = self._tree.file
+        # LMDB may leave free pages at the end unwritten, so only a scan can tell if a short file lacks any.
+        if file.size < (file.last_page + 1) * file.page_size:
+            for _ in self._tree.scan():
+                pass
+
+
+def _key_blocks(keys: Iterable[bytes | str]) -> Iterator[list[bytes]]:
+    remaining = map(_as_key, keys)
+    while block := list(itertools.islice(remaining, _KEYS_AT_ONCE)):
+        yield block
+
+
+def _as_key(key: bytes | str) -> bytes:
+    if not isinstance(key, bytes | str):
+        raise TypeError(f"a key is bytes or text, not {type(key).__name__}")
+    return key if isinstance(key, bytes) else key.encode("utf-8", "surrogateescape")

@@ -1,0 +1,69 @@
+import json
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+import batchwell
+from batchwell import DataError
+from batchwell.cli import image_sources
+from testdata.images import encoded, photo, write_folder
+from testdata.lmdb import write_lmdb
+
+PICTURES = {b"%d" % number: encoded(photo(48, 64, number)) for number in range(12)}
+
+
+@pytest.fixture(params=["image folder", "image list", "LMDB", "LMDB file"])
+def damaged(request, tmp_path):
+    """(kind, path) of twelve images, of which the sixth is cut short."""
+    if request.param.startswith("LMDB"):
+        records = PICTURES | {b"5": PICTURES[b"5"][:-40]}
+        return "LMDB", write_lmdb(tmp_path / "it's", records, subdir=request.param == "LMDB")
+    os.truncate(write_folder(tmp_path) / "bee/1.jpg", 700)
+    (tmp_path / "all").write_text(
+        "".join(f"{path},{path.parent.name}\n" for path in sorted(tmp_path.glob("*/*")))
+    )
+    return request.param, tmp_path / "all" if request.param == "image list" else tmp_path
+
+
+def test_the_description_is_true_and_its_code_runs(damaged):
+    kind, path = damaged
+    assert image_sources.recognise(path)
+    facts = json.loads(json.dumps(image_sources.describe(path)))
+    assert (facts["kind"], facts["samples"], facts["formats"]) == (kind, 12, {"JPEG RGB": 11})
+    assert (facts["median_width"], facts["median_height"], len(facts["bad"])) == (64, 48, 1)
+    assert facts.get("classes") == (None if kind == "LMDB" else ["ant", "bee", "cat"])
+    assert all(part in image_sources.render(facts) for part in ("12 samples", "64 x 48", facts["code"]))
+    scope = {"batchwell": batchwell}
+    exec(facts["code"], scope)
+    sample = scope["dataset"][0]
+    assert np.shape(sample if kind == "LMDB" else sample[0]) == (48, 64, 3)
+
+
+def test_verifying_decodes_every_sample_and_names_the_bad_one(damaged):
+    source, bad = pickle.loads(pickle.dumps(image_sources.open_for_verify(damaged[1]))), []
+    for index in range(len(source)):
+        try:
+            source[index]
+        except DataError as error:
+            assert source.sample_name(index) in str(error)
+            bad.append(index)
+    assert bad == [5]
+
+
+def test_records_that_are_not_images_are_not_decoded(tmp_path):
+    path = write_lmdb(tmp_path / "db", {b"\x1b[2J": b"BMW", b"\xff": b"text"})
+    facts = image_sources.describe(path)
+    assert facts["bad"] == [] and "decode" not in facts["code"] and "\x1b" not in image_sources.render(facts)
+    assert list(image_sources.open_for_verify(path)) == [0, 1]
+
+
+def test_warnings_become_notes(tmp_path):
+    (write_folder(tmp_path) / ".cache").mkdir()
+    assert "hidden folders" in image_sources.render(image_sources.describe(tmp_path))
+
+
+def test_other_files_are_not_recognised(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(PICTURES[b"0"])
+    assert not image_sources.recognise(tmp_path / "a.jpg") and not image_sources.recognise(tmp_path / "gone")

@@ -1,0 +1,167 @@
+import random
+import unicodedata
+
+import numpy as np
+import pytest
+
+from batchwell import DataError
+from batchwell.images import List, decode
+from testdata.images import write_files
+
+NAMES = ["a/1.jpg", "my dog 2.jpg", "café, crème.JPEG", "b/it's.png"]
+LABELS = [3, 0, -1, 12]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    others = ["x.jpg", "y.jpg", "#1.jpg", "plain", "plain 2", "scan 7", "x.jpg copy.jpg"]
+    return write_files(tmp_path_factory.mktemp("listed"), NAMES + others)
+
+
+@pytest.fixture
+def read(root, tmp_path):
+    def samples(text, **options):
+        (tmp_path / "list").write_bytes(text if isinstance(text, bytes) else text.encode())
+        listed = List(tmp_path / "list", root, **options)
+        names = [listed.sample_name(index).removeprefix(f"{root}/") for index in range(len(listed))]
+        return names if listed.targets is None else list(zip(names, listed.targets.tolist(), strict=True))
+
+    return samples
+
+
+def lines(form, start=0):
+    rows = list(enumerate(zip(NAMES, LABELS, strict=True)))
+    return "".join(form.format(*row, index) + "\n" for index, row in rows[start:] + rows[:start])
+
+
+@pytest.mark.parametrize("start", range(4))
+@pytest.mark.parametrize(
+    ("header", "form"),
+    [
+        *(("", f"{{0}}{separator}{{1}}") for separator in (" ", "   ", "\t", ",", ", ", ";", " | ")),
+        *(("", form) for form in ('"{0}" {1}', '"{0}","{1}"', "  {0} {1}  ", '"{0}",{1},,', "{1} {0}")),
+        ("path,label\n", '"{0}",{1}'),
+        ("0,1\n", '"{0}",{1}'),
+        ("Bild;Klasse\n", "{0};{1}"),
+        ("image label\n", "{0} {1}"),
+        ("sep=;\nExported 01/02/2024;\n;\nfile;class\n", "{0};{1}"),
+        ("# the training set\n#old.jpg 4\n\n", "{0} {1}\n"),
+        (",path,label\n", '{2},"{0}",{1}'),
+        ("label\tsize\tfile\n", "{1}\t99\t{0}"),
+    ],
+)
+def test_the_usual_layouts_give_the_same_samples(read, header, form, start):
+    expected = list(zip(NAMES, LABELS, strict=True))
+    assert read(header + lines(form, start)) == expected[start:] + expected[:start]
+
+
+@pytest.mark.parametrize("start", range(4))
+@pytest.mark.parametrize(
+    ("header", "form"), [("", "{0}"), ("", '"{0}"'), ("filename\n", "{0} "), (",path\n", '{2},"{0}"')]
+)
+def test_lists_without_labels_give_bare_images(read, header, form, start):
+    assert read(header + lines(form, start)) == NAMES[start:] + NAMES[:start]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "mac_roman"]
+)
+def test_encodings_and_line_ends_do_not_matter(read, encoding, ending):
+    text = lines("{0} {1}").strip().replace("\n", ending)
+    assert read(text.encode(encoding)) == list(zip(NAMES, LABELS, strict=True))
+
+
+def test_names_from_other_systems_are_found(read):
+    assert read("a\\1.jpg\n" + unicodedata.normalize("NFD", NAMES[2])) == [NAMES[0], NAMES[2]]
+
+
+def test_odd_names_are_settled_by_what_exists(read):
+    assert read("#1.jpg 1\nx.jpg copy.jpg 2\nscan 7 3\n") == [
+        ("#1.jpg", 1),
+        ("x.jpg copy.jpg", 2),
+        ("scan 7", 3),
+    ]
+    assert read("scan 7\nplain\n") == ["scan 7", "plain"]
+
+
+def test_a_missing_first_file_is_a_sample_and_not_a_header(read):
+    assert read("gone.jpg 1\nx.jpg 2\n") == [("gone.jpg", 1), ("x.jpg", 2)]
+    assert read("gone 1\nplain 3\n") == [("gone", 1), ("plain", 3)]
+    assert read("gone.heic\nx.jpg\n") == ["gone.heic", "x.jpg"]
+
+
+def test_joined_lists_may_repeat_their_header(read):
+    assert read("\ufeffpath,label\nx.jpg,1\n" * 2) == [("x.jpg", 1)] * 2
+
+
+def test_labels_may_be_floats_or_names(read):
+    assert read("x.jpg 0.5\ny.jpg 2\n") == [("x.jpg", 0.5), ("y.jpg", 2.0)]
+    assert read("x.jpg sea lion\ny.jpg cat\n") == [("x.jpg", 1), ("y.jpg", 0)]
+    assert read("x.jpg,7\ny.jpg,cat\n", classes=["ant", "cat", "7"]) == [("x.jpg", 2), ("y.jpg", 1)]
+
+
+def test_columns_choose_from_a_wide_table(read):
+    table = "file,age,height\nx.jpg,31,1.5\n"
+    assert read(table, columns=("file", "height")) == read(table, columns=(0, 2)) == [("x.jpg", 1.5)]
+    assert read(table, columns=["file"]) == ["x.jpg"]
+    assert read("x.jpg 4 5\ny.jpg 6 7\n", columns=(0, 2)) == [("x.jpg", 5), ("y.jpg", 7)]
+    with pytest.raises(DataError, match="no column 'weight'"):
+        read(table, columns=("file", "weight"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x.jpg 1\n\ny.jpg\n", "line 3.*no label"),
+        ("x.jpg\ny.jpg 1\n", "line 2.*ambiguous"),
+        ("x.jpg 1\ny.jpg 1 2\n", "line 2.*ambiguous"),
+        ("x.jpg 1 2\n", "line 1.*ambiguous"),
+        ("x.jpg,1\ny.jpg,1,2\n", "line 2.*ambiguous"),
+        ("x.jpg,1,2\n", "line 1.*columns="),
+        ("x.jpg y.jpg\n", "line 1.*ambiguous"),
+        ("x.jpg,y.jpg\n", "line 1.*ambiguous"),
+        ("plain 2\n", "line 1.*ambiguous"),
+        ("x.jpg 1\nscan 7\n", "line 2.*ambiguous"),
+        ("x.jpg;1\ny.jpg;0,5\n", "line 2.*ambiguous"),
+        ("x.jpg,1\ny.jpg,NaN\n", "line 2.*missing value"),
+        ("x.jpg,1\ny.jpg,cat\n", "line 2.*mix names and numbers"),
+        ("x.jpg 1\ny.jpg " + "9" * 30, "line 2.*too large"),
+        (b"x.jpg 1\n\xfe\xfd.jpg 2\n", "line 2.*encoding="),
+        ("nothing\nhere\n", "line 1.*names no image"),
+        ("\n\n", "empty"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
+    ],
+)
+def test_a_doubtful_list_is_an_error_with_the_line(read, text, message):
+    with pytest.raises(DataError, match=message):
+        read(text)
+
+
+def test_line_numbers_hold_in_long_lists(read):
+    text = "".join(f"folder/{number}.jpg {number % 7}\n" for number in range(120_000))
+    assert read(text)[-1] == ("folder/119999.jpg", 119_999 % 7)
+    with pytest.raises(DataError, match="line 120001"):
+        read(text + "x.jpg\n")
+
+
+def test_paths_start_at_the_folder_of_the_list(tmp_path, root):
+    write_files(tmp_path, ["z.jpg"])
+    (tmp_path / "list.txt").write_text(f"z.jpg\n{root}/y.jpg\ngone.jpg\n")
+    listed = List(tmp_path / "list.txt")
+    assert np.array_equal(listed[0], decode(tmp_path / "z.jpg"))
+    assert np.array_equal(listed[1], decode(root / "y.jpg"))
+    with pytest.raises(DataError, match=r"gone\.jpg"):
+        listed[2]
+
+
+def test_any_text_is_read_or_refused_clearly(read):
+    generator = random.Random(0)
+    pieces = ["x.jpg", "plain", "path", "label", "1", "2.5", "é", *" ,;|\t\"'#\\\n\n\r"]
+    outcomes = set()
+    for _ in range(1500):
+        try:
+            outcomes.add(bool(read("".join(generator.choices(pieces, k=generator.randint(1, 12))))))
+        except DataError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
