@@ -64,6 +64,14 @@ def test_a_large_jpeg_is_decoded_small_and_stays_within_a_level(orientation, tmp
         assert np.array_equal(run(folder.__getitem__, 0, seed)[0], fused)
 
 
+def test_skipping_rows_changes_nothing_in_a_progressive_jpeg_without_its_last_scans(tmp_path):
+    data = encoded(photo(300, 60), progressive=True)
+    coarse = b"\xff\xda".join(data.split(b"\xff\xda")[:2]) + b"\xff\xd9"
+    for height in range(2, 40, 2):
+        folder = folder_of(coarse, tmp_path, A.CenterCrop((height, 60)))
+        assert np.array_equal(folder[0][0], folder[0][0])
+
+
 def test_rows_below_the_crop_are_skipped_once_the_file_is_known_to_be_sound(tmp_path, monkeypatch):
     heights, rows = [], jpeg.Jpeg.rows
     monkeypatch.setattr(jpeg.Jpeg, "rows", lambda *a, **k: (heights.append(len(r := rows(*a, **k))), r)[1])

@@ -163,6 +163,8 @@ def test_what_cameras_leave_in_and_after_a_jpeg_is_harmless():
         junk_in_header,
         data[:11] + b"\3" + data[12:],
     ]
+    scan = data.index(b"\xff\xda")
+    odd.append(data[: scan + 12] + b"\0" + data[scan + 13 :])  # phones that leave the scan's bounds at zero
     for each in odd:
         assert np.array_equal(decode(each), decode(data))
     with pytest.raises(DataError, match="truncated"):

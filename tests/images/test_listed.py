@@ -1,4 +1,7 @@
+import os
 import random
+import subprocess
+import sys
 import unicodedata
 
 import numpy as np
@@ -14,7 +17,7 @@ LABELS = [3, 0, -1, 12]
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    others = ["x.jpg", "y.jpg", "#1.jpg", "plain", "plain 2", "scan 7", "x.jpg copy.jpg"]
+    others = ["é.jpg", "x.jpg", "y.jpg", "#1.jpg", "plain", "plain 2", "scan 7", "x.jpg copy.jpg"]
     return write_files(tmp_path_factory.mktemp("listed"), NAMES + others)
 
 
@@ -73,6 +76,7 @@ def test_encodings_and_line_ends_do_not_matter(read, encoding, ending):
 
 
 def test_names_from_other_systems_are_found(read):
+    assert read("x.jpg\ne\u0301.jpg\n") == ["x.jpg", "é.jpg"]
     assert read("a\\1.jpg\n" + unicodedata.normalize("NFD", NAMES[2])) == [NAMES[0], NAMES[2]]
 
 
@@ -97,6 +101,7 @@ def test_joined_lists_may_repeat_their_header(read):
 
 def test_labels_may_be_floats_or_names(read):
     assert read("x.jpg 0.5\ny.jpg 2\n") == [("x.jpg", 0.5), ("y.jpg", 2.0)]
+    assert read("x.jpg,sea\xa0lion\ny.jpg,sea lion\n") == [("x.jpg", 0), ("y.jpg", 0)]
     assert read("x.jpg sea lion\ny.jpg cat\n") == [("x.jpg", 1), ("y.jpg", 0)]
     assert read("x.jpg,7\ny.jpg,cat\n", classes=["ant", "cat", "7"]) == [("x.jpg", 2), ("y.jpg", 1)]
 
@@ -123,6 +128,9 @@ def test_columns_choose_from_a_wide_table(read):
         ("x.jpg,y.jpg\n", "line 1.*ambiguous"),
         ("plain 2\n", "line 1.*ambiguous"),
         ("x.jpg 1\nscan 7\n", "line 2.*ambiguous"),
+        ("x.jpg,1\nTotal,1\n", "line 2.*ambiguous"),
+        ("x.jpg;1\ny.jpg;1.200\n", "line 2.*thousands"),
+        ('x.jpg,cat\ny.jpg,"sea\nlion,seal"\n', "line 2"),
         ("x.jpg;1\ny.jpg;0,5\n", "line 2.*ambiguous"),
         ("x.jpg,1\ny.jpg,NaN\n", "line 2.*missing value"),
         ("x.jpg,1\ny.jpg,cat\n", "line 2.*mix names and numbers"),
@@ -153,6 +161,16 @@ def test_paths_start_at_the_folder_of_the_list(tmp_path, root):
     assert np.array_equal(listed[1], decode(root / "y.jpg"))
     with pytest.raises(DataError, match=r"gone\.jpg"):
         listed[2]
+
+
+def test_an_ascii_locale_finds_names_with_accents(root, tmp_path):
+    (tmp_path / "list").write_bytes(f"{NAMES[2]} 5".encode())
+    script = "import sys, batchwell; print(batchwell.images.List(*sys.argv[1:])[0][1])"
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, tmp_path / "list", root], env=ascii_only)
+        == b"5\n"
+    )
 
 
 def test_any_text_is_read_or_refused_clearly(read):

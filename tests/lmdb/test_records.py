@@ -32,7 +32,7 @@ def test_records_are_what_the_lmdb_library_reads(tmp_path, major_version, subdir
         return {generator.randbytes(generator.randint(1, 200)): generator.randbytes(size) for size in sizes}
 
     path = write_lmdb(tmp_path / "db", some(3000), subdir=subdir, major_version=major_version)
-    with lmdb.open(str(path), 1 << 36, subdir=subdir, sync=False) as environment:
+    with lmdb.open(str(path), 1 << 30, subdir=subdir, sync=False) as environment:
         for _ in range(5):  # later commits reuse freed pages and alternate between the meta pages
             with environment.begin(write=True) as transaction:
                 for key in generator.sample(list(transaction.cursor().iternext(values=False)), 300):

@@ -34,9 +34,11 @@ _LARGEST_REMEMBERED = 384 * 384
 def warp_planes(planes: Pixels, matrix: Matrix, interpolation: str, fill: tuple[int, ...]) -> Pixels:
     """For one uint8 image, channels first, with one `fill` per channel."""
     channels, height, width = planes.shape
+    if matrix[:2] + matrix[3:5] == (1, 0, 0, 1) and matrix[2] % 1 == matrix[5] % 1 == 0:
+        return _shifted(planes, int(matrix[2]), int(matrix[5]), fill)
     if interpolation != "nearest":
         return warp_batch(torch.from_numpy(planes)[None], matrix, interpolation, fill)[0].numpy()
-    # One magnitude has ten warps, and most pipelines one size.
+    # One magnitude has six such warps, and most pipelines one size.
     sources = (_remembered if height * width <= _LARGEST_REMEMBERED else _sources)(matrix, height, width)
     padded = np.empty((channels, height * width + 1), np.uint8)
     padded[:, :-1], padded[:, -1] = planes.reshape(channels, -1), fill
@@ -61,6 +63,14 @@ def warp_batch(
     planes = images.float().sub_(colour).reshape(1, -1, height, width)
     sampled = torch.nn.functional.grid_sample(planes, grid[None], "bilinear", align_corners=False)
     return sampled.view(images.shape).add_(colour + 0.5).to(torch.uint8)
+
+
+def _shifted(planes: Pixels, x: int, y: int, fill: tuple[int, ...]) -> Pixels:
+    result = np.empty_like(planes)
+    result[...] = np.array(fill, np.uint8)[:, None, None]
+    kept = planes[:, max(y, 0) : y if y < 0 else None, max(x, 0) : x if x < 0 else None]
+    result[:, max(-y, 0) :, max(-x, 0) :][:, : kept.shape[1], : kept.shape[2]] = kept
+    return result
 
 
 def _points(

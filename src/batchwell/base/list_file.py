@@ -14,6 +14,7 @@ from batchwell.base.list_labels import LabelColumn
 from batchwell.base.list_layout import (
     ENDS_AS_IMAGE,
     IMAGE_THEN_MORE,
+    LOOKS_LIKE_A_PATH,
     SPACES,
     WHOLE_LINE,
     Exists,
@@ -55,9 +56,9 @@ def read_list(
         raise DataError(f"{path}: classes= was given, but the list has no labels")
     skipped = layout.first_line - first[0]
     first = layout.first_line, first[1].split("\n", skipped)[skipped]
-    names, labels = [], LabelColumn(path, classes)
+    names, labels = [], LabelColumn(path, classes, points_may_group=layout.separator == ";")
     for number, text in itertools.chain([first], blocks):
-        lines, block_names, block_labels = _plain_block(number, text, layout) or _any_block(
+        lines, block_names, block_labels = _plain_block(number, text, layout, exists) or _any_block(
             path, number, text, layout, exists
         )
         names.append(packed(map(to_bytes, block_names)))
@@ -71,8 +72,8 @@ def read_list(
 _Block = tuple[Sequence[int], Sequence[str], Sequence[str]]
 
 
-def _plain_block(number: int, text: str, layout: Layout) -> _Block | None:
-    """Ten times faster than `_any_block`, for lines of bare words that can be read in one way only."""
+def _plain_block(number: int, text: str, layout: Layout, exists: Exists) -> _Block | None:
+    """The quick way, for lines of bare words that can be read in one way only."""
     patterns = [_WORD] * layout.width
     patterns[layout.name_column] += r"\.\w+" if layout.has_extensions else ""
     line = re.escape(layout.separator).join(patterns)
@@ -82,6 +83,10 @@ def _plain_block(number: int, text: str, layout: Layout) -> _Block | None:
         return None
     words = (text.replace(layout.separator, "\n") if layout.separator else text).split("\n")[:-1]
     names = words[layout.name_column :: layout.width]
+    if not text.isascii() and not all(
+        map(exists, itertools.islice(itertools.filterfalse(str.isascii, names), 20))
+    ):
+        return None  # accents may be spelled another way on disk
     labels = [] if layout.label_column is None else words[layout.label_column :: layout.width]
     return range(number, number + count), names, labels
 
@@ -98,7 +103,7 @@ def _any_block(path: str, number: int, text: str, layout: Layout, exists: Exists
             raise DataError(f"{path}, line {line_number}: {line[:200]!r} {error}") from None
         lines.append(line_number)
         if layout.label_column is not None:
-            labels.append(fields[layout.label_column])
+            labels.append(fields[layout.label_column].replace("\xa0", " ").replace("\u2212", "-"))
     return lines, names, labels
 
 
@@ -148,7 +153,8 @@ def _name(name: str, line: str, layout: Layout, exists: Exists) -> str:
     whole = line.strip()
     if layout.separator != WHOLE_LINE and name != whole and exists(whole):
         raise ValueError("is ambiguous: all of it is a name that exists, and then it has no label")
-    if _SEPARATOR.search(name) and not exists(name):
+    is_odd_one_out = layout.has_extensions and not LOOKS_LIKE_A_PATH.search(name)  # such as a row of totals
+    if (is_odd_one_out or _SEPARATOR.search(name)) and not exists(name):
         raise ValueError(
             f"is ambiguous: read like line {layout.first_line}, it names {name[:200]!r}, which does not exist"
         )

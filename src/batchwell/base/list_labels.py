@@ -15,9 +15,10 @@ from batchwell.base.list_text import is_undecoded
 
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _INTEGER = re.compile(r"[-+]?\d+", re.ASCII)
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _MISSING = re.compile(r"(nan|[-+]?inf|na|n/a|null|#.*[!?a]|[-?])?", re.IGNORECASE)
 # Not one number, and no class name either: "0,5", "1 2", "12%", "3 # checked".
-_NEARLY_A_NUMBER = re.compile(r"[-+\u2212(\[$€£']*\s*\d[\d\s.,;'%)\]$€£-]*(#.*)?")
+_NEARLY_A_NUMBER = re.compile(r"[-+(\[$€£']*\s*\d[\d\s.,;'%)\]$€£-]*(#.*)?")
 
 
 def class_numbers(classes: Iterable[str]) -> dict[str, int]:
@@ -35,8 +36,10 @@ def class_numbers(classes: Iterable[str]) -> dict[str, int]:
 class LabelColumn:
     """Gathers labels block by block. Only distinct labels are looked at, so a line costs one look-up."""
 
-    def __init__(self, path: str, classes: Iterable[str] | None) -> None:
+    def __init__(self, path: str, classes: Iterable[str] | None, points_may_group: bool) -> None:
+        """`points_may_group` is for lists from where "1.200" can mean 1200."""
         self._path = path
+        self._points_may_group = points_may_group
         self._classes = None if classes is None else class_numbers(classes)
         self._codes: dict[str, int] = {}
         self._first_lines: list[int] = []
@@ -72,6 +75,13 @@ class LabelColumn:
     def _refuse_doubtful_labels(self) -> None:
         first = next(iter(self._codes))
         as_names = "If the labels are class names, list them in classes=."
+        grouped = [label for label in self._codes if not _INTEGER.fullmatch(label)]
+        if (
+            self._points_may_group
+            and 0 < len(grouped) < len(self._codes)
+            and all(map(_GROUPED.fullmatch, grouped))
+        ):
+            raise self._error(grouped[0], "is ambiguous among integers: is the point a thousands separator?")
         for label in self._codes:
             is_number = NUMBER.fullmatch(label) is not None
             if is_undecoded(label):
@@ -84,7 +94,8 @@ class LabelColumn:
                 raise self._error(
                     label, f"and {first!r} on line {self._first_lines[0]} mix names and numbers. {as_names}"
                 )
-            if is_number and not abs(float(label)) < (2**63 if _INTEGER.fullmatch(label) else np.inf):
+            limit = 2**63 if _INTEGER.fullmatch(label) else np.inf
+            if is_number and (len(label) > 400 or abs(float(label)) >= limit):
                 raise self._error(label, "is too large")
 
     def _error(self, label: str, problem: str) -> DataError:

@@ -23,9 +23,10 @@ _WORDS = re.compile(r'"[^"]*"|\S+')
 _NAME_HEADER = re.compile(r"(image|img|file|rel(ative)?)?s?(path|file|filename|name|id)?s?|keys?|fname")
 _LABEL_HEADER = re.compile(r"(label|class|target|category|y)(e?s)?(id|idx|index|name)?")
 _COUNTER_HEADER = re.compile(r"(unnamed\d*|index|idx|id|row|no)?")
-_HAS_FILE_ENDING = re.compile(r"\w\.[a-z]\w{1,4}\b|\w[/\\]\w", re.IGNORECASE)
+LOOKS_LIKE_A_PATH = re.compile(r"\w\.[a-z]\w{1,4}\b|\w[/\\]\w", re.IGNORECASE)
 # Besides the separators that stand for themselves: none, spaces before or after the name, and all spaces.
 WHOLE_LINE, SPACES, ALL_SPACES = "", " ", "  "
+_MAX_NAME_COLUMN = 256  # looking further along a line would cost a look-up for each field
 _SEPARATORS = ("\t", ",", ";", "|", SPACES, WHOLE_LINE)
 
 Exists = Callable[[str], bool]
@@ -52,8 +53,10 @@ def split(line: str, separator: str, name_column: int = 0) -> list[str]:
         fields = _WORDS.findall(line)
     elif '"' in line:
         try:
-            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        except csv.Error:  # a field past the module's size limit
+            fields = next(
+                csv.reader([line.rstrip(" ")], delimiter=separator, skipinitialspace=True, strict=True)
+            )
+        except csv.Error:  # a quote that is never closed, or text after one that is
             fields = [line]
     else:
         fields = line.split(separator)
@@ -110,7 +113,7 @@ def _readings(line: str, exists: Exists) -> Iterator[tuple[str, list[str], int]]
         if separator not in line:
             continue
         fields = split(line, separator)
-        candidates = [(fields, column) for column in range(len(fields))]
+        candidates = [(fields, column) for column in range(min(len(fields), _MAX_NAME_COLUMN))]
         if separator == SPACES:
             candidates = candidates[:1] if len(fields) == 2 else []
             if (pair := _IMAGE_THEN_LABEL.fullmatch(line.strip())) and len(fields) == 1 and exists(pair[1]):
@@ -145,9 +148,9 @@ def _may_be_data(line: str, separator: str, has_extensions: bool) -> bool:
         return not any(_NAME_HEADER.fullmatch(_plain(field)) for field in fields if _plain(field))
     if len(fields) > 1:
         return NUMBER.fullmatch(fields[-1]) is not None and (
-            separator != SPACES or len(line.split()) == 2 or _HAS_FILE_ENDING.search(fields[0]) is not None
+            separator != SPACES or len(line.split()) == 2 or LOOKS_LIKE_A_PATH.search(fields[0]) is not None
         )
-    return " " not in line.strip() and _HAS_FILE_ENDING.search(line) is not None
+    return " " not in line.strip() and LOOKS_LIKE_A_PATH.search(line) is not None
 
 
 def _label_column(titles: list[str], fields: list[str], width: int, name_column: int) -> int | None:

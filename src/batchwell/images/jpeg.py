@@ -18,7 +18,8 @@ simplejpeg = require("simplejpeg", "images")
 SIGNATURE = b"\xff\xd8\xff"
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_LOSSY_FRAMES = frozenset({0xC0, 0xC1, 0xC2, 0xC9, 0xCA})
+_PROGRESSIVE_FRAMES = frozenset({0xC2, 0xCA})
+_LOSSY_FRAMES = _PROGRESSIVE_FRAMES | {0xC0, 0xC1, 0xC9}
 _WITHOUT_LENGTH = frozenset({0x01, *range(0xD0, 0xDA)})
 _EXIF, _SCAN = 0xE1, 0xDA
 # Complaints of libjpeg about files that cameras and phones write, and that hold the whole picture.
@@ -35,6 +36,7 @@ class Jpeg:
     orientation: Orientation
     is_ordinary: bool
     """Whether `rows` can decode it: 8 bits, lossy, a usual sampling, and no oddity in the header."""
+    is_progressive: bool
     height_offset: int
     scan_offset: int
 
@@ -47,7 +49,8 @@ class Jpeg:
         data: bytes = self.data
         height, width = self.size
         sound = self.data.known_sound
-        count += 4 * shrink  # chroma is interpolated from the next rows
+        # Chroma is interpolated from the next rows, and a progressive file may be smoothed over two blocks.
+        count += 4 * shrink + (64 if self.is_progressive else 0)
         if sound and count < height:
             height, at, view = count, self.height_offset, memoryview(data)
             data = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
@@ -93,7 +96,9 @@ def read_header(data: Encoded) -> Jpeg:
     check_size(data, *size)
     is_ordinary = kind in _LOSSY_FRAMES and data[at] == 8 and _turbo_accepts_header(data, size)
     orientation = orientation if orientation and data.exif_orientation else UPRIGHT
-    return Jpeg(data, size, data[at + 5], orientation, is_ordinary, at + 1, position)
+    return Jpeg(
+        data, size, data[at + 5], orientation, is_ordinary, kind in _PROGRESSIVE_FRAMES, at + 1, position
+    )
 
 
 def check_size(data: Encoded, height: int, width: int) -> None:

@@ -39,8 +39,8 @@ class List(ImageFiles):
         start = os.path.dirname(list_file) if root is None else os.path.abspath(os.path.expanduser(root))
         listing = read_list(
             list_file,
-            lambda path: os.path.isfile(os.path.join(start, path)),
-            os.fsencode,
+            lambda path: os.path.isfile(os.path.join(os.fsencode(start), _path_bytes(path))),
+            _path_bytes,
             classes=classes,
             columns=columns,
             encoding=encoding,
@@ -48,3 +48,10 @@ class List(ImageFiles):
         self.class_to_idx = listing.class_to_idx
         self.classes = None if listing.class_to_idx is None else list(listing.class_to_idx)
         super().__init__(start, listing.names, listing.labels, transform, mode, exif_orientation, max_pixels)
+
+
+def _path_bytes(path: str) -> bytes:
+    try:
+        return os.fsencode(path)
+    except UnicodeEncodeError:  # an ASCII locale, as in many containers; the names on disk are still UTF-8
+        return path.encode("utf-8", "surrogateescape")
