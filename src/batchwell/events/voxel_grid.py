@@ -59,13 +59,14 @@ class VoxelGrid:
             shapes = ", ".join(str(each.shape) for each in (x, y, positive, times))
             raise ValueError(f"x, y, p and t must be columns of one length, not of shapes {shapes}")
         times = np.ascontiguousarray(times, np.float64 if times.dtype.kind == "f" else np.int64)
-        span = float(times[-1] - times[0]) if len(times) else 0.0
-        grid.fill(0)
-        if len(times):
-            spread, standardize = _kernels()
-            spread(grid, x, y, positive, times, float(self.bins - 1), span or math.inf, bool(self.truncate))
-            if self.normalize:
-                standardize(grid.reshape(-1))
+        if not len(times):
+            grid.fill(0)
+            return
+        spread, standardize = _kernels()
+        span = float(times[-1] - times[0]) or math.inf  # equal times all fall into bin 0
+        spread(grid, x, y, positive, times, float(self.bins - 1), span, bool(self.truncate))
+        if self.normalize:
+            standardize(grid.reshape(-1))
 
 
 @functools.cache
@@ -95,6 +96,7 @@ def spread_with_numpy(
     shares = 1 - np.abs(cells - points[:, None])
     weights = signs[:, None] * shares[..., 0] * shares[..., 1] * shares[..., 2]
     inside = ((cells >= 0) & (cells < grid.shape)).all(axis=2)
+    grid.fill(0)
     np.add.at(
         grid.reshape(-1), np.ravel_multi_index(cells[inside].astype(np.intp).T, grid.shape), weights[inside]
     )

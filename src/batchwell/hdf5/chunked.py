@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from batchwell.hdf5.chunks import WASTEFUL, Chunks
 from batchwell.hdf5.layout import ChunkTable, Layout
 from batchwell.hdf5.reader import Array, Place, Reader, direct_target
 from batchwell.hdf5.selection import Selection, as_array, by_chunk, grouped, is_whole
+
+_SMALL_CHUNK, _SMALL_ARRAY = 128 << 10, 8 << 20  # bytes: below both, two long copies beat many short ones
 
 
 class ChunkedReader(Reader):
@@ -39,6 +42,13 @@ class ChunkedReader(Reader):
             return None
         if partial in ([], [0]) and self._row_per_chunk:
             return self._fill_whole_chunks(as_array(selection[0]), out)
+        if (
+            not partial
+            and self._is_direct
+            and self.chunks.size <= _SMALL_CHUNK
+            and out.nbytes <= _SMALL_ARRAY
+        ):
+            return self._fill_all(out)
 
         touched = [_count_touched(part, side) for part, side in zip(selection, self._sides, strict=True)]
         decoded = math.prod(map(min, np.multiply(touched, self._sides).tolist(), self.shape))
@@ -63,6 +73,13 @@ class ChunkedReader(Reader):
             flat[start : start + size] = plain
         if target is not out:
             out[...] = target
+
+    def _fill_all(self, out: Array) -> None:
+        count, dtype = math.prod(self._grid), self.dtype
+        tiles = np.empty((count, self.chunks.size // dtype.itemsize), out.dtype)
+        for number, plain in enumerate(self.chunks.decoded(np.arange(count))):
+            tiles[number] = np.frombuffer(plain, dtype)
+        _untile(tiles, out.dtype, self._grid, self._sides, out)
 
     def _fill_by_chunk(self, cache: ChunkCache | None, selection: Selection, out: Array) -> None:
         """Any selection: one copy for each chunk."""
@@ -124,19 +141,7 @@ class ChunkedReader(Reader):
         """Lay the pieces of each row, which come chunk by chunk, side by side."""
         rows = np.moveaxis(out, axis, 0) if axis else out
         grid, sides = (both[:axis] + both[axis + 1 :] for both in (self._grid, self._sides))
-        flat = pieces.reshape(-1).view(np.uint8)
-        if math.prod(grid) == 1:
-            whole = flat.view(self.dtype).reshape(len(rows), *sides)
-        else:
-            padded = (len(rows), *(count * side for count, side in zip(grid, sides, strict=True)))
-            whole = direct_target(rows, self.dtype) if padded == rows.shape else np.empty(padded, self.dtype)
-            # A piece's last axis is moved as one item: NumPy is slow at short inner loops.
-            line, rank = np.dtype((np.void, sides[-1] * self.dtype.itemsize)), len(grid)
-            tiles = flat.view(line).reshape(len(rows), *grid, *sides[:-1], 1)
-            tiles = tiles.transpose(0, *(1 + each + half for each in range(rank) for half in (0, rank)))
-            whole.reshape(-1).view(np.uint8).view(line).reshape(tiles.shape)[...] = tiles
-        if whole is not rows:
-            rows[...] = whole[tuple(map(slice, rows.shape))]
+        _untile(pieces, self.dtype, (len(rows), *grid), (1, *sides), rows)
 
     def _band(self, axis: int) -> Numbers:
         """The chunks that hold row 0 along `axis`."""
@@ -151,6 +156,25 @@ class ChunkedReader(Reader):
         for along_axis, step in zip(places, self._steps, strict=True):
             numbers = [number + place * step for number in numbers for place in along_axis]
         return np.array(numbers, np.int64)
+
+
+def _untile(
+    tiles: Array, dtype: np.dtype[Any], grid: tuple[int, ...], sides: tuple[int, ...], out: Array
+) -> None:
+    """Fill `out` from a grid of tiles that lie one after the other. They may reach past its edges."""
+    padded, flat = tuple(map(operator.mul, grid, sides)), tiles.reshape(-1).view(np.uint8)
+    rank = max((axis + 1 for axis, count in enumerate(grid) if count > 1), default=0)
+    if math.prod(sides[: max(rank - 1, 0)]) == 1:
+        whole = flat.view(dtype).reshape(padded)  # already in order
+    else:
+        whole = direct_target(out, dtype) if padded == out.shape else np.empty(padded, dtype)
+        # What is adjacent on both sides moves as one item: NumPy is slow at short inner loops.
+        run = np.dtype((np.void, math.prod(sides[rank - 1 :]) * dtype.itemsize))
+        runs = flat.view(run).reshape(*grid[:rank], *sides[: rank - 1], 1)
+        runs = runs.transpose([axis + half for axis in range(rank) for half in (0, rank)])
+        whole.reshape(-1).view(np.uint8).view(run).reshape(runs.shape)[...] = runs
+    if whole is not out:
+        out[...] = whole[tuple(map(slice, out.shape))]
 
 
 def _count_touched(positions: Any, side: int) -> int:

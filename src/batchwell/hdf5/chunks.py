@@ -33,7 +33,8 @@ class Chunks:
     def __init__(self, reader: Reader, table: ChunkTable | Callable[[], ChunkTable | None] | None) -> None:
         self._reader = reader
         self._layout = layout = reader.layout
-        self._list, self.table = (table, None) if callable(table) else (None, table)
+        self._list = table if callable(table) else None
+        self.table: ChunkTable | None = None if callable(table) else table
         self._looked_up = 0
         self._token: tuple[int, int] | None = None
         self._grid = layout.grid
@@ -116,7 +117,7 @@ class Chunks:
         places = np.unravel_index(number, self._grid)
         return tuple(int(place) * side for place, side in zip(places, self._layout.chunks, strict=True))
 
-    def _undo(self, number: int, data: bytes, mask: int) -> Buffer:
+    def _undo(self, number: int, data: Buffer, mask: int) -> Buffer:
         # HDF5 can be told to store edge chunks unfiltered, and nothing but their size shows it.
         if len(data) == self.size and not mask and self._layout.encoding.filters and self._is_edge(number):
             return self._through_h5py(number)

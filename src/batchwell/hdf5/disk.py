@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
-import time
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,9 @@ import numpy.typing as npt
 
 from batchwell.hdf5 import mapping
 from batchwell.hdf5.files import FileVersion, mapped, opened
+
+if sys.platform == "linux":
+    import resource
 
 Offsets = npt.NDArray[np.int64]
 
@@ -24,7 +28,7 @@ _PAGE = 4096
 def gather(version: FileVersion, offsets: Offsets, length: int, out: npt.NDArray[Any]) -> None:
     """Fill contiguous `out` with `length` bytes from each offset."""
     file, count = opened(version), len(offsets)
-    start = time.perf_counter()
+    waits = _device_waits() if count > 1 else None
     if file.is_cold and count > 1:
         _announce(file.fd, _merged(offsets, length))
     region = mapped(version) if length < _LONG_PIECE and count > _FEW_PIECES else None
@@ -34,17 +38,25 @@ def gather(version: FileVersion, offsets: Offsets, length: int, out: npt.NDArray
             piece = target[at : at + length]
             if (got := os.preadv(fd, [piece], offset)) != length:
                 _read_rest(fd, piece[got:], offset + got)
-    file.is_cold = _was_cold(start, count, count * length)
+    if waits is not None:
+        file.is_cold = _device_waits() > waits
 
 
-def read(version: FileVersion, offsets: list[int], lengths: list[int]) -> list[bytes]:
+def read(version: FileVersion, offsets: list[int], lengths: list[int]) -> list[Any]:
     """The bytes of each range. One that runs past the end of the file comes back short."""
     file = opened(version)
-    fd, start = file.fd, time.perf_counter()
-    if file.is_cold and len(offsets) > 1:
+    fd, count = file.fd, len(offsets)
+    if count == 1:
+        return [os.pread(fd, lengths[0], offsets[0])]
+    waits, start, total = _device_waits(), min(offsets), sum(lengths)
+    span = max(map(operator.add, offsets, lengths)) - start
+    if span <= total + 256 * count and total < _LONG_PIECE * count:  # short neighbours: one read
+        whole = memoryview(os.pread(fd, span, start))
+        return [whole[at - start : at - start + size] for at, size in zip(offsets, lengths, strict=True)]
+    if file.is_cold:
         _announce(fd, zip(offsets, lengths, strict=True))
-    pieces = list(map(os.pread, [fd] * len(offsets), lengths, offsets))
-    file.is_cold = _was_cold(start, len(offsets), sum(lengths))
+    pieces = list(map(os.pread, [fd] * count, lengths, offsets))
+    file.is_cold = _device_waits() > waits
     return pieces
 
 
@@ -75,17 +87,20 @@ class AcrossFiles:
         bases = [region.address for region in regions if region is not None]
         if len(bases) < len(regions):
             return False
-        addresses, start = np.array(bases)[files] + offsets, time.perf_counter()
+        addresses, waits = np.array(bases)[files] + offsets, _device_waits()
         if self._is_cold:
             mapping.announce(addresses, length)
         complete = mapping.gather(addresses, length, out)
-        self._is_cold = _was_cold(start, len(offsets), out.nbytes)
+        self._is_cold = _device_waits() > waits
         return complete
 
 
-def _was_cold(start: float, pieces: int, size: int) -> bool:
-    # Slower than the page cache ever is. Judging wrongly costs a system call per piece, once.
-    return time.perf_counter() - start > 50e-6 + pieces * 3e-6 + size * 0.7e-9
+def _device_waits() -> int:
+    """A count that rises when this thread reads from a device, or sleeps on a network file system."""
+    if sys.platform != "linux":
+        return 0
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_inblock + usage.ru_nvcsw
 
 
 def _announce(fd: int, ranges: Iterable[tuple[int, int]]) -> None:

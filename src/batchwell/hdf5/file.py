@@ -57,7 +57,7 @@ class Group(Node, Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"<batchwell HDF5 group {self.name!r} in {self.file.filename!r}>"
 
-    def get(self, name: Any, default: Any = None, getclass: bool = False, getlink: bool = False) -> Any:  # type: ignore[override]
+    def get(self, name: Any, default: Any = None, getclass: bool = False, getlink: bool = False) -> Any:
         """As in h5py, except that a broken link raises DataError."""
         if getclass or getlink:
             return self._h5().get(name, default, getclass, getlink)

@@ -113,7 +113,8 @@ class OpenFile:
 def opened(version: FileVersion) -> OpenFile:
     """Hold the result while reading: the pool may drop it at any time, and the last holder closes it."""
     file = _open_files.get(version.path, lambda: OpenFile(version))
-    if file.version is version or file.version == version:
+    held = file.version
+    if held is version or (held == version and (held.options.get("swmr") or not version.options.get("swmr"))):
         return file
     # HDF5 shares what it knows among all opens of an inode, so the other version's handle must go first.
     _open_files.drop(version.path)

@@ -19,6 +19,7 @@ from batchwell.hdf5.library import h5py
 BEING_WRITTEN = "open for writing"
 MOST_LISTED_CHUNKS = 1 << 26  # past this, chunks are looked up through HDF5 one at a time
 UNWRITTEN = -1
+_MOSTLY_UNWRITTEN = 64  # places for each chunk that exists: a table would be out of all proportion
 
 ChunkTable = npt.NDArray[np.int64]
 """A row for each chunk, in C order: offset in the file (or UNWRITTEN), stored size, skipped filters."""
@@ -108,7 +109,7 @@ def describe(dataset: Any, file_size: int, being_written: bool = False) -> Layou
 
 
 def list_chunks(dataset: Any, layout: Layout, file_size: int, user_block: int) -> ChunkTable | None:
-    """Where each chunk lies, or None where HDF5's listing cannot be trusted."""
+    """Where each chunk lies, or None where HDF5's listing cannot be trusted or does not pay."""
     grid = layout.grid
     if not 0 < math.prod(grid) <= MOST_LISTED_CHUNKS or not hasattr(dataset, "chunk_iter"):
         return None
@@ -129,6 +130,8 @@ def list_chunks(dataset: Any, layout: Layout, file_size: int, user_block: int) -
     dataset.chunk_iter(note)
     listed = np.concatenate([*blocks, np.array(pending, np.uint64)]).astype(np.int64)
     listed = listed.reshape(-1, len(grid) + 3)
+    if math.prod(grid) > max(_MOSTLY_UNWRITTEN * len(listed), 1 << 16):
+        return None
     corners, (skipped, offsets, sizes) = listed[:, :-3], listed[:, -3:].T
     places, misaligned = np.divmod(corners, layout.chunks)
     if misaligned.any() or (listed < 0).any() or (places >= grid).any():

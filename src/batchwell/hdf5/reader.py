@@ -103,7 +103,7 @@ class Reader:
         parts = []
         for start in range(0, len(wanted), _MOST_LISTED):
             key[axis] = wanted[start : start + _MOST_LISTED]
-            parts.append(self._h5_read(tuple(key), selection))
+            parts.append(self._h5_read(tuple(key), (*selection[:axis], key[axis], *selection[axis + 1 :])))
         out[...] = np.concatenate(parts, axis).take(places, axis)
 
     def _h5_read(

@@ -69,7 +69,7 @@ class Survey:
             problem = f"{name!r} is not a {noun}"
         except KeyError:
             problem = f"there is no {noun} {name!r}"
-        everything = itertools.islice(self.walk(self.h5["/"].id, "/"), 2000)
+        everything = itertools.islice(self.everything(), 2000)
         names = [each[1:] or "/" for each, item in everything if isinstance(item, kind)]
         listing = ", ".join(names[:30]) + ", ..." * (len(names) > 30)
         raise DataError(f"{self.version.path}: {problem}. Its {noun}s are: {listing or 'none'}")
@@ -96,12 +96,22 @@ class Survey:
             except DataError as error:
                 return DataError(*error.args)  # with no traceback to keep the file open
 
-    def walk(self, item: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
+    def everything(self) -> Iterator[tuple[str, Any]]:
+        """As `walk` over the whole file, but entering each group once however many links lead to it."""
+        return self.walk(self.require("/", h5py.h5g.GroupID), "/", (), set())
+
+    def walk(
+        self, item: Any, name: str, above: tuple[Any, ...] = (), entered: set[int] | None = None
+    ) -> Iterator[tuple[str, Any]]:
         """(name, id or DataError) for `item` and all below it. A link back to an ancestor is left out."""
         is_group = isinstance(item, h5py.h5g.GroupID)
-        if is_group and item in above:
-            return
         try:
+            if is_group:
+                with blaming(self.version.path, name):
+                    if item in above or (entered is not None and hash(item) in entered):
+                        return
+                    if entered is not None:
+                        entered.add(hash(item))
             if is_group and len(above) >= DEEPEST:
                 raise DataError(f"{self.version.path}: {name}: groups nest more than {DEEPEST} deep")
             members = self.members(item, name) if is_group else []
@@ -110,7 +120,7 @@ class Survey:
         yield name, item
         for member in members:
             inner = joined(name, decoded(member))
-            yield from self.walk(self.open(item, member, inner), inner, (*above, item))
+            yield from self.walk(self.open(item, member, inner), inner, (*above, item), entered)
 
     def _home_of(self, dataset: Any) -> tuple[FileVersion, int, bool]:
         path = h5py.h5f.get_name(dataset)

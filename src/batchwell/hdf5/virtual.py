@@ -28,7 +28,7 @@ class VirtualSources:
                 f"{file.path}: {name}: virtual datasets nest more than {_DEEPEST} deep, or in a loop"
             )
         dataset = opened(file).find(name)
-        self._home = os.path.abspath(dataset.file.filename)
+        self._home: str = os.path.abspath(dataset.file.filename)
         properties = dataset.id.get_create_plist()
         count = properties.get_virtual_count()
         self._names = [

@@ -1,0 +1,230 @@
+"""A file that is damaged or changes gives right data or a DataError: never other values, never a crash."""
+
+import contextlib
+import os
+import struct
+import threading
+import zlib
+
+import h5py
+import numpy as np
+import pytest
+
+from batchwell import DataError, hdf5
+from batchwell.hdf5 import codecs, disk
+from batchwell.hdf5.files import FileVersion
+from testdata import hdf5 as files
+from tests.hdf5.same import assert_same, batch_of
+
+DATA = files.numbers((64, 600))
+LAYOUTS = {
+    "contiguous": {},
+    "chunked": {"chunks": (1, 600)},
+    "gzip": {"chunks": (1, 600), "compression": "gzip"},
+    "cached": {"chunks": (32, 100), "compression": "gzip"},
+    "h5py": {"chunks": (1, 600), **files.ONLY_THROUGH_H5PY["bzip2"]},
+}
+OPENERS = [lambda path: hdf5.Rows(path, "data"), hdf5.Keyed, hdf5.File]
+
+
+@pytest.mark.parametrize("opener", OPENERS)
+def test_a_file_that_cannot_be_opened_is_named_with_the_cause(tmp_path, opener):
+    whole = files.write(tmp_path / "whole.h5", {"data": DATA}).read_bytes()
+    (tmp_path / "cut.h5").write_bytes(whole[:-100])
+    (tmp_path / "text.h5").write_text("hello")
+    (tmp_path / "empty.h5").touch()
+    os.mkfifo(tmp_path / "pipe.h5")
+    causes = {"missing": "no such file", "cut": "the file is truncated"}
+    for name in ("missing", "cut", "text", "empty", "pipe"):
+        with pytest.raises(DataError, match=f"{name}.h5: {causes.get(name, 'not an HDF5 file')}"):
+            opener(tmp_path / f"{name}.h5")
+
+
+def replace(path, options):
+    os.replace(files.write(path.with_name("new.h5"), {"data": DATA + 1}, **options), path)
+
+
+def overwrite(path, options):
+    path.write_bytes(files.write(path.with_name("new.h5"), {"data": DATA + 1}, **options).read_bytes())
+
+
+def grow(path, options):
+    with path.open("ab") as file:
+        file.write(bytes(100))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "change",
+    [replace, overwrite, grow, lambda path, _: os.truncate(path, 3000), lambda path, _: path.unlink()],
+)
+def test_a_file_that_changes_under_the_reader_is_refused(tmp_path, layout, change):
+    path = files.write(tmp_path / "a.h5", {"data": DATA}, **LAYOUTS[layout])
+    rows, store, dataset = hdf5.Rows(path, "data"), hdf5.Keyed(path), hdf5.File(path)["data"]
+    reads = [
+        lambda: batch_of(rows, range(63, 0, -5)),
+        lambda: rows[63],
+        lambda: store[0],
+        lambda: dataset[63],
+    ]
+    for read in reads:
+        read()
+    change(path, LAYOUTS[layout])
+    for read in reads:
+        with pytest.raises(DataError, match=r"a\.h5: /data: the file (has changed|is gone)"):
+            read()
+    if change in (replace, overwrite):
+        assert_same(hdf5.Rows(path, "data")[63], DATA[63] + 1)
+        assert_same(hdf5.File(path)["data"][63], DATA[63] + 1)
+
+
+def test_one_of_many_files_that_changes_is_refused(tmp_path):
+    paths = [files.write(tmp_path / f"{number}.h5", {"data": DATA}) for number in range(3)]
+    rows = hdf5.Rows(paths, "data")
+    batch_of(rows, range(0, 192, 9))
+    overwrite(paths[1], {})
+    with pytest.raises(DataError, match=r"1\.h5: .*has changed"):
+        batch_of(rows, range(0, 192, 9))
+
+
+def test_truncation_in_the_middle_of_reads_raises_no_sigbus(tmp_path):
+    (path := tmp_path / "bytes").write_bytes(bytes(1 << 22))
+    version, offsets, out = FileVersion.of(path), np.arange(1000) * 4096, np.empty((1000, 4096), np.uint8)
+    cutter = threading.Timer(0.02, os.truncate, (path, 100))
+    cutter.start()
+    with pytest.raises(OSError, match="truncated"):
+        while True:
+            disk.gather(version, offsets, 4096, out)
+    cutter.join()
+
+
+@pytest.mark.parametrize("codec", ["gzip", "fletcher32", "gzip+shuffle+fletcher32"])
+@pytest.mark.parametrize("rows_per_chunk", [1, 16])
+def test_a_corrupt_chunk_is_named_and_the_others_still_read(tmp_path, codec, rows_per_chunk):
+    path = files.write(tmp_path / "a.h5", {"data": DATA}, chunks=(rows_per_chunk, 600), **files.CODECS[codec])
+    files.damage_chunk(path, "data", 16 // rows_per_chunk)
+    rows = hdf5.Rows(path, "data")
+    for read in (lambda: rows[16], lambda: batch_of(rows, [0, 16]), lambda: hdf5.File(path)["data"][16]):
+        with pytest.raises(DataError, match=r"a.h5: /data: the chunk at \(16, 0\) is corrupt"):
+            read()
+    assert_same(rows[15], DATA[15])
+
+
+def stored_chunk(folder, values, codec):
+    path = files.write(folder / "donor.h5", {"data": values}, chunks=values.shape, **files.CODECS[codec])
+    with h5py.File(path) as file:
+        properties = file["data"].id.get_create_plist()
+        listed = [properties.get_filter(each) for each in range(properties.get_nfilters())]
+        return file["data"].id.read_direct_chunk((0, 0))[1], [
+            codecs.Filter(each[0], each[2]) for each in listed
+        ]
+
+
+@pytest.mark.parametrize("codec", ["gzip", "gzip+shuffle", "lzf", "blosc-lz4", "blosc2", "zstd", "lz4"])
+@pytest.mark.parametrize("rows", [1, 400])
+def test_a_chunk_that_inflates_to_another_size_is_refused(tmp_path, codec, rows):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("data", (2, 600), "f4", chunks=(2, 600), **files.CODECS[codec])
+        dataset.id.write_direct_chunk((0, 0), stored_chunk(tmp_path, np.ones((rows, 600), "f4"), codec)[0])
+    with pytest.raises(DataError, match=r"corrupt.*declared 4800"):
+        hdf5.Rows(tmp_path / "a.h5", "data")[0]
+
+
+def test_a_gzip_bomb_is_not_inflated(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("data", (100_000,), "u1", chunks=(10,), compression="gzip")
+        dataset.id.write_direct_chunk((0,), zlib.compress(bytes(20 << 20), 1))
+    with pytest.raises(DataError, match="inflates past the declared 10 bytes"):
+        hdf5.File(tmp_path / "a.h5")["data"][3]
+
+
+@pytest.mark.parametrize("codec", sorted(set(files.CODECS) - {"none", "shuffle"}))
+def test_decoders_survive_mangled_chunks(tmp_path, codec):
+    stored, filters = stored_chunk(tmp_path, DATA[:4], codec)
+    decode, random = codecs.decoder(filters, DATA[:4].nbytes, 4), np.random.default_rng(0)
+    for _ in range(int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 300))):
+        mangled = bytearray(stored[: random.integers(len(stored))] if random.random() < 0.2 else stored)
+        for place in random.integers(random.choice([16, 256, len(stored)]), size=random.integers(1, 4)):
+            mangled[place : place + 1] = struct.pack("B", random.choice([0, 255, random.integers(256)]))
+        with contextlib.suppress(codecs.CorruptChunk, codecs.LeaveToHDF5):
+            plain = bytes(decode(bytes(mangled), 0))
+            assert len(plain) == DATA[:4].nbytes
+            assert (
+                "fletcher32" not in codec
+                or np.count_nonzero(np.frombuffer(plain, "f4") != DATA[:4].ravel()) <= 3
+            )
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"), [(32020, r"\(vbz\).*vbz-h5py-plugin"), (40000, "no known package")]
+)
+def test_a_filter_that_nobody_has_is_named(tmp_path, code, advice):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset(
+            "data", (8,), "u1", chunks=(8,), compression=code, allow_unknown_filter=True
+        )
+        dataset.id.write_direct_chunk((0,), b"12345")
+    for read in (lambda: hdf5.Rows(tmp_path / "a.h5", "data")[0], lambda: hdf5.Keyed(tmp_path / "a.h5")[0]):
+        with pytest.raises(DataError, match=f"a.h5: /data: needs HDF5 filter {code}.*{advice}"):
+            read()
+
+
+@pytest.mark.parametrize("link", [h5py.SoftLink("/gone"), h5py.ExternalLink("gone.h5", "data")])
+def test_a_broken_link_is_named(tmp_path, link):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["data"], file["fine"] = link, [1]
+    store, file = hdf5.Keyed(path), hdf5.File(path)
+    for read in (lambda: hdf5.Rows(path, "data"), lambda: store["data"], lambda: file.get("data")):
+        with pytest.raises(DataError, match=r"a.h5: /?data: broken link to /?gone"):
+            read()
+    assert store["fine"] == [1]
+
+
+def test_a_replaced_file_behind_a_link_is_noticed(tmp_path):
+    far = files.write(tmp_path / "far.h5", {"data": DATA})
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["data"] = h5py.ExternalLink("far.h5", "data")
+    rows, dataset = hdf5.Rows(path, "data"), hdf5.File(path)["data"]
+    replace(far, {})
+    for reader in (rows, dataset):
+        with pytest.raises(DataError, match=r"far.h5: /data: the file has changed"):
+            reader[0]
+    assert_same(hdf5.Rows(path, "data")[0], DATA[0] + 1)
+    assert_same(hdf5.File(path)["data"][0], DATA[0] + 1)
+
+
+@pytest.mark.parametrize("after_a_read", [False, True])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        os.unlink,
+        lambda path: os.truncate(path, 1000),
+        lambda path: os.replace(files.write(path.with_name("new.h5"), {"renamed": DATA}), path),
+        lambda path: os.replace(files.write(path.with_name("new.h5"), {"data": DATA[:3]}), path),
+    ],
+)
+def test_a_virtual_dataset_never_gives_fill_values_for_a_lost_source(tmp_path, spoil, after_a_read):
+    sources = [files.write(tmp_path / f"{number}.h5", {"data": DATA + number}) for number in range(2)]
+    path = files.write_virtual(tmp_path / "a.h5", [source.name for source in sources], DATA.shape)
+    outer = files.write_virtual(tmp_path / "outer.h5", [path], (128, 600))
+    readers = [hdf5.Rows(path, "data"), hdf5.File(path)["data"], hdf5.Rows(outer, "data")]
+    for reader in readers if after_a_read else ():
+        assert_same(reader[70], DATA[6] + 1)
+    spoil(sources[1])
+    for reader in readers:
+        with pytest.raises(DataError, match=r"the source 1.h5:data of this virtual dataset cannot be read"):
+            reader[70]
+    assert_same(readers[0][6], DATA[6])
+
+
+def test_a_virtual_dataset_of_many_sources(tmp_path):
+    sources = [files.write(tmp_path / f"{n}.h5", {"data": DATA[n : n + 1]}) for n in range(40)]
+    rows = hdf5.Rows(files.write_virtual(tmp_path / "a.h5", sources, (1, 600)), "data")
+    assert_same(batch_of(rows, [39, 0, 17]).numpy(), DATA[[39, 0, 17]])
+
+
+def test_a_virtual_source_that_the_user_holds_open_without_locks_is_not_read_as_fill(tmp_path):
+    source = files.write(tmp_path / "0.h5", {"data": DATA})
+    path = files.write_virtual(tmp_path / "a.h5", [source], DATA.shape)
+    with h5py.File(source, locking=False), contextlib.suppress(DataError):
+        assert_same(hdf5.Rows(path, "data")[3], DATA[3])
