@@ -29,6 +29,14 @@ def test_keys_come_in_h5pys_order_and_shapes_may_differ(tmp_path, track_order):
         store[4]
 
 
+@pytest.mark.parametrize("dtype", [None, "f2"])
+def test_many_small_arrays_are_read_together(tmp_path, dtype):
+    values = files.numbers((30, 5), ">i4")
+    path = files.write(tmp_path / "a.h5", {f"{number:02}": row for number, row in enumerate(values)})
+    order = [*range(29, 0, -2), 29]
+    assert_same(batch_of(hdf5.Keyed(path, dtype=dtype), order).numpy(), values[order].astype(dtype or "i4"))
+
+
 def test_a_group_is_a_dict(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for number in range(3):

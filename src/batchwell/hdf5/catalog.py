@@ -31,7 +31,7 @@ from batchwell.hdf5.cache import CacheTicket
 from batchwell.hdf5.codecs import Filter, installed_libraries
 from batchwell.hdf5.files import FileVersion, Recent, release
 from batchwell.hdf5.layout import BEING_WRITTEN, Encoding, Layout
-from batchwell.hdf5.library import decoded, encoded, h5py
+from batchwell.hdf5.library import blaming, decoded, encoded, h5py
 from batchwell.hdf5.reader import Place, Reader
 from batchwell.hdf5.survey import Survey, open_reader, reader_for
 
@@ -87,13 +87,18 @@ class Catalog:
     def name(self, number: int) -> str:
         return decoded(self.text(self.arrays["names"][number]))
 
+    def offsets(self, numbers: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+        """Where these contiguous datasets start in their files."""
+        return self._entries[numbers, 3]
+
     def reader(self, number: int) -> Reader:
         return self._readers.get(number, lambda: self.new_reader(number))
 
     def new_reader(self, number: int) -> Reader:
         encoding, file, home, offset, rank, at, table_at = self._entries[number].tolist()
         if encoding == _NONE:
-            return open_reader(self.files[file], self.name(number))  # to raise what is wrong with it
+            with blaming(self.files[file].path, self.name(number)):
+                return open_reader(self.files[file], self.name(number))  # to raise what is wrong with it
         words, encoding = self.arrays["words"], self._encodings[encoding]
         sides = tuple(words[at : at + rank * (2 if encoding.storage == "chunked" else 1)].tolist())
         layout = Layout(encoding, sides[:rank], sides[rank:], offset)
@@ -123,7 +128,7 @@ class CatalogBuilder:
         self.arrays["text_ends"].append(len(self._text))
         return len(self.arrays["text_ends"]) - 2
 
-    def add(self, survey: Survey, dataset: Any, name: str) -> None:
+    def add(self, survey: Survey, dataset: Any, name: str) -> tuple[Place, Layout]:
         place, layout = survey.describe(dataset, name)
         table, words = survey.table(dataset, place, layout), self.arrays["words"]
         at = len(words)
@@ -135,6 +140,7 @@ class CatalogBuilder:
         files = self.add_file(place.file), self.add_file(place.home)
         self._enter(name, encoding, *files, layout.offset, len(layout.shape), at, table_at)
         self.is_lasting &= layout.encoding.obstacle != BEING_WRITTEN
+        return place, layout
 
     def add_unreadable(self, version: FileVersion, name: str) -> None:
         """An entry that raises its error when it is read."""

@@ -16,7 +16,7 @@ from batchwell.base.source import BatchRequest, Source
 from batchwell.hdf5.catalog import Catalog, CatalogBuilder, cached_catalog, with_progress
 from batchwell.hdf5.files import AnyPath, FileVersion, absolute, opened, release
 from batchwell.hdf5.library import blaming, decoded, encoded, h5py, open_h5
-from batchwell.hdf5.reader import Reader
+from batchwell.hdf5.reader import ContiguousReader, Reader
 from batchwell.hdf5.selection import checked_index
 from batchwell.hdf5.survey import Survey, joined
 from batchwell.hdf5.values import NUMBERS, as_sample, checked_cast, collates_as_tensor, sample_type
@@ -76,25 +76,26 @@ class Keyed(Source):
     def read_batch(self, request: BatchRequest) -> Any | None:
         if self.transform is not None or not len(request.indices):
             return None
-        samples = [self._parts(index) for index in request.indices.tolist()]
-        forms = {
-            tuple((name, part.shape, part.layout.encoding.dtype) for name, part in parts) for parts in samples
-        }
-        if len(forms) > 1:
+        catalog, indices = self._catalog, request.indices
+        forms = catalog.arrays["forms"][indices]
+        if (forms != forms[0]).any():
             return None
-        dtypes = [sample_type(reader.dtype, self._cast) for _, reader in samples[0]]
-        if not all(stored for _, _, stored in forms.pop()) or not all(map(collates_as_tensor, dtypes)):
-            return None
-        outs = [
-            request.empty((len(samples), *reader.shape), dtype)
-            for (_, reader), dtype in zip(samples[0], dtypes, strict=True)
+        parts = [
+            (name, reader, sample_type(reader.dtype, self._cast)) for name, reader in self._parts(indices[0])
         ]
-        for row, _ in request.samples():
-            for (_, reader), out in zip(samples[row], outs, strict=True):
-                reader.read(tuple(map(range, reader.shape)), out[row, ...])
-        return _nested(
-            [(name, torch.from_numpy(out)) for (name, _), out in zip(samples[0], outs, strict=True)]
-        )
+        if not all(reader.layout.encoding.dtype and collates_as_tensor(dtype) for _, reader, dtype in parts):
+            return None
+        batch = []
+        for place, (name, reader, dtype) in enumerate(parts):
+            out = request.empty((len(indices), *reader.shape), dtype)
+            numbers = catalog.arrays["firsts"][indices] + place
+            if isinstance(reader, ContiguousReader):
+                reader.read_alike(catalog.offsets(numbers), out)
+            else:
+                for row, _ in request.samples():
+                    catalog.reader(int(numbers[row])).read(tuple(map(range, reader.shape)), out[row, ...])
+            batch.append((name, torch.from_numpy(out)))
+        return _nested(batch)
 
     def _index_of(self, key: int | str) -> int:
         if not isinstance(key, str | bytes):
@@ -182,7 +183,8 @@ def _index(builder: CatalogBuilder, path: str, group_name: str) -> None:
     version = FileVersion.of(path)
     builder.add_file(version)
     release([version])
-    keys, firsts = [], array("q", [0])
+    keys, firsts, forms = [], array("q", [0]), array("q")
+    form_numbers: dict[tuple[Any, ...], int] = {}  # samples of one form can be stacked, and read alike
     with open_h5(path) as h5:
         survey = Survey(version, h5)
         group = survey.require(group_name, h5py.h5g.GroupID)
@@ -191,16 +193,20 @@ def _index(builder: CatalogBuilder, path: str, group_name: str) -> None:
             member = survey.open(group, key, key_name)
             if isinstance(member, h5py.h5t.TypeID):
                 continue
+            form: list[Any] = []
             for name, item in survey.walk(member, key_name, (group,)):
                 try:
                     if isinstance(item, DataError):
                         raise item
                     if isinstance(item, h5py.h5d.DatasetID):
-                        builder.add(survey, item, name)
+                        place, layout = builder.add(survey, item, name)
+                        form.append((name[len(key_name) :], layout.shape, layout.encoding, place.home))
                 except DataError:
                     builder.add_unreadable(version, name)  # one bad sample must not hide the others
+                    form.append(name)
             keys.append(key)
+            forms.append(form_numbers.setdefault(tuple(form), len(form_numbers)))
             firsts.append(len(builder))
     builder.arrays["keys"] = array("q", map(builder.add_text, keys))
     builder.arrays["order"] = array("q", sorted(range(len(keys)), key=keys.__getitem__))
-    builder.arrays["firsts"] = firsts
+    builder.arrays.update(firsts=firsts, forms=forms)

@@ -44,15 +44,15 @@ def open_h5(path: str, **options: Any) -> Any:
     raise DataError(f"{path}: {_why_not_open(failure)}") from failure
 
 
-def find(group: Any, name: str, path: str) -> Any:
-    """`group[name]`. KeyError if there is no such name; DataError if there is one and it leads nowhere."""
+def find(file: Any, name: str, path: str) -> Any:
+    """`file[name]`. KeyError if there is no such name; DataError if there is one and it leads nowhere."""
     try:
-        return group[name]
+        return file[name]
     except H5PY_ERRORS as error:
         failure = error
     parts = [part for part in name.split("/") if part not in ("", ".")]
-    parent = group["/"] if name.startswith("/") else group
     with blaming(path, name):
+        parent = file["/"]
         for part in parts:
             if not isinstance(parent, h5py.Group) or not parent.id.links.exists(encoded(part)):
                 break

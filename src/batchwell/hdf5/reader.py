@@ -120,6 +120,17 @@ class ContiguousReader(Reader):
         super().__init__(place, layout)
         self._strides = [self.dtype.itemsize * math.prod(self.shape[a + 1 :]) for a in range(len(self.shape))]
 
+    def read_alike(self, offsets: npt.NDArray[np.int64], out: Array) -> None:
+        """Stack the datasets at these offsets, which have this one's file, shape and type."""
+        target = direct_target(out, self.dtype)
+        try:
+            disk.gather(self.place.home, offsets, target.nbytes // len(offsets), target)
+        except OSError as error:
+            raise self.failure(error) from error
+        self.check()
+        if target is not out:
+            out[...] = target
+
     def _fill(self, selection: Selection, out: Array) -> None:
         # The trailing axes that are adjacent in the file make one piece; the others say where pieces start.
         outer, length, start = len(selection), self.dtype.itemsize, self.layout.offset

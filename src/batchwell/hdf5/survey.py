@@ -98,7 +98,8 @@ class Survey:
 
     def everything(self) -> Iterator[tuple[str, Any]]:
         """As `walk` over the whole file, but entering each group once however many links lead to it."""
-        return self.walk(self.require("/", h5py.h5g.GroupID), "/", (), set())
+        with blaming(self.version.path, "/"):
+            return self.walk(self.h5["/"].id, "/", (), set())
 
     def walk(
         self, item: Any, name: str, above: tuple[Any, ...] = (), entered: set[int] | None = None
