@@ -38,7 +38,7 @@ class UsersDataset(torch.utils.data.Dataset):
         return len(self.data)
 
     def __getitem__(self, index):
-        return self.data[index]
+        return self.data[[index, 0]][0]  # a list that h5py would refuse
 
 
 def visited(file):

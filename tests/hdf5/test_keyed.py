@@ -52,7 +52,7 @@ def test_a_group_is_a_dict(tmp_path):
     assert next(iter(batchwell.DataLoader(hdf5.Keyed(tmp_path / "a.h5", "texts"), 2))) == {
         "caption": ["nº 0", "nº 1"]
     }
-    with pytest.raises(DataError, match=r"there is no group 'test'\. Its groups are: /, texts"):
+    with pytest.raises(DataError, match=r"there is no group '/test'\. Its groups are: /, texts"):
         hdf5.Keyed(tmp_path / "a.h5", "test")
 
 

@@ -103,6 +103,21 @@ def test_any_loader_delivers_every_row(tmp_path, loader, context):
     assert_same(data.numpy(), DATA[labels])
 
 
+@pytest.mark.parametrize("collate_fn", [None, np.stack])
+def test_a_transform_gets_its_own_copy_and_its_own_generator(path, collate_fn):
+    def jitter(sample):
+        sample += batchwell.rng().integers(1000)
+        return sample
+
+    def stream(batch_size):
+        rows = hdf5.Rows(path, "data", transform=jitter)
+        loader = batchwell.DataLoader(rows, batch_size, sampler=[3, 3, 9, 3], seed=0, collate_fn=collate_fn)
+        return np.concatenate(list(loader))
+
+    assert_same(stream(4), stream(1))
+    assert not np.ptp(stream(4) - DATA[[3, 3, 9, 3]], axis=(1, 2)).any()
+
+
 def test_a_subclass_is_not_bypassed(path):
     class Negated(hdf5.Rows):
         def __getitem__(self, index):
@@ -176,4 +191,5 @@ def test_fields_that_cannot_be_rows_are_refused(path, tmp_path):
     other = files.write(tmp_path / "b.h5", {"data": DATA[:, :2]})
     with pytest.raises(DataError, match=r"b.h5: /data: rows of float32 \(2, 5\) differ"):
         hdf5.Rows([path, other], "data")
-    assert hdf5.Rows([path, other], "data", transform=np.shape).__getitems__([0, 40]) == [(3, 5), (2, 5)]
+    sizes = batchwell.DataLoader(hdf5.Rows([path, other], "data", transform=np.size), 2, sampler=[0, 40])
+    assert next(iter(sizes)).tolist() == [15, 10]

@@ -39,6 +39,7 @@ class VoxelGrid:
     def __post_init__(self) -> None:
         if not all(isinstance(side, int | np.integer) and side > 0 for side in self.shape):
             raise ValueError(f"bins, height and width must be positive integers, not {self.shape}")
+        _kernels()  # once here, and not in every forked worker of every epoch
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -74,6 +75,9 @@ def _kernels() -> tuple[Any, Any]:
     if importlib.util.find_spec("numba") is None:
         return spread_with_numpy, standardize_with_numpy
     compiled = importlib.import_module("batchwell.events.kernels")
+    grid, column = np.zeros((1, 1, 1), np.float32), np.zeros(1, np.float32)
+    compiled.spread(grid, column, column, column > 0, np.zeros(1, np.int64), 0.0, 1.0, False)  # compiles
+    compiled.standardize(column)
     return compiled.spread, compiled.standardize
 
 

@@ -15,7 +15,7 @@ from batchwell.hdf5.disk import AcrossFiles
 from batchwell.hdf5.layout import row_waste
 from batchwell.hdf5.reader import Array, ContiguousReader, Reader, direct_target
 from batchwell.hdf5.selection import grouped
-from batchwell.hdf5.values import as_sample, sample_type
+from batchwell.hdf5.values import NUMBERS, as_sample, sample_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +67,11 @@ class Column:
         return as_sample(out[0], dtype, self._cast)
 
     def samples(self, picks: Picks) -> list[Any]:
+        if self.dtype.kind in NUMBERS and not self.mismatch:
+            out = np.empty((len(picks.rows), *self.row_shape), self.dtype)
+            if self.fill(picks, out):
+                self.check(picks)
+            return [row.copy() for row in out] if self.row_shape else list(out)
         samples: list[Any] = [None] * len(picks.rows)
         for reader, members in self._by_file(picks):
             shape, dtype = self._form(reader)
@@ -78,7 +83,7 @@ class Column:
         return samples
 
     def fill(self, picks: Picks, out: Array) -> bool:
-        """Read numbers of one shape and type in all files. True if the files still need their check."""
+        """Read numbers of one shape and type in all files. True if the files still need their `check`."""
         axis = self._axis % (len(self.row_shape) + 1 - len(self._stored.shape))
         if picks.file_of_row is None:
             self.reader(picks.files[0]).rows(axis, picks.rows, out)
@@ -101,6 +106,11 @@ class Column:
                 reader.rows(axis, picks.rows[members], part := np.empty_like(out[: len(members)]))
                 out[members] = part
         return False
+
+    def check(self, picks: Picks) -> None:
+        name = self._catalog.name(self._entries[0])
+        for file in picks.files:
+            self._catalog.files[file].check(name)
 
     def _by_file(self, picks: Picks) -> list[tuple[Reader, Numbers]]:
         labels = np.zeros(len(picks.rows), np.int64) if picks.file_of_row is None else picks.file_of_row

@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from batchwell.base.shared_file import is_spawning
 from batchwell.hdf5.files import opened
 from batchwell.hdf5.library import blaming
 
@@ -28,7 +29,8 @@ class Node:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         # Code that walks a file tells its objects apart by `isinstance(item, h5py.Dataset)`.
-        return self._stands_for
+        # A pickler must not mistake it for one of h5py's, and hand the worker the real thing.
+        return type(self) if is_spawning() else self._stands_for
 
     @property
     def file(self) -> File:

@@ -45,6 +45,7 @@ class Rows(Source):
     ) -> None:
         self.paths = _expand(paths)
         self.transform = transform
+        self._read_ahead: dict[int, Any] = {}
         self._labels = list(fields) if isinstance(fields, Mapping) else None
         self._is_single = isinstance(fields, str)
         names = [fields] if isinstance(fields, str) else [*(fields.values() if self._labels else fields)]  # type: ignore[union-attr]
@@ -74,16 +75,16 @@ class Rows(Source):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
+        if self._read_ahead and (sample := self._read_ahead.pop(index, None)) is not None:
+            return self._transformed(sample)
         file, row = self._locate(index)
         return self._transformed(self._pack([column.sample(file, row) for column in self._columns]))
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """Several samples, read together. torch's own loader uses this."""
-        if type(self).__getitem__ is not Rows.__getitem__ or len(indices) < 2:
-            return [self[index] for index in indices]
-        picks = self._picks(np.array([checked_index(operator.index(each), len(self)) for each in indices]))
-        fields = [column.samples(picks) for column in self._columns]
-        return [self._transformed(self._pack(values)) for values in zip(*fields, strict=True)]
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
+        """How torch's loader reads several samples together. None where user code runs for each sample."""
+        is_plain = self.transform is None and type(self).__getitem__ is Rows.__getitem__
+        return self._read_together if is_plain else None
 
     def __repr__(self) -> str:
         files = self.paths[0] if len(self.paths) == 1 else f"{len(self.paths)} files"
@@ -91,6 +92,9 @@ class Rows(Source):
 
     def read_batch(self, request: BatchRequest) -> Any | None:
         if self.transform is not None or not len(request.indices):
+            # The loader now asks for each sample, and stacks what the transform makes of it.
+            indices = request.indices.tolist()
+            self._read_ahead = dict(zip(indices, self._read_together(indices), strict=True))
             return None
         picks, unchecked = self._picks(request.indices), False
         fields = []
@@ -102,13 +106,20 @@ class Rows(Source):
             else:
                 samples = column.samples(picks)
                 fields.append(default_collate(samples if self._is_single or self._labels else tuple(samples)))  # type: ignore[arg-type]
-        for file in picks.files if unchecked else ():
-            self._catalog.files[file].check(self._names[0])
+        if unchecked:
+            self._columns[0].check(picks)  # once for all fields
         return self._pack(fields) if self._is_single or self._labels else fields
 
     def sample_name(self, index: int) -> str:
         file, row = self._locate(index)
         return f"{self._catalog.files[file].path}, row {row}"
+
+    def _read_together(self, indices: Sequence[int]) -> list[Any]:
+        if not len(indices):
+            return []
+        picks = self._picks(np.array([checked_index(operator.index(each), len(self)) for each in indices]))
+        fields = [column.samples(picks) for column in self._columns]
+        return [self._pack(values) for values in zip(*fields, strict=True)]
 
     def _locate(self, index: int) -> tuple[int, int]:
         index = checked_index(operator.index(index), len(self))
