@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 import threading
 import weakref
 from multiprocessing import context, reduction
 from typing import Any
+
+if sys.platform == "win32":
+    import msvcrt
 
 
 def has_memfd() -> bool:
@@ -17,7 +21,7 @@ def has_memfd() -> bool:
 
 def is_spawning() -> bool:
     """Whether the running pickler is preparing a child process, which can be handed descriptors."""
-    return context.get_spawning_popen() is not None and os.name == "posix"
+    return context.get_spawning_popen() is not None
 
 
 class SharedFile:
@@ -40,6 +44,9 @@ class SharedFile:
     def __reduce__(self) -> tuple[Any, ...]:
         if not is_spawning():
             raise TypeError("a SharedFile can be pickled only to start a child process")
+        if sys.platform == "win32":
+            handle = context.get_spawning_popen().duplicate_for_child(msvcrt.get_osfhandle(self.fd))
+            return _attach, (self.purpose, handle)
         return _attach, (self.purpose, reduction.DupFd(self.fd))
 
 
@@ -64,7 +71,9 @@ def join_family(file: SharedFile) -> None:
 
 
 def _attach(purpose: str, handle: Any) -> SharedFile:
-    return SharedFile(purpose, handle.detach())
+    fd = msvcrt.open_osfhandle(handle, os.O_BINARY) if sys.platform == "win32" else handle.detach()
+    os.set_inheritable(fd, False)
+    return SharedFile(purpose, fd)
 
 
 def _probe_memfd() -> bool:

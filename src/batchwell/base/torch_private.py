@@ -1,0 +1,109 @@
+"""Every use of a private name of torch. When a torch release breaks batchwell, look here first."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _utils, graph_settings
+
+Sample = TypeVar("Sample", covariant=True)
+
+collate: Callable[..., Any] = _utils.collate.collate
+"""The recursion behind `default_collate`, which takes a table of functions by type."""
+
+collate_table: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
+stock_collate_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
+stock_collate_arrays: Callable[..., Any] = _utils.collate.collate_numpy_array_fn
+
+
+class LoaderBase(DataLoader[Sample]):
+    """torch's loader, with the private hooks that subclasses and frameworks use given plain names."""
+
+    def _new_iterator(self) -> Any:
+        raise NotImplementedError
+
+    def _get_iterator(self) -> Any:
+        return self._new_iterator()
+
+    def _forget_persistent_iterator(self) -> None:
+        vars(self)["_iterator"] = None
+
+
+class IteratorBase:
+    """The private methods of torch's iterators that its loader, and scripts in the wild, call."""
+
+    def restart(self, loader: Any) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self.restart(loader)
+
+    def _shutdown_workers(self) -> None:
+        self.close()
+
+
+def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Any) -> None:
+    """Make `get_worker_info()` answer, without its side effect of collating into /dev/shm."""
+    _utils.worker._worker_info = _utils.worker.WorkerInfo(
+        id=worker_id, num_workers=num_workers, seed=base_seed + worker_id, dataset=dataset
+    )
+    torch.UntypedStorage._new_shared = classmethod(  # type: ignore[method-assign, assignment]
+        lambda cls, size, *, device="cpu": cls(size, device=device)
+    )
+
+
+def worker_numpy_seed(base_seed: int, worker_id: int) -> list[int]:
+    return list(_utils.worker._generate_state(base_seed, worker_id))
+
+
+def pin(batch: Any) -> Any:
+    """A copy in torch's own pinned memory, made as torch's loader makes it."""
+    return _utils.pin_memory.pin_memory(batch)
+
+
+def can_pin() -> bool:
+    accelerator = getattr(torch, "accelerator", torch.cuda)
+    if accelerator.is_available() and not torch.backends.mps.is_available():
+        return True
+    warnings.warn("pin_memory=True has no effect: no accelerator that uses it was found.", stacklevel=4)
+    return False
+
+
+def process_group_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def is_plain_subclass(kind: type[torch.Tensor]) -> bool:
+    """Whether instances of a Tensor subclass are just their values and their `__dict__`."""
+    hooks = ("__torch_dispatch__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__")
+    return not any(
+        hook in vars(base) for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)] for hook in hooks
+    )
+
+
+def is_datapipe(dataset: Any) -> bool:
+    return isinstance(dataset, IterDataPipe | MapDataPipe)
+
+
+def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
+    graph_settings.apply_sharding(dataset, shards, shard)
+
+
+def seed_datapipe(dataset: Any, seed: int) -> None:
+    graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def reduce_named_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+    """As torch's reducer under its "file_system" strategy, but the result may be loaded many times."""
+    return _open_named_storage, tuple(storage._share_filename_cpu_())
+
+
+def _open_named_storage(*name: Any) -> Any:
+    return torch.UntypedStorage._new_shared_filename_cpu(*name)

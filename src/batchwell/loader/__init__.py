@@ -1,0 +1,1 @@
+"""`DataLoader`, `Mix`, the hand-over to the device, and statistics."""

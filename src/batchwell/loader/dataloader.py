@@ -1,0 +1,337 @@
+"""`DataLoader`: torch's arguments and ours."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+from torch.utils import data
+
+from batchwell.base import torch_private
+from batchwell.base.errors import BatchwellWarning
+from batchwell.loader import hooks, ranks, resuming, samplers
+from batchwell.loader.iterator import LoaderIterator
+from batchwell.loader.ordering import Order
+from batchwell.loader.progress import BatchInfo, Ledger, Place
+from batchwell.loader.sampler_draws import sampler_chain
+from batchwell.loader.settings import FIXED_OPTIONS, OUR_OPTIONS, check_options, resolve_workers
+from batchwell.loader.stats import Stats, Tally
+from batchwell.order.budget import Budget
+from batchwell.workers.messages import describe_sample
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Sample = TypeVar("Sample", covariant=True)
+_TORCH_HAS_IN_ORDER = "in_order" in (data.DataLoader.__init__.__kwdefaults__ or {})
+
+
+class DataLoader(torch_private.LoaderBase[Sample]):
+    """torch's DataLoader with the same arguments, defaults and batches, and these more.
+
+    Args:
+        num_workers: also "auto", for the cores that this rank may use.
+        seed: makes the order and all random draws a function of (seed, epoch). None: as torch draws them.
+        shard: True takes rank and world size from torch.distributed or the launcher; or (rank, world_size).
+        tail: when sharded, "pad" gives all ranks equal steps and "exact" gives each sample once.
+        on_error: for a sample that raises, crashes or hangs: "raise", "skip" or "replace".
+        max_errors: how many samples may be skipped or replaced in one epoch.
+        retries: further attempts at a sample whose worker died or hung.
+        sample_timeout: seconds that one sample may take before its worker counts as hung.
+        sizes: a size per sample, or a dict of such, for batches that are cut by `batch_budget`.
+        batch_budget: the most that one batch may hold, or a dict with a budget for each size.
+        budget_measure: "sum", or "padded" for count times largest; or a dict of those.
+        max_memory: bytes for batches in flight. Default: a share of the memory limit.
+        device: where tensors arrive.
+        batch_transform: called on each batch in the training process, after the move to `device`.
+    """
+
+    __module__ = "batchwell"
+
+    def __init__(
+        self,
+        dataset: data.Dataset[Sample] | Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        shard: bool | tuple[int, int] = False,
+        tail: Literal["pad", "exact"] = "pad",
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: int | None = 100,
+        retries: int = 2,
+        sample_timeout: float | None = None,
+        sizes: Any = None,
+        batch_budget: float | Mapping[str, float] | None = None,
+        budget_measure: str | Mapping[str, str] = "sum",
+        max_memory: int | None = None,
+        device: torch.device | str | int | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        arguments = locals()
+        options = {name: arguments[name] for name in OUR_OPTIONS}
+        check_options(dataset, options)
+        if device is not None:
+            torch.device(device)
+        if isinstance(batch_sampler, samplers.OrderBatches) and samplers.is_being_rebuilt():
+            sampler, batch_size, drop_last = (
+                batch_sampler.sampler,
+                batch_sampler.batch_size,
+                batch_sampler.drop_last,
+            )
+            batch_sampler = None
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            resolve_workers(num_workers, dataset),
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            **({"in_order": in_order} if _TORCH_HAS_IN_ORDER else {}),
+        )
+        self.in_order = in_order
+        # Public and under the arguments' names, as that is how frameworks copy a loader. A subclass that was
+        # written for torch may use the same names for its own ends, so the loader reads `_options`.
+        self._options = options
+        for name, value in options.items():
+            if name not in vars(self) and not hasattr(type(self), name):
+                setattr(self, name, value)
+        if sample_timeout is not None and not self.num_workers:
+            warnings.warn("sample_timeout has no effect without workers.", BatchwellWarning, stacklevel=2)
+        self._ledger, self._tally = Ledger(), Tally()
+        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self._own_order: Order | None = None
+        self._seed = (
+            0 if seed is None and (shard or sizes is not None) else None if seed is None else int(seed)
+        )
+        self._name = _name_for_all_ranks() if shard else ""
+        given = sampler if batch_sampler is None else batch_sampler
+        self._ledger.followers = [each for each in sampler_chain(given) if hasattr(each, "set_epoch")][:1]
+        if self._seed is not None and not isinstance(dataset, data.IterableDataset):
+            self._adopt_order(
+                Order(dataset, self.batch_size, self.drop_last, bool(shuffle), sampler, batch_sampler)
+            )
+        hooks.loader_made(self)
+
+    @property
+    def last_batch(self) -> BatchInfo | None:
+        """`.epoch`, `.step`, `.indices` and `.padding` of the batch that the newest iterator gave last."""
+        return self._ledger.last_batch
+
+    @property
+    def next_epoch(self) -> int:
+        """The epoch that the next pass runs, or resumes."""
+        return self._ledger.upcoming.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Optional: a pass uses up its epoch once it has delivered a batch."""
+        self._ledger.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the newest iterator stands. Small, the same on all ranks, and safe for `weights_only`."""
+        return resuming.save(self, self._ledger, self._current_order(), self._seed)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from where `state` was taken."""
+        resuming.load(self, self._ledger, self._current_order(), self._seed, state)
+
+    def largest_batch(self) -> Any:
+        """The batch that comes closest to `batch_budget`, to try the model on before training."""
+        order = self._own_order
+        if order is None or order.budget is None:
+            raise ValueError("largest_batch() needs sizes= and batch_budget=")
+        indices = order.budget.fullest(order.packing(self.next_epoch, order.budget.limits))
+        names = ("on_error", "device", "batch_transform")
+        options = {name: self._options[name] for name in names}
+        alone = DataLoader(
+            self.dataset, batch_sampler=[indices], collate_fn=self.collate_fn, seed=self._seed, **options
+        )
+        return next(iter(alone))
+
+    def stats(self) -> Stats:
+        """Counts, times and errors since the loader was made. It prints readably."""
+        for iterator in list(self._iterators):
+            iterator.note_memory()
+        return self._tally.summary(self.dataset, self.num_workers)
+
+    def close(self) -> None:
+        """Stop the workers of all iterators. The loader can be iterated again afterwards."""
+        for iterator in list(self._iterators):
+            iterator.close()
+        self._forget_persistent_iterator()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        if self._own_order is None or self._own_order is not self._current_order():
+            return super().__len__()
+        return self._own_order.count_steps(self._place_for_length())
+
+    def __getstate__(self) -> dict[str, Any]:
+        running = (LoaderIterator, weakref.WeakSet)
+        return {name: None if isinstance(value, running) else value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _iterators=weakref.WeakSet())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # On a subclass these names may mean anything; on this class they are the options.
+        if name in OUR_OPTIONS and type(self) is DataLoader and name in vars(self):
+            if name in FIXED_OPTIONS:
+                raise ValueError(f"{name} attribute should not be set after DataLoader is initialized")
+            check_options(self.dataset, {**self._options, name: value})
+            self._options[name] = value
+        super().__setattr__(name, value)
+
+    def _place_for_length(self) -> Place:
+        """The running pass's while there is one; with a budget, epochs differ in length."""
+        is_running = any(iterator.is_running for iterator in self._iterators)
+        return self._ledger.current if is_running else self._ledger.upcoming
+
+    def _new_iterator(self) -> LoaderIterator:
+        if self.num_workers:
+            self.check_worker_number_rationality()
+        iterator = LoaderIterator(self, self._ledger, self._tally)
+        self._iterators.add(iterator)
+        return iterator
+
+    def _adopt_order(self, order: Order) -> None:
+        options = self._options
+        order.seed, order.shard_option, order.tail = self._seed, options["shard"], options["tail"]
+        if isinstance(order.sampler, samplers.OrderSampler) and order.sampler.dataset is order.dataset:
+            source = order.sampler.order  # another loader's, copied along with its options
+            order.shuffle, order.sampler, order.batch_sampler = (
+                source.shuffle,
+                source.sampler,
+                source.batch_sampler,
+            )
+            order.shard_option = order.shard_option or source.shard_option
+            self._ledger.followers = [each for each in [order.source] if hasattr(each, "set_epoch")]
+        elif order.distributed_sampler is not None and samplers.is_being_rebuilt():
+            if order.batch_sampler is not None or type(order.sampler).__name__.startswith("Unrepeated"):
+                return  # for prediction it keeps track of the indices through its own samplers
+            samplers.absorb_sharding(order)
+            self._ledger.followers = [each for each in [order.sampler] if hasattr(each, "set_epoch")]
+        elif order.batch_sampler is not None and samplers.is_being_rebuilt():
+            return
+        elif order.distributed_sampler is not None and order.shard_option:
+            raise ValueError("shard= on top of a DistributedSampler would shard twice: remove the sampler")
+        if options["sizes"] is not None:
+            order.budget = self._make_budget(order)
+        if order.source is not None and not order.shard_option and order.budget is None:
+            return  # the user's sampler stays where it is
+        self._own_order = order
+        exposed = samplers.expose(order, self._ledger)
+        batches = (
+            None
+            if self.batch_sampler is None
+            else samplers.OrderBatches(exposed, self.batch_size or 1, self.drop_last)
+        )
+        vars(self).update(sampler=exposed, batch_sampler=batches)
+
+    def _make_budget(self, order: Order) -> Budget:
+        if order.batch_size is None:
+            raise ValueError(
+                "batch_budget makes the batches, so it cannot go with batch_sampler or batch_size=None"
+            )
+        sizes, limit, measure = (self._options[name] for name in ("sizes", "batch_budget", "budget_measure"))
+        budget = Budget(sizes, limit, measure, order.batch_size if order.batch_size > 1 else None)
+        if budget.sizes.shape[1] != len(order.dataset):
+            raise ValueError(f"there are {budget.sizes.shape[1]:,} sizes for {len(order.dataset):,} samples")
+        if len(oversized := budget.oversized()):
+            index = int(oversized[0])
+            held = dict(zip(budget.names, budget.sizes[:, index].tolist(), strict=True))
+            raise ValueError(
+                f"{describe_sample(order.dataset, index)} is over batch_budget={limit} by itself: it has "
+                f"{', '.join(f'{name} {size:.15g}' for name, size in held.items())}. "
+                f"In all, {len(oversized):,} samples are."
+            )
+        return budget
+
+    def _current_order(self) -> Order | None:
+        """From the attributes as they are now, since subclasses swap the batch sampler after `__init__`."""
+        if isinstance(self.dataset, data.IterableDataset):
+            return None
+        own, batches = self._own_order, self.batch_sampler
+        if own is not None and (batches is None or type(batches) is samplers.OrderBatches):
+            if own.batch_sampler is None and batches is not None:
+                own.batch_size = batches.batch_size
+            return own
+        if batches is None:
+            order = Order(self.dataset, None, sampler=self.sampler)
+        elif type(batches) is data.BatchSampler:
+            order = Order(self.dataset, batches.batch_size, batches.drop_last, sampler=batches.sampler)
+        else:
+            order = Order(self.dataset, None, batch_sampler=batches)
+        if own is not None and not any(
+            isinstance(each, samplers.OrderSampler) for each in sampler_chain(batches)
+        ):
+            order.shard_option, order.tail = own.shard_option, own.tail
+        return replace(order, seed=self._seed)
+
+    def _order_for_pass(self) -> Order | None:
+        order, own, ledger = self._current_order(), self._own_order, self._ledger
+        if own is not None:
+            own.lap = None if order is own else ledger.upcoming.epoch
+        if own is not None and (shard := own.shard).world_size > 1:
+            facts = ", ".join(f"{name} {value}" for name, value in own.identity().items())
+            if self._name:
+                ranks.check_agreement(self._name, (shard.rank, shard.world_size), facts)
+            unfinished = ledger.left_unfinished and order is own and not own.is_complete(ledger.current)
+            if unfinished and (own.shuffle or own.source is not None):
+                warnings.warn(
+                    f"The last pass stopped early, so this one is epoch {ledger.upcoming.epoch}. If only some "
+                    "ranks looked at a batch, they now shuffle differently from the others. Call "
+                    "loader.set_epoch(epoch) before each pass.",
+                    BatchwellWarning,
+                    stacklevel=2,
+                )
+        return order
+
+
+_made_at: Counter[str] = Counter()
+
+
+def _name_for_all_ranks() -> str:
+    """The line that made the loader, and how often it has: a loader that only one rank makes shifts nothing."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_name in ("__init__", "wrapper"):
+        frame = frame.f_back
+    place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    _made_at[place] += 1
+    return f"{place}#{_made_at[place]}"

@@ -1,0 +1,39 @@
+"""An epoch over `range(length)`, shuffled or not, that can start anywhere at no cost."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from batchwell.order.coverage import Coverage
+from batchwell.order.permutation import Permutation
+from batchwell.order.shard import Shard, Step
+
+_BLOCK = 16384  # positions shuffled at once, to spread NumPy's cost per call
+
+
+def seeded_steps(
+    length: int, batch_size: int, shuffle: Permutation | None, shard: Shard, done: Coverage
+) -> Iterator[Step]:
+    global_size = batch_size * shard.world_size
+    groups = done.remaining_in_groups(length, global_size)
+    if shard.drop_last:
+        groups = itertools.islice(groups, (length - done.count) // global_size)
+    steps_at_once = 4  # grows, so that the first batch is not kept waiting
+    while block := [(group, *shard.share(group)) for group in itertools.islice(groups, steps_at_once)]:
+        steps_at_once = min(4 * steps_at_once, max(_BLOCK // max(batch_size, 16), 1))
+        wrapped = np.concatenate([_as_array(positions) for _, positions, _ in block]) % length
+        indices = wrapped if shuffle is None else shuffle[wrapped]
+        start = 0
+        for group, positions, padding in block:
+            if positions:
+                yield Step(positions, indices[start : start + len(positions)].tolist(), group, padding)
+            start += len(positions)
+
+
+def _as_array(positions: Sequence[int]) -> np.ndarray:
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, positions.step, dtype=np.int64)
+    return np.array(positions, np.int64)

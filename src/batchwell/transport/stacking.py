@@ -1,0 +1,83 @@
+"""Default collation that stacks straight into the memory in which the batch will travel."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from batchwell.base import torch_private
+from batchwell.transport.parcel import SMALL
+
+Allocate = Callable[[tuple[int, ...], Any], Any]
+_TORCH_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"]))
+
+
+def collate_into(allocate: Allocate | None, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    """`collate_fn(samples)`, with what `default_collate` stacks placed by `allocate(shape, dtype)`."""
+    outer, _target.allocate = _target.allocate, allocate
+    try:
+        if collate_fn is default_collate:
+            return torch_private.collate(samples, collate_fn_map=_with_ours(torch_private.collate_table))
+        return collate_fn(samples)
+    finally:
+        _target.allocate = outer
+
+
+def take_over_default_collate() -> None:
+    """In a worker: make a user's own calls of `default_collate` stack into the slot as well."""
+    torch_private.collate_table[torch.Tensor] = _with_ours(torch_private.collate_table)[torch.Tensor]
+
+
+def _with_ours(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    """Entries that the user has replaced stay theirs."""
+    table = dict(table)
+    if table[torch.Tensor] in (torch_private.stock_collate_tensors, _stack_tensors):
+        table[torch.Tensor] = _stack_tensors
+        if table[np.ndarray] is torch_private.stock_collate_arrays:
+            table[np.ndarray] = _stack_arrays
+    return table
+
+
+def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    first = batch[0]
+    if first.is_nested or first.layout is not torch.strided:
+        return torch_private.stock_collate_tensors(batch, collate_fn_map=collate_fn_map)
+    allocate, kind = _target.allocate, type(first)
+    size = first.numel() * first.element_size() * len(batch)
+    if allocate is None or size < SMALL or not first.is_cpu or first.is_quantized:
+        return torch.stack(tuple(batch))
+    dtype = first.dtype
+    alike = all(type(each) is kind and each.dtype is dtype and not each.requires_grad for each in batch)
+    if not alike or not torch_private.is_plain_subclass(kind):
+        return torch.stack(tuple(batch))
+    out = torch.from_numpy(allocate((size,), np.uint8)).view(dtype).view(len(batch), *first.shape)
+    return torch.stack(tuple(batch), out=out)
+
+
+def _stack_arrays(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    shape, dtype = batch[0].shape, batch[0].dtype
+    alike = dtype in _TORCH_DTYPES and all(
+        type(each) is np.ndarray and each.shape == shape and each.dtype == dtype for each in batch
+    )
+    if not alike or not shape or 0 in shape:
+        return torch_private.stock_collate_arrays(batch, collate_fn_map=collate_fn_map)
+    if _target.allocate is None:
+        stacked = torch.empty((len(batch), *shape), dtype=getattr(torch, dtype.name), device="cpu")
+        out = stacked.detach().numpy()
+    else:
+        out = _target.allocate((len(batch), *shape), dtype)
+        stacked = torch.from_numpy(out)
+    np.concatenate(batch, out=out.reshape(-1, *shape[1:]))
+    return stacked
+
+
+class _Target(threading.local):
+    allocate: Allocate | None = None
+
+
+_target = _Target()

@@ -1,0 +1,99 @@
+"""One batch on its way, and what happens to it when a sample fails. No I/O."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchwell.workers.task import READING_BATCH, Failure, Result, Task
+
+_MOST_SUBSTITUTES = 100  # for one position; by then the dataset is at fault, not the sample
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    on_error: str = "raise"
+    retries: int = 2
+    max_errors: int | None = 100
+    keep_steps: bool = False
+    """Other ranks wait for each step, so a batch that loses all its samples gets a stand-in."""
+    substitute: Callable[[int, int, Any], Any] = lambda position, attempt, index: None
+    """Another index for the given one, or None if there is none."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    task: Any
+    step: Any = None
+    """The loader's own record of this batch."""
+    worker: int = 0
+    serial: int = -1
+    result: Result | None = None
+    fatal: Failure | None = None
+    tolerated: list[Failure] = field(default_factory=list)
+    """The samples that were skipped or replaced."""
+    is_stand_in: bool = False
+    staged: Any = None
+    _strikes: Counter[Any] | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.result is not None or self.fatal is not None
+
+    def answered(self, result: Result, policy: Policy) -> None:
+        """Afterwards the job is finished, or its task is to be run (again)."""
+        if result.failures:
+            self._blame(result.failures, policy)
+        if result.has_batch and self.fatal is None:
+            self.result = result
+
+    def killed_its_worker(self, failure: Failure, policy: Policy) -> None:
+        """Counts against the sample that was running, or against the batch if none was."""
+        task: Task = self.task
+        if failure.cursor == READING_BATCH and not task.probe:
+            self.task = task._replace(probe=True)  # finding the sample is not an attempt at it
+            return
+        place = task.positions[failure.cursor] if 0 <= failure.cursor < len(task.positions) else None
+        failure.attempts = self._strike(("death", place))
+        if failure.attempts > policy.retries:
+            self._strikes[("death", place)] = 0  # type: ignore[index]  # a substitute starts afresh
+            self._blame([failure], policy)
+
+    def _blame(self, failures: list[Failure], policy: Policy) -> None:
+        task: Task = self.task
+        indices = list(task.indices)
+        for failure in failures:
+            if 0 <= failure.cursor < len(indices):
+                failure.index, failure.position = indices[failure.cursor], task.positions[failure.cursor]
+        if policy.on_error == "raise" or failures[-1].cursor < 0:
+            self.fatal = failures[-1]
+            return
+        self.tolerated += failures
+        if policy.max_errors is not None and len(self.tolerated) > policy.max_errors:
+            self.result = Result()  # the loader raises when it counts them
+            return
+        bad_rows = {failure.cursor for failure in failures}
+        positions: Sequence[int] = task.positions
+        if policy.on_error == "skip":
+            rows = [row for row in range(len(indices)) if row not in bad_rows]
+            self.is_stand_in |= not rows and policy.keep_steps
+            if not rows and not policy.keep_steps:
+                self.result = Result()
+                return
+            positions = [positions[row] for row in rows or [0]]
+            indices, bad_rows = [indices[row] for row in rows or [0]], set() if rows else {0}
+        for row in sorted(bad_rows):
+            attempt = self._strike(("substitute", positions[row]))
+            indices[row] = policy.substitute(positions[row], attempt, indices[row])
+            if indices[row] is None or attempt > _MOST_SUBSTITUTES:
+                self.fatal = failures[-1]
+                return
+        self.task = task._replace(positions=positions, indices=indices)
+
+    def _strike(self, against: Any) -> int:
+        if self._strikes is None:
+            self._strikes = Counter()
+        self._strikes[against] += 1
+        return self._strikes[against]

@@ -1,0 +1,187 @@
+"""Making one batch of a map-style dataset. The same code runs in workers, without them, and in a replay."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, default_collate
+
+from batchwell.base.generators import seed_generators
+from batchwell.base.scope import BatchScope, derive_seed
+from batchwell.base.source import BatchRequest, Source
+from batchwell.base.wrappers import Indexed, unwrap
+from batchwell.transport.stacking import Allocate, collate_into
+from batchwell.workers.status import Status, clock
+from batchwell.workers.task import COLLATING, READING_BATCH, Failure, Recipe, Result, Task
+
+
+class Cancelled(BaseException):
+    """The trainer no longer wants the batch that is being made."""
+
+
+class BatchReader:
+    def __init__(self, recipe: Recipe, status: Status, generators: Collection[str]) -> None:
+        """`generators` names the global generators to seed for each batch."""
+        self._recipe = recipe
+        self._status = status
+        self._layers, self._leaf = unwrap(recipe.dataset)
+        self._has_getitems = recipe.batched and bool(getattr(self._leaf, "__getitems__", None))
+        ours = _is_unchanged_source(self._leaf) and recipe.collate_fn is default_collate
+        self._fills_batches = ours and recipe.batched
+        self._has_getitems &= not ours
+        self.generators = generators if not ours or self._leaf.runs_user_code else ()
+
+    def read(self, task: Task, allocate: Allocate | None = None) -> Result:
+        result = Result()
+        start = clock()
+        with BatchScope(task.key, task.positions, self._status.cursor) as scope:
+            if task.probe:
+                result.failures = self._try_singly(task, scope)
+            if not result.failures:
+                self._read(task, scope, allocate, result)
+        result.transform_seconds = scope.transform_seconds
+        result.read_seconds = clock() - start - scope.transform_seconds - result.collate_seconds
+        result.samples = len(task.positions) - len(result.failures)
+        return result
+
+    def _read(self, task: Task, scope: BatchScope, allocate: Allocate | None, result: Result) -> None:
+        self._seed(task, scope)
+        self._status.enter(READING_BATCH)
+        try:
+            if self._fills_batches and (batch := self._fill(task, allocate, result)) is not None:
+                result.batch, result.has_batch = batch, True
+                return
+            samples = self._recipe.dataset.__getitems__(task.indices) if self._has_getitems else None
+        except Exception as error:
+            row = self._status.cursor[0]
+            if row >= 0 and self._recipe.on_error == "raise":
+                result.failures = [Failure("exception", row, error=error)]
+            else:
+                located = self._try_singly(task, scope)
+                result.failures = located or [Failure("exception", row, error=error)]
+            return
+        if not self._has_getitems:
+            samples = self._each(task, result)
+            if result.failures and (self._recipe.on_error != "skip" or not samples):
+                return
+        collate(self._recipe, self._status, samples if self._recipe.batched else samples[0], allocate, result)
+
+    def _seed(self, task: Task, scope: BatchScope) -> None:
+        scope.rewind()
+        if self.generators:
+            seed_generators(batch_seed(task), self.generators)
+
+    def _each(self, task: Task, result: Result) -> list[Any]:
+        dataset, status = self._recipe.dataset, self._status
+        cursor, since, cancelled_below = status.cursor, status.since, status.cancelled_below
+        serial = status.serial[0]
+        samples: list[Any] = []
+        times = [clock()]
+        for cursor[0], index in enumerate(task.indices):
+            try:
+                samples.append(dataset[index])
+            except Exception as error:
+                result.failures.append(Failure("exception", cursor[0], error=error))
+                if self._recipe.on_error == "raise":
+                    break
+            since[0] = now = clock()
+            times.append(now)
+            if cancelled_below[0] > serial:
+                raise Cancelled
+        result.slowest = _slowest(times)
+        return samples
+
+    def _fill(self, task: Task, allocate: Allocate | None, result: Result) -> Any:
+        indices = np.asarray(task.indices)
+        if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+            return None
+        inner, index_columns = task.indices, []
+        for layer in self._layers:
+            if isinstance(layer, Indexed):
+                index_columns.append(inner)
+            else:
+                inner = _through(layer, inner)
+        indices = np.asarray(inner) if self._layers else indices
+        if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= len(self._leaf):
+            return None  # __getitem__ knows what to make of it
+        marker = _Marker(self._status)
+        batch = self._leaf.read_batch(BatchRequest(indices.astype(np.int64), allocate or np.empty, marker))
+        if batch is not None:
+            result.slowest = _slowest(marker.times)
+            for column in reversed(index_columns):
+                batch = [batch, default_collate(list(column))]
+        return batch
+
+    def _try_singly(self, task: Task, scope: BatchScope) -> list[Failure]:
+        self._seed(task, scope)
+        dataset, failures = self._recipe.dataset, []
+        for row, index in enumerate(task.indices):
+            self._status.enter(row)
+            try:
+                dataset.__getitems__([index]) if self._has_getitems else dataset[index]
+            except Exception as error:
+                failures.append(Failure("exception", row, error=error))
+                if self._recipe.on_error == "raise":
+                    break
+        return failures
+
+
+def collate(recipe: Recipe, status: Status, samples: Any, allocate: Allocate | None, result: Result) -> None:
+    status.enter(COLLATING)
+    try:
+        result.batch = collate_into(allocate, recipe.collate_fn, samples)
+        result.has_batch = True
+    except Exception as error:
+        result.failures.append(Failure("exception", COLLATING, error=error))
+    result.collate_seconds = clock() - status.since[0]
+
+
+def batch_seed(task: Task) -> int:
+    return derive_seed(*task.key, "globals", *task.positions[:1], *task.positions[-1:], len(task.positions))
+
+
+class _Marker:
+    """A cursor for `BatchRequest.samples`, which also keeps the time."""
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self.times: list[float] = []
+
+    def __getitem__(self, _: int) -> int:
+        return int(self._status.cursor[0])
+
+    def __setitem__(self, _: int, row: int) -> None:
+        if self._status.cancelled_below[0] > self._status.serial[0]:
+            raise Cancelled
+        self._status.enter(row)
+        if row == 0:
+            self.times.clear()
+        self.times.append(self._status.since[0])
+
+
+def _is_unchanged_source(dataset: Any) -> bool:
+    """Whether `read_batch` still stands for the way that samples are read: no subclass has changed that."""
+    if not isinstance(dataset, Source):
+        return False
+    for kind in type(dataset).__mro__:
+        if "read_batch" in vars(kind):
+            return kind is not Source
+        if "__getitem__" in vars(kind) or "__getitems__" in vars(kind):
+            return False
+    return False
+
+
+def _through(subset: Subset[Any], indices: Any) -> Any:
+    chosen: Any = subset.indices
+    if isinstance(chosen, np.ndarray | torch.Tensor):
+        return chosen[list(indices)]
+    return [chosen[index] for index in indices]
+
+
+def _slowest(times: list[float]) -> tuple[float, int] | None:
+    durations = list(map(operator.sub, times[1:], times))
+    return (longest := max(durations), durations.index(longest)) if durations else None

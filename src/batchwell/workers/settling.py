@@ -1,0 +1,83 @@
+"""Making a new process fit to be a worker: its signals, its thread pools and its tie to the trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+import threadpoolctl
+import torch
+
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+
+
+@contextlib.contextmanager
+def job_signals_held() -> Iterator[None]:
+    """A child started in here cannot be ended by Ctrl-C before it has called `outlive_job_signals`."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def outlive_job_signals(handled: tuple[int, ...]) -> None:
+    """A signal to the whole job is the trainer's to act on. Subprocesses would inherit SIG_IGN."""
+    signal.set_wakeup_fd(-1)
+    for number in (*JOB_SIGNALS, *handled):
+        signal.signal(number, lambda number, frame: None)
+    if hasattr(signal, "pthread_sigmask"):
+        for number in (*JOB_SIGNALS, *handled):
+            signal.siginterrupt(number, False)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+
+
+def signals_handled_here() -> tuple[int, ...]:
+    """Those by which job schedulers announce the end, where this process has a handler for them."""
+    numbers = (getattr(signal, name, None) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2"))
+    return tuple(int(number) for number in numbers if number and callable(signal.getsignal(number)))
+
+
+def arm_lifeline(lifeline: socket.socket, pid: int) -> None:
+    """Have the kernel kill `pid` when the other end closes, even if it is stopped or stuck holding the GIL.
+
+    PR_SET_PDEATHSIG would also fire when the thread that started the worker ends.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def watch_lifeline(lifeline: socket.socket) -> None:
+    """The same from within, for systems whose kernel does not do it."""
+
+    def watch() -> None:
+        with contextlib.suppress(OSError):
+            lifeline.recv(1)
+        os._exit(1)
+
+    if sys.platform != "linux":
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def use_one_thread() -> None:
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # for libraries that are loaded later
+    torch.set_num_threads(1)
+    for library in threadpoolctl.ThreadpoolController().lib_controllers:
+        if library.num_threads != 1:
+            library.set_num_threads(1)
+    if hasattr(sys.modules.get("cv2"), "setNumThreads"):
+        sys.modules["cv2"].setNumThreads(0)  # 1 would wait for ever for threads that the fork did not copy

@@ -1,0 +1,156 @@
+"""A recipe pickled once, so that every spawned worker and every replacement sees the same dataset."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import functools
+import os
+import pickle
+import shutil
+import sys
+import types
+from multiprocessing import context, reduction
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import torch
+
+from batchwell.base import torch_private
+from batchwell.base.mapping import Mapping
+from batchwell.base.shared_file import SharedFile
+from batchwell.workers.handles import reduce_handle
+
+_MOST_SHARED_TENSORS = 32  # each costs descriptors; further ones travel by value
+_LEAST_OUT_OF_BAND = 1 << 16
+
+
+class Shipment:
+    """Arrays in it are mapped copy-on-write, so workers share them as they would under fork."""
+
+    def __init__(self, content: Any) -> None:
+        self._content = content
+        self._fds: list[SharedFile] = []
+        if sys.platform != "win32":
+            context.set_spawning_popen(self)  # the reducers of locks, values and tensors ask for it
+            try:
+                self._write()
+            finally:
+                context.set_spawning_popen(None)
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self._fds.append(SharedFile("shipped", os.dup(fd)))
+        return len(self._fds) - 1
+
+    @staticmethod
+    def DupFd(number: int) -> _ShippedFd:
+        return _ShippedFd(number)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if sys.platform == "win32":
+            self._write()  # handles can be duplicated only into a process that exists
+        return Delivery, (self._file, self._spans, [reduction.DupFd(file.fd) for file in self._fds])
+
+    def _write(self) -> None:
+        self._file = SharedFile("dataset")
+        buffers: list[pickle.PickleBuffer] = []
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _LEAST_OUT_OF_BAND:
+                return True
+            buffers.append(buffer)
+            return False
+
+        with open(self._file.fd, "wb", closefd=False) as stream:
+            _SpawnPickler(stream, in_band).dump(self._content)
+            self._spans = [(0, stream.tell())]
+            for buffer in buffers:
+                stream.write(bytes(-stream.tell() % 64))
+                self._spans.append((stream.tell(), stream.write(buffer.raw())))
+
+
+class Delivery:
+    """A shipment in the worker, opened once the worker is able to report what goes wrong."""
+
+    def __init__(self, file: SharedFile, spans: list[tuple[int, int]], fds: list[Any]) -> None:
+        self._file, self._spans, self._fds = file, spans, fds
+
+    def open(self) -> Any:
+        _ShippedFd.received = [handle.detach() for handle in self._fds]
+        memory = Mapping(self._file.fd, sum(self._spans[-1]), private=True)
+        pickled, *buffers = (memory.bytes(*span).data for span in self._spans)
+        return pickle.loads(pickled, buffers=buffers)
+
+
+class _ShippedFd:
+    received: list[int]
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def detach(self) -> int:
+        return self.received[self._number]
+
+
+class _SpawnPickler(cloudpickle.Pickler):
+    """multiprocessing's and torch's reducers first; ours only for what those reject."""
+
+    def __init__(self, stream: Any, in_band: Any) -> None:
+        self._theirs = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+        self.dispatch_table = collections.ChainMap(self._theirs, cloudpickle.Pickler.dispatch_table)
+        super().__init__(stream, 5, in_band)
+        self._shared_tensors = 0
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, types.FunctionType | type):
+            return NotImplemented if _child_defines(item) else super().reducer_override(item)
+        if type(item) is torch.UntypedStorage and item.device.type == "cpu" and item.nbytes():
+            return self._reduce_storage(item)
+        return NotImplemented if type(item) in self._theirs else reduce_handle(item)
+
+    def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
+        if not storage.is_shared():
+            self._shared_tensors += 1
+            if self._shared_tensors > _MOST_SHARED_TENSORS or not _dev_shm_has_room(storage.nbytes()):
+                return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy(),)
+        if torch.multiprocessing.get_sharing_strategy() == "file_system":
+            return torch_private.reduce_named_storage(storage)
+        return NotImplemented
+
+
+def _storage_of(content: Any) -> torch.UntypedStorage:
+    return torch.from_numpy(content).untyped_storage()
+
+
+def _dev_shm_has_room(size: int) -> bool:
+    if sys.platform != "linux":
+        return True
+    return os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2 * size
+
+
+def _child_defines(item: Any) -> bool:
+    """Whether importing the main script, as a spawned process does, defines `item` there too."""
+    main = sys.modules["__main__"]
+    if getattr(item, "__module__", None) not in ("__main__", "__mp_main__"):
+        return False
+    path = getattr(main, "__file__", None) or ""
+    if not os.path.isfile(path) or os.path.basename(path) in ("__main__.py", "ipython"):
+        return False
+    names = item.__qualname__.split(".")
+    found = functools.reduce(lambda owner, name: getattr(owner, name, None), names, main)
+    return found is item and names[0] not in _names_under_guard(path)
+
+
+@functools.cache
+def _names_under_guard(path: str) -> frozenset[str]:
+    try:
+        with open(path, "rb") as script:
+            statements = ast.parse(script.read()).body
+    except (SyntaxError, ValueError):  # compiled, so nothing can be told
+        return frozenset()
+    guards = (each for each in statements if isinstance(each, ast.If) and "__name__" in ast.dump(each.test))
+    nodes = [node for guard in guards for node in ast.walk(guard)]
+    defined = {node.name for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+    assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return frozenset(defined | assigned)
