@@ -101,15 +101,31 @@ def test_the_bound_can_be_set_but_not_past_the_memory_limit(cache_of):
         cache_of(-1)
 
 
+@pytest.mark.parametrize("dtype", [None, "f8"])
+def test_short_rows_in_heavy_use_move_into_spare_room_and_stay_right(tmp_path, cache_of, dtype):
+    values, random = files.numbers((70_001, 11), ">i2"), np.random.default_rng(0)
+    rows = hdf5.Rows(path := files.write(tmp_path / "short.h5", {"data": values}), "data", dtype=dtype)
+    for bound, is_copied in [("16M", True), ("4M", False), ("32M", True)]:
+        cache_of(bound)
+        for _ in range(12):
+            order = [0, 70_000, *random.integers(0, 70_001, 4000)]
+            assert_same(batch_of(rows, order).numpy(), values[order].astype(dtype or "i2"))
+        assert (memory_taken() > values.nbytes) == is_copied
+    os.truncate(path, 5000)
+    with pytest.raises(batchwell.DataError, match="truncated"):
+        batch_of(rows, [0, 1])
+
+
 def halt_half_way(path, signal_number):
-    write = os.pwritev
+    write = os.pwrite
 
-    def write_half(fd, parts, offset):
-        write(fd, [parts[0], parts[1][: len(parts[1]) // 2]], offset)
-        os.kill(os.getpid(), signal_number)
-        return write(fd, parts, offset)
+    def write_half(fd, part, offset):
+        if len(part) > cache.UNIT:  # not the key
+            write(fd, part[: len(part) // 2], offset)
+            os.kill(os.getpid(), signal_number)
+        return write(fd, part, offset)
 
-    os.pwritev = write_half
+    os.pwrite = write_half
     hdf5.File(path)["data"][0, 0, 0]
 
 

@@ -13,6 +13,7 @@ named by a *stamp*, lap and position, and the *head* is the next stamp to be giv
 from __future__ import annotations
 
 import contextlib
+import itertools
 import mmap
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -109,24 +110,26 @@ class ChunkCache:
 
     def put(self, token: tuple[int, int], number: int, chunk: Any) -> None:
         """Keep a chunk's bytes, unless that would mean waiting for another process."""
-        size = len(chunk)
+        self.put_parts(token, number, len(chunk), [chunk])
+
+    def put_parts(self, token: tuple[int, int], number: int, size: int, parts: Iterable[Any]) -> None:
         with _writing:
             stamp = self._reserve(1 + -(-size // UNIT))
-            start = _RING_START + self.position(stamp) * UNIT
-            if not stamp or not _try_lock(self._fd, start, UNIT + size):
-                return
-            try:
-                key = struct.pack("qq48x", token[0] ^ number, token[1])
-                # Written, not mapped: that spares the page faults, and a full disk is an error.
-                if not self.intact(stamp) or os.pwritev(self._fd, [key, chunk], start) != UNIT + size:
+            at = start = _RING_START + self.position(stamp) * UNIT
+            with _lock(self._fd, start, UNIT + size, tries=1 if stamp else 0) as locked:
+                if not locked or not self.intact(stamp):
                     return
-            except OSError:
-                return  # no room: the reader has its chunk all the same
-            finally:
-                _unlock(self._fd, start, UNIT + size)
+                for part in itertools.chain([struct.pack("qq48x", token[0] ^ number, token[1])], parts):
+                    if not _write(self._fd, part, at):
+                        return
+                    at += len(part)
         slots = [(_first_slot(token, way) + number) % self._slot_count for way in range(_WAYS)]
         free = next((slot for slot in slots if not self.intact(self._slots[slot])), None)
         self._slots[min(slots, key=self._slots.__getitem__) if free is None else free] = stamp
+
+    def claim(self, token: tuple[int, int]) -> contextlib.AbstractContextManager[bool]:
+        """Gives True to one process at a time, so that a long entry is not written twice."""
+        return _lock(self._fd, (1 << 61) + token[0], 1, tries=1)
 
     @property
     def is_current(self) -> bool:
@@ -135,6 +138,10 @@ class ChunkCache:
     @property
     def has_overflowed(self) -> bool:
         return bool(self._header[_LAPPED])
+
+    @property
+    def is_half_empty(self) -> bool:
+        return not self.has_overflowed and self.position(self._header[_HEAD]) < self._units // 2
 
     def _probe(self, token: tuple[int, int], numbers: Numbers, way: int) -> Numbers:
         stamps = self._slots.take(numbers + _first_slot(token, way) % self._slot_count, mode="wrap")
@@ -211,29 +218,33 @@ def _configure(fd: int, bound: int, replace: bool) -> bool:
     return True
 
 
+def _head_lock(fd: int, tries: int) -> contextlib.AbstractContextManager[bool]:
+    return _lock(fd, 0, 1, tries)
+
+
 @contextlib.contextmanager
-def _head_lock(fd: int, tries: int) -> Iterator[bool]:
-    for _ in range(tries):
-        if _try_lock(fd, 0, 1):
-            try:
-                yield True
-            finally:
-                _unlock(fd, 0, 1)
-            return
-        time.sleep(20e-6)
+def _lock(fd: int, start: int, length: int, tries: int) -> Iterator[bool]:
+    for attempt in range(tries):
+        if attempt:
+            time.sleep(20e-6)
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
+        except (BlockingIOError, PermissionError):
+            continue
+        try:
+            yield True
+        finally:
+            fcntl.lockf(fd, fcntl.LOCK_UN, length, start)
+        return
     yield False
 
 
-def _try_lock(fd: int, start: int, length: int) -> bool:
+def _write(fd: int, part: Any, offset: int) -> bool:
+    # Written, not mapped: that spares the page faults, and a full disk is an error and not SIGBUS.
     try:
-        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
-
-
-def _unlock(fd: int, start: int, length: int) -> None:
-    fcntl.lockf(fd, fcntl.LOCK_UN, length, start)
+        return os.pwrite(fd, part, offset) == len(part)
+    except OSError:
+        return False  # no room: the reader has its bytes all the same
 
 
 def _first_slot(token: tuple[int, int], way: int) -> int:

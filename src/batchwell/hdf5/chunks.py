@@ -13,7 +13,6 @@ import numpy as np
 from tqdm import tqdm
 
 from batchwell.base.errors import BatchwellWarning
-from batchwell.base.scope import derive_seed
 from batchwell.hdf5 import disk
 from batchwell.hdf5.cache import ChunkCache, Numbers, cache_size, claim_warning
 from batchwell.hdf5.codecs import Buffer, CorruptChunk, LeaveToHDF5, decoder
@@ -45,11 +44,8 @@ class Chunks:
 
     @property
     def token(self) -> tuple[int, int]:
-        """The name of this version of this dataset in the cache."""
         if self._token is None:
-            place = self._reader.place
-            digest = derive_seed(ascii(place.file), ascii(place.name), ascii(place.home))
-            self._token = digest >> 68, digest & (2**60 - 1) | 1
+            self._token = self._reader.place.token()
         return self._token
 
     def expect(self, count: int) -> None:

@@ -14,6 +14,7 @@ from batchwell.hdf5.catalog import Catalog
 from batchwell.hdf5.disk import AcrossFiles
 from batchwell.hdf5.layout import row_waste
 from batchwell.hdf5.reader import Array, ContiguousReader, Reader, direct_target
+from batchwell.hdf5.resident import LONGEST_ROW, ResidentRows
 from batchwell.hdf5.selection import grouped
 from batchwell.hdf5.values import NUMBERS, as_sample, sample_type
 
@@ -54,6 +55,11 @@ class Column:
             in_one_piece = isinstance(reader, ContiguousReader) and axis == 0 and reader.dtype == first.dtype
             offsets.append(layout.offset if in_one_piece and reader.place.home is reader.place.file else 0)
         self._offsets = np.array(offsets) if all(offsets) and not self.mismatch else None
+        self._name = first.place.name
+        self._resident = None
+        row_bytes = math.prod(self.row_shape) * self._stored.itemsize
+        if len(entries) == 1 and self._offsets is not None and row_bytes <= LONGEST_ROW:
+            self._resident = ResidentRows(self.lengths[0], row_bytes)
 
     def reader(self, file: int) -> Reader:
         return self._catalog.reader(self._entries[file])
@@ -84,6 +90,12 @@ class Column:
 
     def fill(self, picks: Picks, out: Array) -> bool:
         """Read numbers of one shape and type in all files. True if the files still need their `check`."""
+        if self._resident is not None:
+            if self._resident.take(picks.rows, target := direct_target(out, self._stored)):
+                if target is not out:
+                    out[...] = target
+                return True
+            self._resident.note_read(self.reader(0), len(out))
         axis = self._axis % (len(self.row_shape) + 1 - len(self._stored.shape))
         if picks.file_of_row is None:
             self.reader(picks.files[0]).rows(axis, picks.rows, out)
@@ -108,9 +120,8 @@ class Column:
         return False
 
     def check(self, picks: Picks) -> None:
-        name = self._catalog.name(self._entries[0])
         for file in picks.files:
-            self._catalog.files[file].check(name)
+            self._catalog.files[file].check(self._name)
 
     def _by_file(self, picks: Picks) -> list[tuple[Reader, Numbers]]:
         labels = np.zeros(len(picks.rows), np.int64) if picks.file_of_row is None else picks.file_of_row

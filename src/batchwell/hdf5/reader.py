@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from batchwell.base.errors import DataError
+from batchwell.base.scope import derive_seed
 from batchwell.hdf5 import disk
 from batchwell.hdf5.codecs import missing_filter
 from batchwell.hdf5.files import FileVersion, opened
@@ -35,6 +36,11 @@ class Place:
     name: str
     home: FileVersion
     """The file that holds the bytes: another one behind an external link."""
+
+    def token(self) -> tuple[int, int]:
+        """The name of this version of this dataset in the shared cache."""
+        digest = derive_seed(ascii(self.file), ascii(self.name), ascii(self.home))
+        return digest >> 68, digest & (2**60 - 1) | 1
 
 
 class Reader:
