@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchwell.augment.compose import Compose
 from batchwell.augment.geometry import RandomHorizontalFlip
-from batchwell.augment.normalize import Normalize
+from batchwell.augment.normalize import Normalize, scale_and_offset
 from batchwell.augment.rand_augment import Choice, RandAugment
 from batchwell.augment.step import is_ours
 from batchwell.base.scope import rng
@@ -74,8 +74,9 @@ class Batched:
             run = _flip if isinstance(step, RandomHorizontalFlip) else _rand_augment
             images = run(step, images, [image_draws[position] for image_draws in draws])
         if len(random_steps) < len(self.steps):
-            scale, offset = _to_device(np.stack(self.steps[-1]._scale_and_offset(images.shape[1])), images)
-            return torch.mul(images, scale.view(-1, 1, 1)).add_(offset.view(-1, 1, 1))
+            last = self.steps[-1]
+            scale, offset = _to_device(scale_and_offset(last.mean, last.std, images.shape[1]), images)
+            return torch.mul(images, scale).add_(offset)
         return images if self.channels_first else images.permute(0, 2, 3, 1).contiguous()
 
 

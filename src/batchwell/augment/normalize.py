@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,23 +30,22 @@ class Normalize(Step):
 
     def _apply(self, image: Any, empty: Empty) -> torch.Tensor:
         planes = planes_of(pixels_of(as_picture(image), borrow=True))
-        scale, offset = self._scale_and_offset(len(planes))
+        scale, offset = scale_and_offset(self.mean, self.std, len(planes))
         result = empty((len(scale), *planes.shape[1:]), np.float32)
-        for plane, source, factor, shift in zip(
-            result, np.broadcast_to(planes, result.shape), scale, offset, strict=True
-        ):
-            plane[...] = source  # plane by plane, so that the next two passes run in the cache
-            plane *= factor
-            plane += shift
+        result[...] = planes
+        result *= scale
+        result += offset
         return torch.from_numpy(result)
 
     def _ends_in_tensors(self) -> bool:
         return True
 
-    def _scale_and_offset(self, channels: int) -> tuple[Pixels, Pixels]:
-        """One of each per output channel. A grey image is repeated to as many channels as `mean` has."""
-        given = max(len(self.mean), len(self.std))
-        if given != channels and 1 not in (given, channels):
-            raise ValueError(f"the image has {channels} channels, but mean and std are for {given}")
-        std = np.full(max(given, channels), self.std)
-        return (1 / (255 * std)).astype(np.float32), (-np.array(self.mean) / std).astype(np.float32)
+
+@lru_cache(maxsize=64)
+def scale_and_offset(mean: tuple[float, ...], std: tuple[float, ...], channels: int) -> Pixels:
+    """2 x output channels x 1 x 1. A grey image is repeated to as many channels as `mean` has."""
+    given = max(len(mean), len(std))
+    if given != channels and 1 not in (given, channels):
+        raise ValueError(f"the image has {channels} channels, but mean and std are for {given}")
+    spread = np.full(max(given, channels), std)
+    return np.array([1 / (255 * spread), -np.array(mean) / spread], np.float32)[..., None, None]

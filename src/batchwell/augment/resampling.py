@@ -29,7 +29,7 @@ def resized(picture: Picture, size: tuple[int, int], interpolation: str) -> Pict
             (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(picture.shape, size, strict=False)
         )
         return np.asarray(pixels_of(picture, borrow=True).take(rows, 0).take(columns, 1))
-    if isinstance(picture, JpegPart):
+    if isinstance(picture, JpegPart) and picture.box.width >= 2 * _SPARE_RESOLUTION * size[1]:
         for shrink in (8, 4, 2):
             needed = (max(_SPARE_RESOLUTION * new, _SMALLEST_SHRUNK_SIDE) * shrink for new in size)
             if all(old >= least for old, least in zip(picture.shape, needed, strict=False)):
@@ -41,7 +41,8 @@ def _filtered(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixe
     if pixels.ndim == 2:
         return _filtered(pixels[..., None], size, interpolation)[..., 0]
     # torch has a SIMD kernel for uint8 with interleaved channels, four times faster than Pillow's.
-    batch = torch.from_numpy(contiguous_copy(pixels)[None]).permute(0, 3, 1, 2)
+    # It looks at the stride of the batch axis too, which reshape sets and [None] leaves at zero.
+    batch = torch.from_numpy(contiguous_copy(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
     result: Pixels = torch.nn.functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()[
         0
     ]

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from batchwell.base.flat_arrays import FlatArray
+from batchwell.base.flat_arrays import FlatArray, checked_index
 from batchwell.base.source import BatchRequest, Source
 
 MAX_PIXELS = 178_956_970  # where Pillow draws the line too: half a gigabyte of RGB
@@ -53,6 +53,13 @@ class EncodedSource(Source):
     def __len__(self) -> int:
         return len(self._sound.values)
 
+    def __getitem__(self, index: int) -> Any:
+        index = checked_index(index, len(self))
+        sample = (
+            self._transformed(self._encoded(index)) if self._hands_over_encoded() else self._decoded(index)
+        )
+        return self._labelled(sample, index)
+
     @property
     def targets(self) -> npt.NDArray[Any] | None:
         """The label of every sample as a read-only array, or None where there are no labels."""
@@ -87,4 +94,8 @@ class EncodedSource(Source):
         return sample if self._labels is None else (sample, self._labels.values[index].item())
 
     def _read(self, index: int) -> Encoded:
+        raise NotImplementedError
+
+    def _decoded(self, index: int) -> Any:
+        """The sample without its label, decoded by the source and then transformed."""
         raise NotImplementedError

@@ -75,8 +75,10 @@ def read_file(path: str) -> Encoded:
                 raise OSError("not a regular file")
             if status.st_size > MAX_FILE_BYTES:
                 raise OSError(f"{status.st_size:,} bytes is over the limit of 4 GiB for one image")
-            with open(descriptor, "rb", buffering=0, closefd=False) as file:
-                data = Encoded(file.read())
+            content = os.read(descriptor, min(status.st_size, 1 << 30))
+            while len(content) < status.st_size and (more := os.read(descriptor, 1 << 24)):
+                content += more
+            data = Encoded(content)
         finally:
             os.close(descriptor)
     except (OSError, ValueError) as error:

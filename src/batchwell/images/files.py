@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchwell.base.encoded import Encoded, EncodedSource
-from batchwell.base.flat_arrays import FlatArray, StringTable, checked_index
+from batchwell.base.flat_arrays import FlatArray, StringTable
 from batchwell.images.decoding import decode_encoded, read_file
 from batchwell.images.pillow_formats import Image
 
@@ -30,15 +30,6 @@ class ImageFiles(EncodedSource):
         self.max_pixels = max_pixels
         self._paths = paths
 
-    def __getitem__(self, index: int) -> Any:
-        index = checked_index(index, len(self))
-        image: Any = self._encoded(index)
-        if not self._hands_over_encoded():
-            image = decode_encoded(image, self.mode)
-            if self.transform is not None and self.mode == "RGB":
-                image = Image.fromarray(image)
-        return self._labelled(self._transformed(image), index)
-
     def __repr__(self) -> str:
         return f"<batchwell.images.{type(self).__name__} of {len(self):,} images under {self.root}>"
 
@@ -52,6 +43,11 @@ class ImageFiles(EncodedSource):
 
     def _hands_over_encoded(self) -> bool:
         return self.mode == "RGB" and super()._hands_over_encoded()
+
+    def _decoded(self, index: int) -> Any:
+        pixels = decode_encoded(self._encoded(index), self.mode)
+        wants_pil = self.transform is not None and self.mode == "RGB"
+        return self._transformed(Image.fromarray(pixels) if wants_pil else pixels)
 
     def _read(self, index: int) -> Encoded:
         data = read_file(self.sample_name(index))

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchwell.base.encoded import Encoded, EncodedSource
 from batchwell.base.errors import DataError
-from batchwell.base.flat_arrays import StringTable, checked_index, packed
+from batchwell.base.flat_arrays import StringTable, packed
 from batchwell.base.list_file import read_list
 from batchwell.base.scope import transforming
 from batchwell.lmdb.data_file import DataFile
@@ -62,20 +62,6 @@ class Records(EncodedSource):
         file.confirm_unchanged()
         super().__init__(len(self._keys), labels, transform)
 
-    def __getitem__(self, index: int) -> Any:
-        index = checked_index(index, len(self))
-        if self._hands_over_encoded():
-            return self._labelled(self._transformed(self._encoded(index)), index)
-        sample = self._value(index)
-        try:
-            if self.decode is not None:
-                with transforming():
-                    sample = self.decode(sample)
-            return self._labelled(self._transformed(sample), index)
-        except DataError as error:  # a decoder that got only bytes could not say whose they were
-            cause = str(error).removeprefix(f"{Encoded.name}: ")
-            raise DataError(f"{self.sample_name(index)}: {cause}") from error
-
     def __repr__(self) -> str:
         return f"<batchwell.lmdb.Records of {len(self):,} records in {self.path}>"
 
@@ -105,6 +91,17 @@ class Records(EncodedSource):
 
     def _hands_over_encoded(self) -> bool:
         return self.decode is None and super()._hands_over_encoded()
+
+    def _decoded(self, index: int) -> Any:
+        sample = self._value(index)
+        try:
+            if self.decode is not None:
+                with transforming():
+                    sample = self.decode(sample)
+            return self._transformed(sample)
+        except DataError as error:  # a decoder that got only bytes could not say whose they were
+            cause = str(error).removeprefix(f"{Encoded.name}: ")
+            raise DataError(f"{self.sample_name(index)}: {cause}") from error
 
     def _read(self, index: int) -> Encoded:
         data = Encoded(self._value(index))

@@ -1,0 +1,160 @@
+"""`python -m benchmarks.image_costs`: where an image's time goes, and what ten million entries cost."""
+
+import argparse
+import io
+import itertools
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from benchmarks.harness import in_fresh_process
+from benchmarks.workloads.images import MEAN, STD, missing_photos, our_photos, our_steps, photo_paths
+
+
+def main(argv=()):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="stages, memory; default: both")
+    parser.add_argument("--entries", type=int, default=10_000_000)
+    arguments = parser.parse_args(argv)
+    if "stages" in (arguments.parts or ["stages"]):
+        if reason := missing_photos():
+            print(f"stages: skipped, {reason}")
+        else:
+            print("milliseconds per photograph, on one core")
+            for stage, milliseconds in in_fresh_process(stage_times).items():
+                print(f"  {stage:48} {milliseconds:6.3f}")
+    if "memory" in (arguments.parts or ["memory"]):
+        print_memory(arguments.entries)
+
+
+def stage_times():
+    import simplejpeg
+    from PIL import Image
+
+    from batchwell import augment as A
+    from batchwell.augment.picture import as_picture, cropped, pixels_of
+    from batchwell.augment.resampling import resized
+    from batchwell.base.scope import WHOLE_BATCH, BatchScope
+    from batchwell.base.source import BatchRequest
+    from batchwell.images.decoding import read_file
+
+    torch.set_num_threads(1)
+    paths = photo_paths()
+    files, known = ([read_file(path) for path in paths] for _ in range(2))
+    for data in known:
+        data.cell = np.array([data.version], np.uint32)
+    slot = np.zeros((len(paths), 3, 224, 224), np.float32)
+    rows = itertools.cycle(slot)
+    normalize, rand_augment = A.Normalize(MEAN, STD), A.RandAugment(2, 9)
+    with BatchScope((0,), [0], [WHOLE_BATCH]), tempfile.TemporaryDirectory() as folder:
+        boxes = [A.RandomResizedCrop(224)._draw(*as_picture(data).shape[:2]) for data in files]
+        first, later = (
+            [cropped(as_picture(data), box) for data, box in zip(each, boxes, strict=True)]
+            for each in (files, known)
+        )
+        crops = [pixels_of(part) for part in first]
+        small = [resized(crop, (224, 224), "bilinear") for crop in crops]
+        dataset = our_photos(Path(folder), our_steps(False))
+        augmented = our_photos(Path(folder), our_steps(True))
+        request = BatchRequest(np.arange(len(paths)), lambda shape, dtype: slot)
+        stages = {
+            "read the file": (read_file, paths),
+            "read the header": (as_picture, files),
+            "decode, first time (to the end)": (lambda part: pixels_of(part, borrow=True), first),
+            "decode, later (to the crop's last row)": (lambda part: pixels_of(part, borrow=True), later),
+            "resize": (lambda crop: resized(crop, (224, 224), "bilinear"), crops),
+            "RandAugment(2, 9)": (lambda image: rand_augment._apply(image, np.empty), small),
+            "normalize into the batch": (lambda image: normalize._apply(image, lambda *_: next(rows)), small),
+            "all of images, later": (dataset.read_batch, [request]),
+            "all of images-ra, later": (augmented.read_batch, [request]),
+            # Grey at one eighth of the size leaves little but the Huffman decoding.
+            "floor: entropy decoding of the whole file": (
+                lambda data: simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1),
+                files,
+            ),
+            "for comparison: Pillow's decoding": (lambda data: Image.open(io.BytesIO(data)).load(), files),
+            "for comparison: Pillow's resize": (
+                lambda image: image.resize((224, 224), Image.Resampling.BILINEAR),
+                [Image.fromarray(crop) for crop in crops],
+            ),
+        }
+        return {name: _least_seconds(*stage) / len(paths) * 1e3 for name, stage in stages.items()}
+
+
+def _least_seconds(function, inputs):
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        for each in inputs:
+            function(each)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def print_memory(entries):
+    print("private MiB of one worker: after its first batch, and after reading all over the index")
+    for kind in ("List", "Records", "Folder"):
+        # A real file for each entry would exhaust the inodes of many disks. Folder's index is List's.
+        largest = entries // 50 if kind == "Folder" else entries
+        for count in (largest // 10, largest):
+            with tempfile.TemporaryDirectory() as folder:
+                in_fresh_process(_write, kind, Path(folder), count)
+                seconds, growth = in_fresh_process(_worker_memory, kind, Path(folder))
+            figures = "   ".join(
+                f"{method} {start:6.1f} to {end:6.1f}" for method, (start, end) in growth.items()
+            )
+            print(f"  {kind:8} {count:11,} entries, indexed in {seconds:5.1f} s   {figures}", flush=True)
+
+
+def _write(kind, folder, count):
+    from testdata.images import encoded, photo, write_files
+    from testdata.lmdb import write_lmdb
+
+    if kind == "Records":
+        write_lmdb(folder / "db", ((b"%09d" % number, b"value") for number in range(count)))
+    elif kind == "List":
+        names = [f"train/n{number:08}/n{number:08}_10026.JPEG" for number in range(1000)]
+        write_files(folder, names, (8, 8))
+        with open(folder / "list.txt", "w") as file:
+            file.writelines(f"{names[number % 1000]} {number % 1000}\n" for number in range(count))
+    else:
+        for label in range(100):
+            (folder / f"n{label}").mkdir()
+            (folder / f"n{label}/0.jpg").write_bytes(encoded(photo(8, 8)))
+            for number in range(1, count // 100):
+                os.link(folder / f"n{label}/0.jpg", folder / f"n{label}/{number}.jpg")
+
+
+def _worker_memory(kind, folder):
+    import batchwell
+
+    source = {
+        "Records": lambda: batchwell.lmdb.Records(folder / "db", decode=len),
+        "List": lambda: batchwell.images.List(folder / "list.txt"),
+        "Folder": lambda: batchwell.images.Folder(folder),
+    }
+    start = time.perf_counter()
+    dataset = source[kind]()
+    seconds = time.perf_counter() - start
+    # Close enough together to touch every page of every array of the index.
+    spread = range(0, len(dataset), max(1, min(250, len(dataset) // 4000)))
+    growth = {}
+    for method in ("fork", "spawn"):
+        options = {"multiprocessing_context": method, "collate_fn": _private_mebibytes}
+        with batchwell.DataLoader(dataset, 500, sampler=spread, num_workers=1, **options) as loader:
+            readings = list(loader)
+        growth[method] = readings[0], readings[-1]
+    return seconds, growth
+
+
+def _private_mebibytes(samples):
+    return psutil.Process().memory_full_info().uss / 2**20
+
+
+if __name__ == "__main__":
+    main(None)
