@@ -132,9 +132,9 @@ def test_a_chunk_that_inflates_to_another_size_is_refused(tmp_path, codec, rows)
 
 def test_a_gzip_bomb_is_not_inflated(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        dataset = file.create_dataset("data", (100_000,), "u1", chunks=(10,), compression="gzip")
+        dataset = file.create_dataset("data", (10**9,), "u1", chunks=(50_000,), compression="gzip")
         dataset.id.write_direct_chunk((0,), zlib.compress(bytes(20 << 20), 1))
-    with pytest.raises(DataError, match="inflates past the declared 10 bytes"):
+    with pytest.raises(DataError, match="inflates past the declared 50000 bytes"):
         hdf5.File(tmp_path / "a.h5")["data"][3]
 
 

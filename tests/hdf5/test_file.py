@@ -112,8 +112,9 @@ def test_it_only_reads_and_only_while_open(path):
         with pytest.raises(KeyError):
             file["none"]
     assert not file and not data
-    with pytest.raises(ValueError, match="closed"):
-        data[0]
+    for leftover in (data, pickle.loads(pickle.dumps(data))):
+        with pytest.raises(ValueError, match="closed"):
+            leftover[0]
 
 
 def test_a_python_file_object_is_read_by_its_path(path):

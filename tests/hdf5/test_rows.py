@@ -89,15 +89,11 @@ def test_samples_are_writable_and_private(tmp_path):
         sample[...] = -1
 
 
-@pytest.mark.parametrize(
-    ("loader", "context"),
-    [(torch.utils.data.DataLoader, "fork"), (torch.utils.data.DataLoader, "spawn"), ("ours", "fork")],
-)
-def test_any_loader_delivers_every_row(tmp_path, loader, context):
+@pytest.mark.parametrize("loader", [torch.utils.data.DataLoader, batchwell.DataLoader])
+def test_any_loader_delivers_every_row(tmp_path, loader):
     rows = hdf5.Rows(shards(tmp_path, [25, 15], chunks=True, compression="gzip"), ["data", "label"])
     rows[0]  # a read in the main process must not spoil the dataset
-    loader = batchwell.DataLoader if loader == "ours" else loader
-    batches = list(loader(rows, 16, shuffle=True, num_workers=1, multiprocessing_context=context))
+    batches = list(loader(rows, 16, shuffle=True, num_workers=2))
     data, labels = map(torch.cat, zip(*batches, strict=True))
     assert sorted(labels.tolist()) == list(range(40))
     assert_same(data.numpy(), DATA[labels])

@@ -197,7 +197,11 @@ def test_storage_that_only_hdf5_understands(tmp_path, monkeypatch):
         file.create_dataset("scaled", data=values, scaleoffset=0, chunks=(10, 3))
         file.create_dataset("outside", data=values, external=[("raw.bin", 0, values.nbytes)])
         file.create_dataset("unwritten", (20, 6), "i4", fillvalue=9)
-        file.create_dataset("never filled", (20, 6), "i4", chunks=(5, 6), fillvalue=9, fill_time="never")
+        never = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        never.set_chunk((5, 6))
+        never.set_fill_value(np.array(9))
+        never.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        h5py.h5d.create(file.id, b"never filled", h5py.h5t.STD_I32LE, h5py.h5s.create_simple((20, 6)), never)
         file.create_dataset("arrays", (20,), np.dtype(("i4", (6,))), chunks=(10,))[...] = values
     with h5py.File("a.h5") as file:
         expected = {name: dataset[...][[7, 19, 7]] for name, dataset in file.items()}

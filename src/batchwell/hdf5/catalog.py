@@ -89,7 +89,7 @@ class Catalog:
 
     def offsets(self, numbers: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         """Where these contiguous datasets start in their files."""
-        return self._entries[numbers, 3]
+        return self._entries[:, 3][numbers]
 
     def reader(self, number: int) -> Reader:
         return self._readers.get(number, lambda: self.new_reader(number))

@@ -108,7 +108,8 @@ class Dataset(Node):
 
     def fields(self, names: str | list[str]) -> View:
         """A view of some members of a compound type."""
-        return View(self, self._h5().fields(names).dtype, _pick, names)
+        dtype = self.dtype[names] if isinstance(names, str) else np.dtype([(n, self.dtype[n]) for n in names])
+        return View(self, dtype, _pick, names)
 
     def read_direct(self, dest: Array, source_sel: Any = None, dest_sel: Any = None) -> None:
         values = self.astype(dest.dtype)[... if source_sel is None else source_sel]

@@ -62,6 +62,8 @@ class Node:
         return hash((self.file.version, self.name))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.file.closed:  # a leftover in some dataset: it must travel, and say so if it is used
+            return self.file.__reduce__()
         return operator.getitem, (self.file, self.name)
 
     def _h5(self) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwell.base.errors import DataError
 from batchwell.hdf5.files import FileVersion, OpenFile, opened
-from batchwell.hdf5.library import h5py, reason
+from batchwell.hdf5.library import H5PY_ERRORS, h5py, reason
 from batchwell.hdf5.selection import Selection
 
 _DEEPEST = 16  # virtual datasets made of virtual datasets
@@ -29,6 +29,7 @@ class VirtualSources:
             )
         dataset = opened(file).find(name)
         self._home: str = os.path.abspath(dataset.file.filename)
+        self._intent, self._access = dataset.file.id.get_intent(), dataset.file.id.get_access_plist()
         properties = dataset.id.get_create_plist()
         count = properties.get_virtual_count()
         self._names = [
@@ -74,7 +75,9 @@ class VirtualSources:
             version.check(name)
             file = opened(version)
             file.h5()
-        except (DataError, KeyError) as error:
+            # With the virtual file's own flags, as HDF5 will: that fails if the source is open with others.
+            h5py.h5f.open(os.fsencode(version.path), self._intent, self._access)
+        except H5PY_ERRORS as error:
             raise DataError(
                 f"{self._file.path}: {self._name}: the source {file_name}:{name} of this virtual dataset "
                 f"cannot be read: {reason(error)}"
