@@ -75,6 +75,10 @@ class TorchvisionPhotos(torch.utils.data.Dataset):
             ]
         )
 
+    def __setstate__(self, state):
+        torch.set_num_threads(1)  # in Grain's spawned workers, which would otherwise fight over the cores
+        vars(self).update(state)
+
     def __len__(self):
         return len(self.paths) * PASSES
 

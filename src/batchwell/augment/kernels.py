@@ -11,6 +11,7 @@ from batchwell.images.orientation import Pixels
 from batchwell.images.pillow_formats import Image
 
 GREY_WEIGHTS = (0.299, 0.587, 0.114)
+_LEVELS = np.arange(256, dtype=np.float32)
 
 
 def kept_bits_mask(bits: float) -> int:
@@ -18,7 +19,7 @@ def kept_bits_mask(bits: float) -> int:
 
 
 def _brightness(planes: Pixels, amount: float, rounding: float) -> Pixels:
-    return _blend(planes, np.float32(0), amount, rounding)
+    return _looked_up(planes, _blend(_LEVELS, 0.0, amount, rounding))
 
 
 def _color(planes: Pixels, amount: float, rounding: float) -> Pixels:
@@ -26,7 +27,9 @@ def _color(planes: Pixels, amount: float, rounding: float) -> Pixels:
 
 
 def _contrast(planes: Pixels, amount: float, rounding: float) -> Pixels:
-    return _blend(planes, _grey(planes).mean(), amount, rounding)
+    totals = planes.sum(2, np.uint64 if planes.shape[2] >> 24 else np.uint32).sum(1, np.uint64)
+    mean = float(np.dot(totals, GREY_WEIGHTS if len(planes) == 3 else [1.0])) / planes[0].size
+    return _looked_up(planes, _blend(_LEVELS, mean, amount, rounding))
 
 
 def _sharpen(planes: Pixels, amount: float, rounding: float) -> Pixels:
@@ -58,25 +61,26 @@ def _solarize(planes: Pixels, threshold: float, rounding: float) -> Pixels:
 
 
 def _auto_contrast(planes: Pixels, amount: float, rounding: float) -> Pixels:
-    result = planes.copy()
-    for plane in result:
+    def stretched(plane: Pixels) -> Pixels:
         low, high = int(plane.min()), int(plane.max())
-        if 0 < high - low < 255:
-            plane[...] = (plane - low).astype(np.float32) * 255 / (high - low) + rounding
-    return result
+        if not 0 < high - low < 255:
+            return plane
+        return _looked_up(plane, _to_bytes((_LEVELS - low) * 255 / (high - low) + rounding))
+
+    return np.stack([stretched(plane) for plane in planes])
 
 
 def _equalize(table_for: Callable[[Pixels], Pixels | None]) -> Callable[[Pixels, float, float], Pixels]:
-    def equalize(planes: Pixels, amount: float, rounding: float) -> Pixels:
-        result = planes.copy()
-        for plane in result:
-            table = table_for(np.array(Image.fromarray(plane).histogram()))
-            if table is not None:
-                mapped = plane.tobytes().translate(table.clip(0, 255).astype(np.uint8).tobytes())
-                plane[...] = np.frombuffer(mapped, np.uint8).reshape(plane.shape)
-        return result
+    def equalized(plane: Pixels) -> Pixels:
+        table = table_for(np.array(Image.fromarray(plane).histogram()))
+        return plane if table is None else _looked_up(plane, _to_bytes(table))
 
-    return equalize
+    return lambda planes, amount, rounding: np.stack([equalized(plane) for plane in planes])
+
+
+def _looked_up(pixels: Pixels, table: Pixels) -> Pixels:
+    # Twice as fast as np.take, which first widens every index to 64 bits.
+    return np.frombuffer(bytearray(pixels.data).translate(table.data), np.uint8).reshape(pixels.shape)
 
 
 def _pillow_table(counts: Pixels) -> Pixels | None:
@@ -91,15 +95,13 @@ def _opencv_table(counts: Pixels) -> Pixels | None:
 
 
 def _grey(planes: Pixels) -> Pixels:
-    if len(planes) == 1:
-        return planes[0].astype(np.float32)  # type: ignore[no-any-return]
     red, green, blue = (
         plane.astype(np.float32) * weight for plane, weight in zip(planes, GREY_WEIGHTS, strict=True)
     )
     return red + green + blue  # type: ignore[no-any-return]
 
 
-def _blend(planes: Pixels, other: Pixels | np.floating, amount: float, rounding: float) -> Pixels:
+def _blend(planes: Pixels, other: Pixels | float, amount: float, rounding: float) -> Pixels:
     """Away from `other` by `amount` times the distance; towards it if that is negative."""
     result = planes.astype(np.float32)
     result *= 1 + amount
