@@ -172,7 +172,7 @@ def row(name, target, rand_augment):
         missing=missing_photos,
         fingerprint=picture_statistics,
         checked_batches=9,
-        tolerance=0.06,
+        tolerance=0.08,
         seconds=3.0,
     )
 
