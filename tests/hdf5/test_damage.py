@@ -121,10 +121,10 @@ def stored_chunk(folder, values, codec):
 
 
 @pytest.mark.parametrize("codec", ["gzip", "gzip+shuffle", "lzf", "blosc-lz4", "blosc2", "zstd", "lz4"])
-@pytest.mark.parametrize("rows", [1, 400])
-def test_a_chunk_that_inflates_to_another_size_is_refused(tmp_path, codec, rows):
+@pytest.mark.parametrize(("rows", "chunks"), [(1, (2, 600)), (400, (2, 600)), (1, (1, 1200)), (3, (1, 1200))])
+def test_a_chunk_that_inflates_to_another_size_is_refused(tmp_path, codec, rows, chunks):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        dataset = file.create_dataset("data", (2, 600), "f4", chunks=(2, 600), **files.CODECS[codec])
+        dataset = file.create_dataset("data", chunks, "f4", chunks=chunks, **files.CODECS[codec])
         dataset.id.write_direct_chunk((0, 0), stored_chunk(tmp_path, np.ones((rows, 600), "f4"), codec)[0])
     with pytest.raises(DataError, match=r"corrupt.*declared 4800"):
         hdf5.Rows(tmp_path / "a.h5", "data")[0]

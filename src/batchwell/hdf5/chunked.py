@@ -68,9 +68,10 @@ class ChunkedReader(Reader):
 
     def _fill_whole_chunks(self, numbers: Numbers, out: Array) -> None:
         target, size = direct_target(out, self.dtype), self.chunks.size
-        flat = target.reshape(-1).view(np.uint8).data
-        for start, plain in zip(range(0, len(flat), size), self.chunks.decoded(numbers), strict=True):
-            flat[start : start + size] = plain
+        if not self.chunks.inflate_into(numbers, target):
+            flat = target.reshape(-1).view(np.uint8).data
+            for start, plain in zip(range(0, len(flat), size), self.chunks.decoded(numbers), strict=True):
+                flat[start : start + size] = plain
         if target is not out:
             out[...] = target
 

@@ -16,9 +16,10 @@ from batchwell.base.errors import BatchwellWarning
 from batchwell.hdf5 import disk
 from batchwell.hdf5.cache import ChunkCache, Numbers, cache_size, claim_warning
 from batchwell.hdf5.codecs import Buffer, CorruptChunk, LeaveToHDF5, decoder
+from batchwell.hdf5.inflating import inflate_into
 from batchwell.hdf5.layout import UNWRITTEN, ChunkTable
 from batchwell.hdf5.library import H5PY_ERRORS
-from batchwell.hdf5.reader import Reader
+from batchwell.hdf5.reader import Array, Reader
 
 WASTEFUL = 4  # reads that decode this many times what they return go through the cache
 
@@ -71,6 +72,15 @@ class Chunks:
             stored = disk.read(self._reader.place.home, offsets, lengths)
             for number, data, mask in zip(part.tolist(), stored, masks, strict=True):
                 yield self._through_h5py(number) if mask == UNWRITTEN else self._undo(number, data, mask)
+
+    def inflate_into(self, numbers: Numbers, out: Array) -> bool:
+        """A short cut for gzip chunks that each fill a row of contiguous `out`. If False, use `decoded`."""
+        if self.table is None or [each.name for each in self._layout.encoding.filters] != ["gzip"]:
+            return False
+        offsets, lengths, masks = self.table[numbers].T.tolist()
+        if any(masks) or out.nbytes > 8 * _GROUP_BYTES:
+            return False
+        return inflate_into(disk.read(self._reader.place.home, offsets, lengths), self.size, out)
 
     def decoded_into(self, cache: ChunkCache, numbers: Numbers) -> Iterator[tuple[int, Buffer]]:
         """(place in `numbers`, plain bytes) for chunks that the cache lacked; they are in it afterwards."""
