@@ -3,9 +3,10 @@
 import importlib
 from types import ModuleType
 
-from batchwell.base import hdf5_plugins as _hdf5_plugins
+from batchwell.base.after_import import after_import as _after_import
 from batchwell.base.containers import SharedDict, SharedList
 from batchwell.base.errors import BatchwellWarning, DataError, WorkerCrashed, WorkerHung
+from batchwell.base.hdf5_plugins import register_plugins as _register_plugins
 from batchwell.base.scope import rng
 from batchwell.base.version import __version__
 from batchwell.base.wrappers import Indexed
@@ -28,7 +29,8 @@ __all__ = [
 
 _LOADED_ON_USE = ("augment", "events", "hdf5", "images", "integrations", "lmdb")
 
-_hdf5_plugins.register_with_h5py()
+_after_import("h5py", _register_plugins)
+_after_import("accelerate", lambda: importlib.import_module("batchwell.integrations.accelerate").install())
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import sys
+import copy
 import warnings
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -16,15 +13,14 @@ from torch.utils import data
 
 from batchwell.base import torch_private
 from batchwell.base.errors import BatchwellWarning
-from batchwell.loader import hooks, ranks, resuming, samplers
+from batchwell.loader import choosing, hooks, ranks, resuming, samplers
+from batchwell.loader.frameworks import WarnsWhenCopied
 from batchwell.loader.iterator import LoaderIterator
 from batchwell.loader.ordering import Order
 from batchwell.loader.progress import BatchInfo, Ledger, Place
 from batchwell.loader.sampler_draws import sampler_chain
 from batchwell.loader.settings import FIXED_OPTIONS, OUR_OPTIONS, check_options, resolve_workers
 from batchwell.loader.stats import Stats, Tally
-from batchwell.order.budget import Budget
-from batchwell.workers.messages import describe_sample
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -54,6 +50,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
     """
 
     __module__ = "batchwell"
+    timeout = WarnsWhenCopied()  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -92,15 +89,6 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         arguments = locals()
         options = {name: arguments[name] for name in OUR_OPTIONS}
         check_options(dataset, options)
-        if device is not None:
-            torch.device(device)
-        if isinstance(batch_sampler, samplers.OrderBatches) and samplers.is_being_rebuilt():
-            sampler, batch_size, drop_last = (
-                batch_sampler.sampler,
-                batch_sampler.batch_size,
-                batch_sampler.drop_last,
-            )
-            batch_sampler = None
         super().__init__(
             dataset,
             batch_size,
@@ -122,27 +110,28 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         )
         self.in_order = in_order
         # Public and under the arguments' names, as that is how frameworks copy a loader. A subclass that was
-        # written for torch may use the same names for its own ends, so the loader reads `_options`.
-        self._options = options
+        # written for torch may use the same names for its own ends, so the loader itself reads `_options`.
         for name, value in options.items():
             if name not in vars(self) and not hasattr(type(self), name):
-                setattr(self, name, value)
-        if sample_timeout is not None and not self.num_workers:
-            warnings.warn("sample_timeout has no effect without workers.", BatchwellWarning, stacklevel=2)
-        self._ledger, self._tally = Ledger(), Tally()
-        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
-        self._own_order: Order | None = None
-        self._seed = (
-            0 if seed is None and (shard or sizes is not None) else None if seed is None else int(seed)
+                vars(self)[name] = value
+        self._configure(options)
+
+    def with_options(self, **changes: Any) -> Self:
+        """A loader like this one, in the same place, with some of batchwell's own options changed."""
+        if unknown := set(changes) - set(OUR_OPTIONS):
+            raise TypeError(f"with_options() takes {', '.join(OUR_OPTIONS)}, but not {', '.join(unknown)}")
+        options = {**self._options, **changes}
+        check_options(self.dataset, options)
+        clone = copy.copy(self)
+        vars(clone).update(
+            {name: changes[name] for name in changes if vars(self).get(name) is self._options[name]}
         )
-        self._name = _name_for_all_ranks() if shard else ""
-        given = sampler if batch_sampler is None else batch_sampler
-        self._ledger.followers = [each for each in sampler_chain(given) if hasattr(each, "set_epoch")][:1]
-        if self._seed is not None and not isinstance(dataset, data.IterableDataset):
-            self._adopt_order(
-                Order(dataset, self.batch_size, self.drop_last, bool(shuffle), sampler, batch_sampler)
-            )
-        hooks.loader_made(self)
+        clone._configure(options)
+        if clone._seed == self._seed:
+            clone._ledger.begin_at(self._ledger.upcoming.copy())
+        else:
+            clone._ledger.adopt_epoch(self.next_epoch)
+        return clone
 
     @property
     def last_batch(self) -> BatchInfo | None:
@@ -230,79 +219,33 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         self._iterators.add(iterator)
         return iterator
 
-    def _adopt_order(self, order: Order) -> None:
-        options = self._options
-        order.seed, order.shard_option, order.tail = self._seed, options["shard"], options["tail"]
-        if isinstance(order.sampler, samplers.OrderSampler) and order.sampler.dataset is order.dataset:
-            source = order.sampler.order  # another loader's, copied along with its options
-            order.shuffle, order.sampler, order.batch_sampler = (
-                source.shuffle,
-                source.sampler,
-                source.batch_sampler,
-            )
-            order.shard_option = order.shard_option or source.shard_option
-            self._ledger.followers = [each for each in [order.source] if hasattr(each, "set_epoch")]
-        elif order.distributed_sampler is not None and samplers.is_being_rebuilt():
-            if order.batch_sampler is not None or type(order.sampler).__name__.startswith("Unrepeated"):
-                return  # for prediction it keeps track of the indices through its own samplers
-            samplers.absorb_sharding(order)
-            self._ledger.followers = [each for each in [order.sampler] if hasattr(each, "set_epoch")]
-        elif order.batch_sampler is not None and samplers.is_being_rebuilt():
-            return
-        elif order.distributed_sampler is not None and order.shard_option:
-            raise ValueError("shard= on top of a DistributedSampler would shard twice: remove the sampler")
-        if options["sizes"] is not None:
-            order.budget = self._make_budget(order)
-        if order.source is not None and not order.shard_option and order.budget is None:
-            return  # the user's sampler stays where it is
-        self._own_order = order
-        exposed = samplers.expose(order, self._ledger)
-        batches = (
-            None
-            if self.batch_sampler is None
-            else samplers.OrderBatches(exposed, self.batch_size or 1, self.drop_last)
-        )
-        vars(self).update(sampler=exposed, batch_sampler=batches)
-
-    def _make_budget(self, order: Order) -> Budget:
-        if order.batch_size is None:
-            raise ValueError(
-                "batch_budget makes the batches, so it cannot go with batch_sampler or batch_size=None"
-            )
-        sizes, limit, measure = (self._options[name] for name in ("sizes", "batch_budget", "budget_measure"))
-        budget = Budget(sizes, limit, measure, order.batch_size if order.batch_size > 1 else None)
-        if budget.sizes.shape[1] != len(order.dataset):
-            raise ValueError(f"there are {budget.sizes.shape[1]:,} sizes for {len(order.dataset):,} samples")
-        if len(oversized := budget.oversized()):
-            index = int(oversized[0])
-            held = dict(zip(budget.names, budget.sizes[:, index].tolist(), strict=True))
-            raise ValueError(
-                f"{describe_sample(order.dataset, index)} is over batch_budget={limit} by itself: it has "
-                f"{', '.join(f'{name} {size:.15g}' for name, size in held.items())}. "
-                f"In all, {len(oversized):,} samples are."
-            )
-        return budget
+    def _configure(self, options: dict[str, Any]) -> None:
+        if options["sample_timeout"] is not None and not self.num_workers:
+            warnings.warn("sample_timeout has no effect without workers.", BatchwellWarning, stacklevel=3)
+        self._options = options
+        self._ledger, self._tally = Ledger(), Tally()
+        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self._name = ranks.name_for_all_ranks() if options["shard"] else ""
+        self._seed = None if options["seed"] is None else int(options["seed"])
+        if self._seed is None and (options["shard"] or options["sizes"] is not None):
+            self._seed = 0
+        self._own_order: Order | None = None
+        if self._seed is not None and not isinstance(self.dataset, data.IterableDataset):
+            self._own_order = choosing.own_order(self, options, self._seed)
+        if (own := self._own_order) is not None:
+            exposed = samplers.expose(own, self._ledger)
+            vars(self)["sampler"] = exposed
+            if self.batch_sampler is not None:
+                batches = samplers.OrderBatches(exposed, own.batch_size or 1, own.drop_last)
+                vars(self).update(batch_sampler=batches, batch_size=own.batch_size, drop_last=own.drop_last)
+        if (order := self._current_order()) is not None:
+            self._ledger.followers = [
+                each for each in sampler_chain(order.source) if hasattr(each, "set_epoch")
+            ][:1]
+        hooks.loader_made(self)
 
     def _current_order(self) -> Order | None:
-        """From the attributes as they are now, since subclasses swap the batch sampler after `__init__`."""
-        if isinstance(self.dataset, data.IterableDataset):
-            return None
-        own, batches = self._own_order, self.batch_sampler
-        if own is not None and (batches is None or type(batches) is samplers.OrderBatches):
-            if own.batch_sampler is None and batches is not None:
-                own.batch_size = batches.batch_size
-            return own
-        if batches is None:
-            order = Order(self.dataset, None, sampler=self.sampler)
-        elif type(batches) is data.BatchSampler:
-            order = Order(self.dataset, batches.batch_size, batches.drop_last, sampler=batches.sampler)
-        else:
-            order = Order(self.dataset, None, batch_sampler=batches)
-        if own is not None and not any(
-            isinstance(each, samplers.OrderSampler) for each in sampler_chain(batches)
-        ):
-            order.shard_option, order.tail = own.shard_option, own.tail
-        return replace(order, seed=self._seed)
+        return choosing.current_order(self, self._own_order, self._seed)
 
     def _order_for_pass(self) -> Order | None:
         order, own, ledger = self._current_order(), self._own_order, self._ledger
@@ -315,23 +258,10 @@ class DataLoader(torch_private.LoaderBase[Sample]):
             unfinished = ledger.left_unfinished and order is own and not own.is_complete(ledger.current)
             if unfinished and (own.shuffle or own.source is not None):
                 warnings.warn(
-                    f"The last pass stopped early, so this one is epoch {ledger.upcoming.epoch}. If only some "
-                    "ranks looked at a batch, they now shuffle differently from the others. Call "
+                    f"The last pass stopped early, so this one is epoch {ledger.upcoming.epoch}. If only "
+                    "some ranks looked at a batch, they now shuffle differently from the others. Call "
                     "loader.set_epoch(epoch) before each pass.",
                     BatchwellWarning,
                     stacklevel=2,
                 )
         return order
-
-
-_made_at: Counter[str] = Counter()
-
-
-def _name_for_all_ranks() -> str:
-    """The line that made the loader, and how often it has: a loader that only one rank makes shifts nothing."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_name in ("__init__", "wrapper"):
-        frame = frame.f_back
-    place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    _made_at[place] += 1
-    return f"{place}#{_made_at[place]}"

@@ -13,7 +13,7 @@ from batchwell.base import generators
 from batchwell.base.scope import derive_seed
 from batchwell.loader import sampler_draws
 from batchwell.loader.progress import Place
-from batchwell.loader.ranks import group_ranks, resolve_shard
+from batchwell.loader.ranks import InBlocks, group_ranks, resolve_shard
 from batchwell.order.budget import Budget, Limits, Packing
 from batchwell.order.permutation import Permutation
 from batchwell.order.seeded import seeded_steps
@@ -58,7 +58,8 @@ class Order:
 
     @property
     def shard(self) -> Shard:
-        return Shard(*resolve_shard(self.shard_option), self.tail == "pad", self.drop_last)
+        in_blocks = isinstance(self.shard_option, InBlocks)
+        return Shard(*resolve_shard(self.shard_option), self.tail == "pad", self.drop_last, in_blocks)
 
     @property
     def distributed_sampler(self) -> Any:

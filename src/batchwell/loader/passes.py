@@ -53,6 +53,10 @@ class MapPass:
         self._begin()
         if place.is_loaded and place.done:
             self._check_resumed()
+        for step in itertools.islice(self._plan.steps, place.steps_to_skip):
+            self.record(Job(Task(self.key, step.positions, step.indices), step))
+            self.place.step += 1
+        place.steps_to_skip = 0
 
     def jobs(self) -> Iterator[Job]:
         distributed = self.order.distributed_sampler
@@ -60,7 +64,7 @@ class MapPass:
         for step in self._plan.steps:
             key = self.key
             if self._is_apart:
-                # Ranks with the same samples (tensor parallel) need the same draws, and others different ones.
+                # Ranks with the same samples (tensor parallel) need the same draws; others must differ.
                 key = (*key, step.checksum if distributed is None and step.checksum else rank)
             yield Job(Task(key, step.positions, step.indices), step)
 

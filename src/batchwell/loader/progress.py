@@ -35,7 +35,7 @@ class Place:
 
     epoch: int = 0
     step: int = 0
-    done: Coverage = Coverage()
+    done: Coverage = field(default_factory=Coverage)
     sampler_batches: int = 0
     """How many of a batch sampler's batches all ranks together have delivered."""
     checksum: int | None = 0
@@ -46,6 +46,8 @@ class Place:
     bookmarks: list[Bookmark] = field(default_factory=list)
     turn: int = 0
     is_loaded: bool = False
+    steps_to_skip: int = 0
+    """For frameworks that resume by a count of steps, and not from our state."""
 
     def copy(self) -> Place:
         draws = Draws(self.draws.base_seed, dict(self.draws.snapshots))

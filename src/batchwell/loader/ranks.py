@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
+from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +17,11 @@ _LAUNCHER_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_made_at: Counter[str] = Counter()
+
+
+class InBlocks(tuple[int, int]):
+    """As `shard=`: each rank takes a block of the global batch, so that gathering puts it back in order."""
 
 
 def group_ranks() -> tuple[int, int]:
@@ -40,6 +47,16 @@ def resolve_shard(shard: Any) -> tuple[int, int]:
     if not 0 <= rank < world_size:
         raise ValueError(f"shard needs 0 <= rank < world_size, but has rank {rank} of {world_size}")
     return rank, world_size
+
+
+def name_for_all_ranks() -> str:
+    """The user's line that makes a loader, and how often it has. One that only rank 0 makes shifts nothing."""
+    frame: Any = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("batchwell."):
+        frame = frame.f_back
+    place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    _made_at[place] += 1
+    return f"{place}#{_made_at[place]}"
 
 
 def check_agreement(loader_name: str, ranks: tuple[int, int], facts: str) -> None:

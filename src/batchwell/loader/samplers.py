@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,20 +90,3 @@ def expose(order: Order, ledger: Ledger) -> OrderSampler:
     if order.source is not None:
         return OrderSampler(order, ledger)
     return (ShuffledSampler if order.shuffle else UnshuffledSampler)(order, ledger)
-
-
-def is_being_rebuilt() -> bool:
-    """Whether Lightning is making this loader anew, to put a DistributedSampler of its own into it."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_reinstantiate_wrapped_cls":
-        frame = frame.f_back
-    return frame is not None
-
-
-def absorb_sharding(order: Order) -> None:
-    """Turn the DistributedSampler that a framework injected into sharding of our own."""
-    injected = order.sampler
-    wrapped = getattr(injected.dataset, "_sampler", None)  # Lightning's wrapper round a custom sampler
-    order.sampler = wrapped.order.sampler if isinstance(wrapped, OrderSampler) else wrapped
-    order.shuffle = injected.shuffle and order.sampler is None
-    order.shard_option = (injected.rank, injected.num_replicas)

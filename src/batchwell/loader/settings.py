@@ -7,6 +7,7 @@ import numbers
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from batchwell.base.limits import local_ranks, usable_cores
@@ -106,6 +107,8 @@ def check_options(dataset: Any, options: dict[str, Any]) -> None:
     transform = options["batch_transform"]
     demand("batch_transform", transform is None or callable(transform), "callable")
     resolve_shard(options["shard"])
+    if options["device"] is not None:
+        torch.device(options["device"])
     if (options["sizes"] is None) != (options["batch_budget"] is None):
         raise ValueError("sizes and batch_budget must be given together")
     if isinstance(dataset, IterableDataset):

@@ -29,21 +29,30 @@ class Shard:
     world_size: int = 1
     pad: bool = True
     drop_last: bool = False
+    in_blocks: bool = False
 
     def share(self, group: Spans) -> tuple[Sequence[int], int]:
-        """This rank's positions of a global batch, and whether the last of them is padding.
+        """This rank's positions of a global batch, and how many of them, at the end, are padding.
 
-        Strided, so that what all ranks have consumed is always a prefix of the epoch. Padding takes the
-        positions that follow the group.
+        Every step takes a whole global batch, so what all ranks have consumed is always a prefix of the
+        epoch. Padding takes the positions that follow the group.
         """
         whole: Sequence[int] = (
             range(*group[0]) if len(group) == 1 else [position for span in group for position in range(*span)]
         )
-        mine = whole[self.rank :: self.world_size]
-        uneven = len(whole) % self.world_size
-        if self.pad and 0 < uneven <= self.rank:
-            return [*mine, whole[-1] + 1 + self.rank - uneven], 1
-        return mine, 0
+        rows = self.rows(len(whole))
+        mine = whole[rows.start : rows.stop : rows.step]
+        beyond = [whole[-1] + 1 + row - len(whole) for row in rows[len(mine) :]]
+        return ([*mine, *beyond] if beyond else mine), len(beyond)
+
+    def rows(self, count: int) -> range:
+        """This rank's rows of a global batch of `count`. Those from `count` on are padding."""
+        count += -count % self.world_size if self.pad else 0
+        if not self.in_blocks:
+            return range(self.rank, count, self.world_size)
+        each, extra = divmod(count, self.world_size)
+        start = self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))
 
     def count_steps(self, units: int, per_rank: int = 1) -> int:
         """How many steps this rank takes when `units` are dealt out `per_rank` at a time."""

@@ -71,9 +71,9 @@ class SamplerStream:
                 return
             self.has_more = True
             positions, padding = shard.share(tuple(spans))
-            indices = items[shard.rank :: shard.world_size]
-            if padding:
-                indices.append(self._head[(positions[-1] - spans[-1][1]) % len(self._head)])
+            rows = shard.rows(len(items))
+            indices = items[rows.start : rows.stop : rows.step]
+            indices += [self._head[(row - len(items)) % len(self._head)] for row in rows[len(indices) :]]
             if indices:
                 yield Step(positions, indices, tuple(spans), padding, _checksum(items))
 

@@ -12,6 +12,8 @@ import sys
 import threading
 from typing import Any
 
+import numpy as np
+
 from batchwell.workers.inherited_files import is_lmdb_environment, writable_handle
 
 _FRESH_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
@@ -24,6 +26,8 @@ def reduce_handle(item: Any) -> Any:
         return _fresh_lock, (_FRESH_LOCKS[kind],)
     if kind is threading.local:
         return threading.local, ()
+    if kind is np.lib.npyio.NpzFile and item.zip is not None:
+        return np.load, (_path_of(item.zip.fp), None, item.allow_pickle)
     is_file = kind in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO, io.TextIOWrapper)
     is_hdf5 = "h5py" in sys.modules and isinstance(item, sys.modules["h5py"].HLObject)
     if not (is_file or is_hdf5 or kind is gzip.GzipFile or is_lmdb_environment(item)):

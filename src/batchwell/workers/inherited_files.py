@@ -10,6 +10,7 @@ import os
 import stat
 import sys
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -97,14 +98,21 @@ def held_objects(dataset: Any) -> Iterator[tuple[str, Any]]:
             first = itertools.islice(dict.items(item), _FIRST_ITEMS)
             parts = ((f"{place}[{key!r}]", part) for key, part in first)
         elif type(item).__dictoffset__ and not type(item).__module__.startswith("h5py"):
-            parts = ((f"{place}.{name}", part) for name, part in list(vars(item).items()))
+            parts = ((f"{place}.{name}", part) for name, part in list(getattr(item, "__dict__", {}).items()))
         else:
             continue
         for entry in parts:
             plain = type(entry[1]) in (str, bytes, int, float, bool, type(None))
-            if not plain and id(entry[1]) not in seen and len(pending) < _MOST_INSPECTED:
+            is_proxy = not plain and _is_proxy(entry[1])
+            if not (plain or is_proxy) and id(entry[1]) not in seen and len(pending) < _MOST_INSPECTED:
                 seen.add(id(entry[1]))
                 pending.append(entry)
+
+
+def _is_proxy(item: Any) -> bool:
+    """Merely asking such an object for its class can raise, or run the user's code."""
+    kind = type(item)
+    return isinstance(kind.__getattribute__, types.FunctionType) or kind in weakref.ProxyTypes
 
 
 def _hdf5_writers() -> set[tuple[int, int]]:

@@ -27,7 +27,7 @@ class BatchReader:
     def __init__(self, recipe: Recipe, status: Status, generators: Collection[str]) -> None:
         """`generators` names the global generators to seed for each batch."""
         self._recipe = recipe
-        self._status = status
+        self.status = status
         self._layers, self._leaf = unwrap(recipe.dataset)
         self._has_getitems = recipe.batched and bool(getattr(self._leaf, "__getitems__", None))
         ours = _is_unchanged_source(self._leaf) and recipe.collate_fn is default_collate
@@ -38,7 +38,7 @@ class BatchReader:
     def read(self, task: Task, allocate: Allocate | None = None) -> Result:
         result = Result()
         start = clock()
-        with BatchScope(task.key, task.positions, self._status.cursor) as scope:
+        with BatchScope(task.key, task.positions, self.status.cursor) as scope:
             if task.probe:
                 result.failures = self._try_singly(task, scope)
             if not result.failures:
@@ -50,14 +50,14 @@ class BatchReader:
 
     def _read(self, task: Task, scope: BatchScope, allocate: Allocate | None, result: Result) -> None:
         self._seed(task, scope)
-        self._status.enter(READING_BATCH)
+        self.status.enter(READING_BATCH)
         try:
             if self._fills_batches and (batch := self._fill(task, allocate, result)) is not None:
                 result.batch, result.has_batch = batch, True
                 return
             samples = self._recipe.dataset.__getitems__(task.indices) if self._has_getitems else None
         except Exception as error:
-            row = self._status.cursor[0]
+            row = self.status.cursor[0]
             if row >= 0 and self._recipe.on_error == "raise":
                 result.failures = [Failure("exception", row, error=error)]
             else:
@@ -68,7 +68,7 @@ class BatchReader:
             samples = self._each(task, result)
             if result.failures and (self._recipe.on_error != "skip" or not samples):
                 return
-        collate(self._recipe, self._status, samples if self._recipe.batched else samples[0], allocate, result)
+        collate(self._recipe, self.status, samples if self._recipe.batched else samples[0], allocate, result)
 
     def _seed(self, task: Task, scope: BatchScope) -> None:
         scope.rewind()
@@ -76,7 +76,7 @@ class BatchReader:
             seed_generators(batch_seed(task), self.generators)
 
     def _each(self, task: Task, result: Result) -> list[Any]:
-        dataset, status = self._recipe.dataset, self._status
+        dataset, status = self._recipe.dataset, self.status
         cursor, since, cancelled_below = status.cursor, status.since, status.cancelled_below
         serial = status.serial[0]
         samples: list[Any] = []
@@ -108,7 +108,7 @@ class BatchReader:
         indices = np.asarray(inner) if self._layers else indices
         if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= len(self._leaf):
             return None  # __getitem__ knows what to make of it
-        marker = _Marker(self._status)
+        marker = _Marker(self.status)
         batch = self._leaf.read_batch(BatchRequest(indices.astype(np.int64), allocate or np.empty, marker))
         if batch is not None:
             result.slowest = _slowest(marker.times)
@@ -120,7 +120,7 @@ class BatchReader:
         self._seed(task, scope)
         dataset, failures = self._recipe.dataset, []
         for row, index in enumerate(task.indices):
-            self._status.enter(row)
+            self.status.enter(row)
             try:
                 dataset.__getitems__([index]) if self._has_getitems else dataset[index]
             except Exception as error:

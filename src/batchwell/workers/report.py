@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate, default_convert
 
 from batchwell.base.cache_folder import cache_folder, write_private
 from batchwell.base.containers import SharedList
@@ -95,9 +96,10 @@ def _describe(
     recipe: Recipe, settings: dict[str, Any], task: Task | None, failure: Failure
 ) -> dict[str, Any]:
     indices = None if task is None else _plain(task.indices)
+    is_default = recipe.collate_fn is (default_collate if recipe.batched else default_convert)
     parts = {
         "dataset": recipe.dataset,
-        "collate_fn": recipe.collate_fn,
+        "collate_fn": None if is_default else recipe.collate_fn,
         "worker_init_fn": recipe.worker_init_fn,
     }
     pickles: dict[str, str | None] = dict.fromkeys([*parts, "indices"])

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+
+.PHONY: demo test lint docs bench chaos install-check
+
+demo: $(VENV)/.demo
+	$(BIN)/batchwell demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.test
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks --save benchmarks/results.json $(ARGS)
+	$(if $(ARGS),,for costs in loader hdf5 image; do $(BIN)/python -m benchmarks.$${costs}_costs || exit; done)
+	$(BIN)/python -m benchmarks.publish
+
+chaos: $(VENV)/.test
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+install-check: $(VENV)/.test
+	$(BIN)/python tests/install_check.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(PIP) --editable ".[demo]"
+	touch $@
+
+$(VENV)/.test: pyproject.toml requirements/test.txt | $(BIN)/python
+	$(PIP) --editable ".[all,demo]" --requirement requirements/test.txt
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.test requirements/bench.txt
+	$(PIP) --requirement requirements/bench.txt
+	touch $@

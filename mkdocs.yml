@@ -1,0 +1,34 @@
+site_name: batchwell
+theme: readthedocs
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - moving.md
+  - loader.md
+  - order.md
+  - failures.md
+  - hdf5.md
+  - events.md
+  - images.md
+  - lmdb.md
+  - augment.md
+  - inspect.md
+  - frameworks.md
+  - performance.md
+  - troubleshooting.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            merge_init_into_class: true
+            heading_level: 3
+            docstring_options: {warnings: false}

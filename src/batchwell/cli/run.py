@@ -1,0 +1,53 @@
+"""`batchwell run`: an unedited script, with our loader under torch's name."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+from multiprocessing import util
+from pathlib import Path
+from typing import Any
+
+import torch.utils.data
+
+from batchwell import DataLoader
+from batchwell.loader import hooks
+
+_MOST_SHOWN = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", help="the training script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    command = [sys.executable, arguments.script, *arguments.arguments]
+    if os.name != "posix":
+        return subprocess.call(command, env=environment)
+    os.execve(sys.executable, command, environment)  # signals and the exit status are then the script's own
+
+
+def take_over() -> None:
+    if torch.utils.data.DataLoader is DataLoader:
+        return
+    for module in (torch.utils.data, torch.utils.data.dataloader):
+        vars(module)["DataLoader"] = DataLoader
+    made: list[tuple[str, int, Any]] = []
+    hooks.listeners.append(
+        lambda loader: made.append((type(loader.dataset).__name__, loader.num_workers, loader._tally))
+    )
+    util.Finalize(None, _print_stats, (made,), exitpriority=0)  # unlike atexit, also in spawned ranks
+
+
+def _print_stats(made: list[tuple[str, int, Any]]) -> None:
+    rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+    used = sorted((each for each in made if each[2].batches), key=lambda each: -each[2].batches)
+    for name, workers, tally in used[:_MOST_SHOWN]:
+        print(f"\nbatchwell, loader of {name}{rank}:\n{tally.summary(None, workers)}", file=sys.stderr)
+    if len(used) > _MOST_SHOWN:
+        print(f"\nbatchwell: and {len(used) - _MOST_SHOWN} more loaders{rank}", file=sys.stderr)

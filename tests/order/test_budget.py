@@ -1,0 +1,114 @@
+"""Batches stay within their budget, and are full, shuffled and resumable."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import WeightedRandomSampler
+
+from batchwell import DataLoader
+from tests.support import Noise, indices_of
+
+COST = {"sum": sum, "padded": lambda sizes: len(sizes) * max(sizes)}
+
+
+def budgeted(sizes, budget, batch_size=1, shuffle=True, **options):
+    length = len(sizes["points"] if isinstance(sizes, dict) else sizes)
+    return DataLoader(
+        range(length), batch_size, shuffle, collate_fn=list, sizes=sizes, batch_budget=budget, **options
+    )
+
+
+@settings(max_examples=150)
+@given(
+    sizes=st.lists(st.tuples(st.integers(0, 50), st.integers(1, 5)), min_size=1, max_size=60),
+    budget=st.integers(50, 200),
+    measure=st.sampled_from(list(COST)),
+    cap=st.sampled_from([1, 3]),
+    shuffle=st.booleans(),
+    worlds=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    stop=st.integers(0, 5),
+    later_budget=st.integers(50, 200),
+)
+def test_budgets_hold_on_all_ranks_and_across_a_resume(
+    sizes, budget, measure, cap, shuffle, worlds, stop, later_budget
+):
+    named = dict(zip(["points", "captions"], zip(*sizes, strict=True), strict=True))
+    seen, state = [], None
+    for world_size, most, limit in zip(worlds, (budget, later_budget), (stop, None), strict=True):
+        counts = set()
+        for rank in range(world_size):
+            options = {"budget_measure": {"points": measure}, "shard": (rank, world_size)}
+            loader = budgeted(named, {"points": most, "captions": 12}, cap, shuffle, **options)
+            promised, count = len(loader), 0
+            if limit is None:
+                loader.load_state_dict(state)
+            for batch in itertools.islice(loader, limit if loader.next_epoch == 0 else 0):
+                assert COST[measure]([named["points"][index] for index in batch]) <= most
+                assert sum(named["captions"][index] for index in batch) <= 12
+                assert cap == 1 or len(batch) <= cap
+                seen += [] if any(loader.last_batch.padding) else batch
+                count += 1
+            assert limit is None or count == min(promised, limit)
+            counts.add(count)
+        assert len(counts) == 1
+        state = loader.state_dict()
+    assert sorted(seen) == list(range(len(sizes)))
+
+
+@pytest.mark.parametrize(
+    ("measure", "budget"), [("sum", 100), ("sum", 250), ("sum", 4000), ("padded", 400), ("padded", 4000)]
+)
+def test_batches_are_full_and_differ_between_epochs(measure, budget):
+    sizes = np.random.default_rng(0).integers(1, 101, 3000)
+    loader = budgeted(sizes, budget, budget_measure=measure)
+    epochs = []
+    for _ in range(2):
+        promised = len(loader)
+        epochs.append(list(loader))
+        assert len(epochs[-1]) == promised
+    assert sizes.sum() / (len(epochs[0]) * budget) >= 0.85
+    largest = [sizes[batch].max() for batch in epochs[0]]
+    assert abs(np.corrcoef(largest, range(len(largest)))[0, 1]) < 0.5
+    first, second = ({frozenset(batch) for batch in epoch if len(batch) > 1} for epoch in epochs)
+    assert len(first & second) < 0.1 * len(first)
+    worst = COST[measure](sizes[loader.largest_batch()])
+    assert max(COST[measure](sizes[batch]) for batch in epochs[0]) <= worst <= budget
+
+
+def test_an_unshuffled_budget_keeps_the_order():
+    assert list(budgeted([3, 3, 5, 1, 1, 6], 6, shuffle=False)) == [[0, 1], [2, 3], [4], [5]]
+
+
+def test_a_weighted_sampler_can_be_budgeted():
+    batches = list(budgeted([2, 3, 9], 9, shuffle=False, sampler=WeightedRandomSampler([1, 1, 0], 50)))
+    assert sorted({*itertools.chain(*batches)}) == [0, 1]
+    assert sum(map(len, batches)) == 50
+
+
+def test_a_sample_over_the_budget_is_named_at_once():
+    with pytest.raises(
+        ValueError, match=r"sample 2 \(noise/2.bin\) is over batch_budget=10 by itself: it has size 11"
+    ):
+        DataLoader(Noise(3), sizes=[1, 2, 11], batch_budget=10)
+
+
+@pytest.mark.parametrize(
+    "sizes", [[1, 2], [1, 2, float("nan")], [1, 2, -1], [[1], [2], [3]], {"a": [1, 2, 3]}]
+)
+def test_bad_sizes_are_refused(sizes):
+    with pytest.raises(ValueError, match="sizes"):
+        DataLoader(range(3), sizes=sizes, batch_budget=10)
+
+
+@pytest.mark.filterwarnings("ignore::batchwell.BatchwellWarning")
+def test_a_replacement_fits_the_budget():
+    sizes = np.arange(100) + 1
+    loader = DataLoader(
+        Noise(100, range(5, 100, 5), "raise"), 1, True, sizes=sizes, batch_budget=150, on_error="replace"
+    )
+    batches = list(loader)
+    assert max(sizes[batch[0].numpy()].sum() for batch in batches) <= 150
+    assert len(indices_of(batches)) == 100
