@@ -136,7 +136,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         outcome = run_chaos(Path(folder), arguments.faults, random.Random(arguments.seed), arguments.seconds)
     print(
-        f"{outcome.faults:,} faults, {outcome.restarts:,} restarts, {outcome.batches:,} batches: all as in a calm run"
+        f"{outcome.faults:,} faults, {outcome.restarts:,} restarts, "
+        f"{outcome.batches:,} batches: all as in a calm run"
     )
 
 

@@ -1,6 +1,8 @@
 """`python -m benchmarks.loader_costs`: what the loader itself costs as work grows."""
 
+import compileall
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -160,7 +162,26 @@ def trainer_cpu(row, batch_size):
     ) / count
 
 
+def tiny_floor():
+    """Samples per second of two processes that only index and stack the tensors, and hand nothing over."""
+    dataset, rates = own_dataset.tiny(None), multiprocessing.SimpleQueue()
+
+    def work():
+        torch.set_num_threads(1)
+        batches = torch.randint(len(dataset), (1500, 256)).tolist()
+        gc.freeze()
+        start = time.perf_counter()
+        for indices in batches:
+            torch.stack(next(zip(*[dataset[index] for index in indices], strict=True)))
+        rates.put(1500 * 256 / (time.perf_counter() - start))
+
+    for _ in range(2):
+        multiprocessing.Process(target=work).start()
+    return rates.get() + rates.get()
+
+
 def import_seconds():
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)  # as installing a wheel does
     code = "import torch, time; t = time.perf_counter(); import batchwell; print(time.perf_counter() - t)"
     return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
@@ -184,21 +205,23 @@ def main():
     print(f"killed trainer to no workers: {median(workers_outlive_trainer) * 1000:.0f} ms (target 1,000)")
     start, resume = (median(seeded_start, each) * 1000 for each in (False, True))
     print(f"10 billion samples: start {start:.1f} ms, resume {resume:.1f} ms (target 50)")
-    print(
-        f"import after torch: {statistics.median(import_seconds() for _ in range(3)) * 1000:.0f} ms (target 50)"
-    )
+    seconds = statistics.median(import_seconds() for _ in range(3))
+    print(f"import after torch: {seconds * 1000:.0f} ms (target 50)")
     shared, plain = (in_fresh_process(worker_growth, each) / 2**20 for each in (True, False))
     print(f"worker growth over 2 million strings: SharedList {shared:.1f} MiB, list {plain:.1f} MiB")
     for loaders, size, limit in ((1, 800_000_000, 1_700_000_000), (9, 40_000_000, 100_000_000)):
         peak = in_fresh_process(peak_shared_memory, loaders, size, limit)
         print(
-            f"{loaders} loaders, batches of {size / 1e6:.0f} MB, max_memory {limit / 1e6:.0f} MB each: peak {peak / 1e6:.0f} MB"
+            f"{loaders} loaders, batches of {size / 1e6:.0f} MB, "
+            f"max_memory {limit / 1e6:.0f} MB each: peak {peak / 1e6:.0f} MB"
         )
     for row, batch_size in (("big", 64), ("many", 4), ("tiny", 256)):
         own, theirs = in_fresh_process(trainer_cpu, row, batch_size)
         print(
-            f"CPU per batch, {row}: trainer {own * 1e6:.0f} µs, workers {theirs * 1e6:.0f} µs, ratio {theirs / own:.0f}"
+            f"CPU per batch, {row}: trainer {own * 1e6:.0f} µs, "
+            f"workers {theirs * 1e6:.0f} µs, ratio {theirs / own:.0f}"
         )
+    print(f"floor of tiny-tensors, with no loader: {median(tiny_floor):,.0f} samples/s")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def misbehave(how):
 
 
 class Noise(torch.utils.data.Dataset):
-    """Each sample is its index and a draw from every generator. `bad` ones misbehave, once if given a folder."""
+    """Each sample is its index and a draw from every generator. `bad` ones misbehave, always or `once`."""
 
     def __init__(self, length, bad=(), how="segfault", once=None):
         self.length, self.bad, self.how, self.once = length, bad, how, once

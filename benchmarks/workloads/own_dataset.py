@@ -36,6 +36,12 @@ def tiny(folder):
     return InMemory((128,), 200_000, 200_000)
 
 
+def tiny_arrays(folder):
+    dataset = tiny(folder)
+    dataset.values = dataset.values.numpy()
+    return dataset
+
+
 def many(folder):
     return ManyTensors()
 
@@ -61,4 +67,9 @@ def rows(name, make_dataset, batch_size, target, collate=None):
     ]
 
 
-WORKLOADS = [*rows("big", big, 64, 7), *rows("many", many, 4, 50, as_list), *rows("tiny", tiny, 256, 5)]
+WORKLOADS = [
+    *rows("big", big, 64, 7),
+    *rows("many", many, 4, 50, as_list),
+    *rows("tiny-numpy", tiny_arrays, 256, 5),
+    *rows("tiny-tensors", tiny, 256, 5),
+]

@@ -40,7 +40,8 @@ LIGHTNING = """
 
     def trainer(*callbacks, **options):
         quiet = dict(logger=False, enable_progress_bar=False, enable_checkpointing=bool(callbacks))
-        return lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", callbacks=list(callbacks), **quiet, **options)
+        ranks = dict(accelerator="cpu", devices=2, strategy="ddp")
+        return lightning.Trainer(callbacks=list(callbacks), **ranks, **quiet, **options)
 
     saver = ModelCheckpoint(".", "{step}", every_n_train_steps=STOP, save_top_k=-1)
     trainer(saver, max_epochs=EPOCHS).fit(Model("whole"), make_loader())
@@ -123,8 +124,8 @@ TRAINER = """
         model = Model(1, 1)
         model.name = name
         arguments = TrainingArguments(
-            name, per_device_train_batch_size=BATCH_SIZE, num_train_epochs=EPOCHS, save_steps=STOP, use_cpu=True,
-            dataloader_num_workers=1, report_to=[], disable_tqdm=True, ddp_backend="gloo",
+            name, per_device_train_batch_size=BATCH_SIZE, num_train_epochs=EPOCHS, save_steps=STOP,
+            use_cpu=True, dataloader_num_workers=1, report_to=[], disable_tqdm=True, ddp_backend="gloo",
         )
         return use_in_trainer(Trainer(model, arguments, train_dataset=Samples()), **OPTIONS)
 

@@ -316,7 +316,8 @@ def test_killed_and_resumed_ddp_training_ends_with_the_same_weights(tmp_path):
             torch.manual_seed(0)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).double())
             optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-            loader = batchwell.DataLoader(Noise(45), 4, True, num_workers=1 + bool(die_at), shard=True, seed=7)
+            workers = 1 + bool(die_at)
+            loader = batchwell.DataLoader(Noise(45), 4, True, num_workers=workers, shard=True, seed=7)
             parts = {"model": model, "optimizer": optimizer, "loader": loader}
             if os.path.exists(name):
                 for key, state in torch.load(name, weights_only=True).items():

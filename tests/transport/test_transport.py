@@ -242,7 +242,8 @@ CRAMPED = """
         dataset = TensorDataset(torch.arange(40.0)[:, None].repeat(1, 1_000_000))
         for no_memfd in "01":
             os.environ["BATCHWELL_NO_MEMFD"] = no_memfd
-            for options in [{}, {"collate_fn": collate}] + [{"multiprocessing_context": "spawn"}] * (no_memfd == "0"):
+            spawned = [{"multiprocessing_context": "spawn"}] if no_memfd == "0" else []
+            for options in [{}, {"collate_fn": collate}, *spawned]:
                 batches = list(batchwell.DataLoader(dataset, 20, num_workers=2, **options))
                 assert torch.equal(torch.cat([batch[0] for batch in batches]), dataset.tensors[0])
             many = [[torch.full((9,), n) for n in range(500)]] * 40

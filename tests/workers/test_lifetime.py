@@ -35,9 +35,8 @@ TRAINER = """
         told = []
         signal.signal(signal.SIGTERM, lambda *_: told.append(True))
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        loader = batchwell.DataLoader(
-            Noise(10**6, [4] if how != "calm" else [], how), None, num_workers=2, multiprocessing_context=method
-        )
+        dataset = Noise(10**6, [4] if how != "calm" else [], how)
+        loader = batchwell.DataLoader(dataset, None, num_workers=2, multiprocessing_context=method)
         for step, _ in enumerate(loader):
             if step == 1:
                 time.sleep(0.3)

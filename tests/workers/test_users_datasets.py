@@ -188,8 +188,10 @@ def test_under_spawn_shared_things_stay_shared_and_script_classes_cross(tmp_path
 
             torch.multiprocessing.set_sharing_strategy(sys.argv[1])
             dataset = Shared()
-            dataset.value, dataset.tensor = multiprocessing.get_context("spawn").Value("i"), torch.zeros(1).share_memory_()
-            dataset.names, dataset.scale, dataset.folder = batchwell.SharedList("ab"), lambda x: 2 * x, sys.path[0]
+            dataset.value = multiprocessing.get_context("spawn").Value("i")
+            dataset.tensor = torch.zeros(1).share_memory_()
+            dataset.names = batchwell.SharedList("ab")
+            dataset.scale, dataset.folder = lambda x: 2 * x, sys.path[0]
             loader = batchwell.DataLoader(
                 dataset, None, num_workers=1, persistent_workers=True, multiprocessing_context="spawn"
             )

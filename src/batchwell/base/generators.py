@@ -21,7 +21,7 @@ def seed_generators(seed: int, which: Collection[str] = ALL) -> None:
     if "random" in which:
         random.seed(seed)
     if "numpy" in which:
-        np.random.seed([seed >> shift & 0xFFFFFFFF for shift in (96, 64, 32, 0)])
+        np.random.seed(seed & 0xFFFFFFFF)  # all that torch's takes, too; more words cost six times as much
     if "torch" in which:
         torch.default_generator.manual_seed(seed >> 65)  # torch.manual_seed is 100 times slower
 

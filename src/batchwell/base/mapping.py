@@ -45,7 +45,7 @@ class Mapping:
         return np.asarray(Span(self, self.address + offset, self.size - offset if size is None else size))
 
     def discard(self, start: int, stop: int) -> None:
-        """Give the whole pages within `start:stop` back to the system. They read as zeros in every process."""
+        """Free the whole pages within `start:stop`. They then read as zeros in every process."""
         start, stop = -(-start // PAGE) * PAGE, stop // PAGE * PAGE
         if sys.platform == "linux" and stop > start:
             _libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)

@@ -17,6 +17,7 @@ collate: Callable[..., Any] = _utils.collate.collate
 
 collate_table: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
 stock_collate_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
+stock_collate_ints: Callable[..., Any] = _utils.collate.collate_int_fn
 stock_collate_arrays: Callable[..., Any] = _utils.collate.collate_numpy_array_fn
 
 

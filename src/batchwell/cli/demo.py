@@ -52,15 +52,14 @@ def run(arguments: argparse.Namespace) -> int:
         train, test = (
             batchwell.hdf5.Rows(path, [f"{part}/images", f"{part}/labels"]) for part in ("train", "test")
         )
-        print(
-            f"Wrote {len(train) + len(test):,} handwritten digits (UCI, from scikit-learn) to a gzip HDF5 file."
-        )
+        print(f"Wrote {len(train) + len(test):,} digits (UCI, from scikit-learn) to a gzip HDF5 file.")
         calm, _ = _train(train, "Training", kill_at=None)
         rough, restarts = _train(train, "Again, killing a worker", kill_at=_EPOCHS // 2)
         same = all(map(torch.equal, calm.parameters(), rough.parameters()))
         print(f"Test accuracy: {_accuracy(rough, test):.1%} on {len(test)} digits")
         print(
-            f"Workers killed and replaced: {restarts}. Weights identical to the calm run: {'yes' if same else 'NO'}"
+            f"Workers killed and replaced: {restarts}. "
+            f"Weights identical to the calm run: {'yes' if same else 'NO'}"
         )
         _compare_rates(train, H5pyDigits(path, len(train)))
     return 0 if same else 1

@@ -18,7 +18,7 @@ class Mishap(Exception):
 
 
 def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`. A generator has `seconds` to its first yield, and its last one is the result."""
+    """`function(*arguments)`. A generator has `seconds` to its first yield; its last is the result."""
     method = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
     context: Any = multiprocessing.get_context(method)
     receiver, sender = context.Pipe(duplex=False)

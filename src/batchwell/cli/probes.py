@@ -274,7 +274,8 @@ def _first_nan(subject: Subject, loader: Any, batch: Any) -> str | None:
         if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and (bad := leaf.isnan()).any():
             if indices is None or not bad.ndim or len(bad) != len(indices):
                 return f"{place} holds NaN, in batch {loader.last_batch.step} (samples {indices})."
-            return f"{place} holds NaN, in {describe_sample(subject.dataset, indices[int(bad.nonzero()[0, 0])])}."
+            index = indices[int(bad.nonzero()[0, 0])]
+            return f"{place} holds NaN, in {describe_sample(subject.dataset, index)}."
     return None
 
 

@@ -27,9 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     command = [sys.executable, arguments.script, *arguments.arguments]
-    if os.name != "posix":
-        return subprocess.call(command, env=environment)
-    os.execve(sys.executable, command, environment)  # signals and the exit status are then the script's own
+    if os.name == "posix":
+        os.execve(sys.executable, command, environment)  # signals are then the script's own
+    return subprocess.call(command, env=environment)
 
 
 def take_over() -> None:

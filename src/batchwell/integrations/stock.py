@@ -23,7 +23,7 @@ _COPIED = (
 
 
 def from_torch(loader: Any, **options: Any) -> DataLoader[Any]:
-    """A batchwell loader with the dataset, samplers and settings of torch's `loader`, and `options` on top."""
+    """A batchwell loader with the dataset, samplers and settings of torch's `loader`, plus `options`."""
     arguments = {name: getattr(loader, name) for name in _COPIED if hasattr(loader, name)}
     if isinstance(loader.dataset, IterableDataset):
         arguments.update(batch_size=loader.batch_size, drop_last=loader.drop_last)

@@ -52,17 +52,20 @@ def own_order(loader: Any, options: dict[str, Any], seed: int) -> Order | None:
     order.shard_option, order.tail = options["shard"], options["tail"]
     if is_being_rebuilt() and order.sampler is not None and order.distributed_sampler is order.sampler:
         order = _absorb_sharding(order)
-    elif is_being_rebuilt() and order.batch_sampler is not None:
-        if order.distributed_sampler is not None or isinstance(
-            getattr(batches, "sampler", None), OrderSampler
-        ):
-            return None  # sharded already, and for prediction it follows the indices through its wrapper
+    elif is_being_rebuilt() and order.batch_sampler is not None and _is_settled(order):
+        return None
     order = _simplified(order)
     if order.shard_option and order.distributed_sampler is not None:
         raise ValueError("sharding on top of a DistributedSampler would shard twice: remove the sampler")
     if options["sizes"] is not None:
         order.budget = _budget(order, options)
     return order if order.source is None or order.shard_option or order.budget is not None else None
+
+
+def _is_settled(order: Order) -> bool:
+    """Lightning has rebuilt the batch sampler round a sharded sampler, or wrapped it for prediction."""
+    inner = getattr(order.batch_sampler, "sampler", None)
+    return order.distributed_sampler is not None or isinstance(inner, OrderSampler)
 
 
 def _absorb_sharding(order: Order) -> Order:

@@ -20,7 +20,7 @@ from batchwell.loader.ordering import Order, Plan, substitute_from
 from batchwell.loader.progress import BatchInfo, Place
 from batchwell.loader.ranks import group_ranks
 from batchwell.order.shard import Step
-from batchwell.order.streamed import CHECKSUM_MODULUS
+from batchwell.order.streamed import CHECKSUM_MODULUS, checksum_of
 from batchwell.workers.jobs import Job
 from batchwell.workers.task import Bookmark, Opening, Task
 
@@ -65,7 +65,7 @@ class MapPass:
             key = self.key
             if self._is_apart:
                 # Ranks with the same samples (tensor parallel) need the same draws; others must differ.
-                key = (*key, step.checksum if distributed is None and step.checksum else rank)
+                key = (*key, (distributed is None and checksum_of(step.indices)) or rank)
             yield Job(Task(key, step.positions, step.indices), step)
 
     def substitute(self, position: int, attempt: int, index: Any) -> Any:

@@ -50,7 +50,7 @@ def resolve_shard(shard: Any) -> tuple[int, int]:
 
 
 def name_for_all_ranks() -> str:
-    """The user's line that makes a loader, and how often it has. One that only rank 0 makes shifts nothing."""
+    """The user's line that makes a loader, and how often it has. Other loaders do not shift this."""
     frame: Any = sys._getframe()
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("batchwell."):
         frame = frame.f_back
@@ -68,6 +68,6 @@ def check_agreement(loader_name: str, ranks: tuple[int, int], facts: str) -> Non
     other, _, their_facts = first.partition("|")
     if their_facts != facts:
         raise ValueError(
-            f"The ranks disagree on a sharded loader: rank {other} has {their_facts}, but rank {ranks[0]} has "
-            f"{facts}. Give all ranks the same dataset and the same seed; do not add the rank to it."
+            f"The ranks disagree on a sharded loader: rank {other} has {their_facts}, but rank {ranks[0]} "
+            f"has {facts}. Give all ranks the same dataset and the same seed; do not add the rank to it."
         )

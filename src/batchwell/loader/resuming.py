@@ -67,9 +67,8 @@ def _checked(loader: Any, order: Order | None, seed: int | None, saved: Any) -> 
     place = state.decode(saved, _identity(loader, order, seed, None))
     if order is None:
         return _checked_stream(loader, seed, saved, place)
-    if place.packed_for is not None and order.budget is not None:
-        if len(place.packed_for.budgets) != len(order.budget.names):
-            raise ValueError("the state is damaged (its budgets do not match the sizes)")
+    if place.packed_for and order.budget and len(place.packed_for.budgets) != len(order.budget.names):
+        raise ValueError("the state is damaged (its budgets do not match the sizes)")
     if place.draws.snapshots or (seed is None and place.done):
         try:
             sampler_draws.check_snapshots(

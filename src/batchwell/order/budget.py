@@ -87,7 +87,7 @@ class Budget:
         return spans
 
     def fullest(self, packing: Packing) -> list[int]:
-        """The batch that is closest to its budget: one of this epoch, or one built from the largest samples."""
+        """The batch closest to its budget: one of this epoch, or one built from the largest samples."""
         batches = np.split(packing.indices, packing.ends[:-1])
         for row in self.sizes:
             descending = np.argsort(-row, kind="stable")

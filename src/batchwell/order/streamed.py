@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import array
 import itertools
+import operator
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sized
@@ -16,6 +16,7 @@ from batchwell.order.shard import Shard, Step
 
 _HEAD = 256  # how many of the epoch's first items are remembered, as padding and as substitutes
 _SKIP_AT_ONCE = 1 << 16
+_CHECKED_EVERY = 8  # positions; a sampler that has gone astray differs nearly everywhere
 CHECKSUM_MODULUS = 1 << 61
 
 
@@ -60,12 +61,13 @@ class SamplerStream:
         size = batch_size * shard.world_size
         for wanted in done.remaining_in_groups(1 << 62, size):
             items: list[Any] = []
-            spans = []
+            spans, checksum = [], 0
             for start, stop in wanted:
                 self._skip_to(start)
                 taken = self._take(stop - start)
                 self._position += len(taken)
                 items += taken
+                checksum += checksum_of(taken[-start % _CHECKED_EVERY :: _CHECKED_EVERY])
                 spans += [(start, start + len(taken))] if taken else []
             if not items or (shard.drop_last and len(items) < size):
                 return
@@ -75,12 +77,13 @@ class SamplerStream:
             indices = items[rows.start : rows.stop : rows.step]
             indices += [self._head[(row - len(items)) % len(self._head)] for row in rows[len(indices) :]]
             if indices:
-                yield Step(positions, indices, tuple(spans), padding, _checksum(items))
+                yield Step(positions, indices, tuple(spans), padding, checksum)
 
     def _skip_to(self, position: int) -> None:
         while taken := self._take(min(position - self._position, _SKIP_AT_ONCE)):
+            checked = taken[-self._position % _CHECKED_EVERY :: _CHECKED_EVERY]
+            self.skipped_checksum = (self.skipped_checksum + checksum_of(checked)) % CHECKSUM_MODULUS
             self._position += len(taken)
-            self.skipped_checksum = (self.skipped_checksum + _checksum(taken)) % CHECKSUM_MODULUS
 
     def _of_batches(self, done: Coverage) -> Iterator[Step]:
         shard = self._shard
@@ -88,7 +91,7 @@ class SamplerStream:
         while group := list(itertools.islice(batches, shard.world_size)):
             self.has_more = True
             covers: Spans = tuple((start, stop) for start, stop, _ in group)
-            checksum = sum(_checksum(batch) for _, _, batch in group)
+            checksum = sum(checksum_of(batch) for _, _, batch in group)
             if shard.rank < len(group):
                 start, _, batch = group[shard.rank]
                 yield Step(range(start, start + len(batch)), batch, covers, 0, checksum)
@@ -103,20 +106,15 @@ class SamplerStream:
             start = self._position
             self._position += max(len(batch), 1)  # an empty batch is a step too
             if done and done.holds(start):
-                self.skipped_checksum = (self.skipped_checksum + _checksum(batch)) % CHECKSUM_MODULUS
+                self.skipped_checksum = (self.skipped_checksum + checksum_of(batch)) % CHECKSUM_MODULUS
             else:
                 yield start, self._position, batch
 
 
-def _checksum(indices: Any) -> int:
+def checksum_of(indices: Any) -> int:
     """A sum, so that it does not depend on how the indices were grouped or delivered."""
-    if type(indices) is list and indices and type(indices[0]) is int:
-        try:
-            words = np.frombuffer(array.array("q", indices), np.uint64)
-        except (TypeError, OverflowError):
-            pass
-        else:
-            return int(np.dot(words, words + np.uint64(1))) % CHECKSUM_MODULUS
+    if type(indices) is list and set(map(type, indices)) == {int}:
+        return int(sum(map(operator.mul, indices, indices)) + sum(indices)) % CHECKSUM_MODULUS
     return sum(map(_checksum_of_one, indices)) % CHECKSUM_MODULUS
 
 
@@ -125,4 +123,4 @@ def _checksum_of_one(index: Any) -> int:
         return int(index) * (int(index) + 1)
     if isinstance(index, str):
         return zlib.crc32(index.encode("utf-8", "surrogatepass"))
-    return _checksum(index) if isinstance(index, list | tuple) else 0
+    return checksum_of(index) if isinstance(index, list | tuple) else 0

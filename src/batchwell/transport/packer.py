@@ -30,10 +30,6 @@ class Packer:
         self._last_size = 0
         self._begin()
 
-    @property
-    def holds_memory(self) -> bool:
-        return bool(self._slots)
-
     def empty(self, shape: tuple[int, ...], dtype: Any) -> npt.NDArray[Any]:
         """Like `np.empty`, but in the slot of the batch that is being made, if it fits there."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -58,13 +54,13 @@ class Packer:
         size = self._last_size = start + len(pickled)
         if not self._shared:
             content = np.zeros(size, np.uint8)
-            self._fill(content.ctypes.data, start, pickled)
+            self._fill(content.data, content.ctypes.data, start, pickled)
             self._begin()
             return Parcel(-1, size, start, size, (), False, content), None
         slot = self._slot or self._claim(size)
         if size > slot.memory.size:
             slot = self._move(slot, size, self._stacked_end())
-        self._fill(slot.memory.address, start, pickled)
+        self._fill(slot.content, slot.memory.address, start, pickled)
         if slot is self._slot and any(span() is not None for span in self._spans):
             # The user's collate_fn kept something that it stacked, so that memory is now its own.
             slot = self._move(slot, size, size)
@@ -97,18 +93,21 @@ class Packer:
         self._copies: list[tuple[int, Any, int, int]] = []
 
     def _place(self, owner: Any, address: int, size: int) -> int:
-        if self._slot is not None and size <= self._unclaimed.pop(address, -1):
+        if address and self._slot is not None and size <= self._unclaimed.pop(address, -1):
             return address - self._slot.memory.address
         offset = aligned(self._end, size)
         self._end = offset + size
         self._copies.append((offset, owner, address, size))
         return offset
 
-    def _fill(self, base: int, pickle_offset: int, pickled: bytes) -> None:
+    def _fill(self, content: memoryview, base: int, pickle_offset: int, pickled: bytes) -> None:
         while self._copies:
-            offset, _owner, address, size = self._copies.pop()
-            ctypes.memmove(base + offset, address, size)
-        ctypes.memmove(base + pickle_offset, pickled, len(pickled))
+            offset, owner, address, size = self._copies.pop()
+            if address:
+                ctypes.memmove(base + offset, address, size)
+            elif size:
+                content[offset : offset + size] = owner
+        content[pickle_offset : pickle_offset + len(pickled)] = pickled
 
     def _stacked_end(self) -> int:
         return self._copies[0][0] if self._copies else self._end
@@ -149,5 +148,6 @@ class _Slot:
         os.ftruncate(file.fd, capacity)
         self.number = number
         self.memory = Mapping(file.fd, capacity)
-        self.state = self.memory.bytes(0, 1).data
+        self.content = self.memory.bytes().data
+        self.state = self.content[:1]
         self.file: SharedFile | None = file

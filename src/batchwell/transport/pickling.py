@@ -15,6 +15,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from batchwell.base import torch_private
+from batchwell.transport.parcel import SMALL
 
 
 class Memory(Protocol):
@@ -25,7 +26,10 @@ class Memory(Protocol):
 
 
 def dump_batch(batch: Any, place: Callable[[Any, int, int], int]) -> bytes:
-    """`place(owner, address, size)` is told of each array, and answers with its offset in the slot."""
+    """`place(owner, address, size)` is told of each array, and answers with its offset in the slot.
+
+    Small ones come as `bytes`, with no address.
+    """
     stream = io.BytesIO()
     _BatchPickler(stream, place).dump(batch)
     return stream.getvalue()
@@ -64,6 +68,14 @@ class _BatchPickler(pickle.Pickler):
         self._place = place
 
     def reducer_override(self, item: Any) -> Any:
+        if type(item) is torch.Tensor and not item.__dict__:
+            try:
+                values = item.numpy()  # one call that fails for everything unusual
+            except (TypeError, RuntimeError):
+                return self._reduce_tensor(item)
+            size = values.nbytes
+            if 0 < size < SMALL and values.flags.c_contiguous:
+                return _tensor, (self._place(values.tobytes(), 0, size), size, item.dtype, values.shape, None)
         if isinstance(item, torch.Tensor):
             return self._reduce_tensor(item)
         if type(item) is np.ndarray and not item.dtype.hasobject and item.nbytes:

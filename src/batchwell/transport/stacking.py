@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,9 +13,9 @@ import torch
 from torch.utils.data import default_collate
 
 from batchwell.base import torch_private
-from batchwell.transport.parcel import SMALL
 
 Allocate = Callable[[tuple[int, ...], Any], Any]
+_WORTH_CHECKING = 1 << 20  # below this, one more copy costs less than looking at every sample
 _TORCH_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"]))
 
 
@@ -36,6 +38,8 @@ def take_over_default_collate() -> None:
 def _with_ours(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
     """Entries that the user has replaced stay theirs."""
     table = dict(table)
+    if table[int] is torch_private.stock_collate_ints:
+        table[int] = _stack_ints
     if table[torch.Tensor] in (torch_private.stock_collate_tensors, _stack_tensors):
         table[torch.Tensor] = _stack_tensors
         if table[np.ndarray] is torch_private.stock_collate_arrays:
@@ -49,7 +53,7 @@ def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         return torch_private.stock_collate_tensors(batch, collate_fn_map=collate_fn_map)
     allocate, kind = _target.allocate, type(first)
     size = first.numel() * first.element_size() * len(batch)
-    if allocate is None or size < SMALL or not first.is_cpu or first.is_quantized:
+    if allocate is None or size < _WORTH_CHECKING or not first.is_cpu or first.is_quantized:
         return torch.stack(tuple(batch))
     dtype = first.dtype
     alike = all(type(each) is kind and each.dtype is dtype and not each.requires_grad for each in batch)
@@ -57,6 +61,15 @@ def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         return torch.stack(tuple(batch))
     out = torch.from_numpy(allocate((size,), np.uint8)).view(dtype).view(len(batch), *first.shape)
     return torch.stack(tuple(batch), out=out)
+
+
+def _stack_ints(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    if len(batch) > 16:
+        with contextlib.suppress(TypeError, OverflowError):  # not all are ints of 64 bits
+            return torch.frombuffer(
+                array.array("q", batch), dtype=torch.int64
+            )  # far faster than torch.tensor
+    return torch_private.stock_collate_ints(batch, collate_fn_map=collate_fn_map)
 
 
 def _stack_arrays(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

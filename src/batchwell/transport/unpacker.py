@@ -63,7 +63,8 @@ class Slot:
 
     def __init__(self, fd: int, capacity: int) -> None:
         self.memory = Mapping(fd, capacity)
-        self.state = self.memory.bytes(0, 1).data
+        self.content = self.memory.bytes().data
+        self.state = self.content[:1]
 
 
 class Lease:
@@ -78,14 +79,14 @@ class Lease:
         self._forks: int | None = None  # how many there had been when the arrays were handed out
         self._retired = False
         self._alive: dict[int, int] = {}  # offset to size, for the arrays that were handed out
-        self._content = np.frombuffer(parcel.content, np.uint8) if slot is None else None
-        self.address: int = slot.memory.address if slot else self._content.ctypes.data  # type: ignore[union-attr]
+        self._content: Any = parcel.content if slot is None else slot.content
+        self.address: int = slot.memory.address if slot else np.asarray(self._content).ctypes.data
 
     def open(self, memory: Memory | None = None, reuse: bool = True) -> Any:
         """The batch. Without `reuse`, the slot's memory goes back to the system instead of the worker."""
         self._forks = _forks[0]
         start = self._parcel.pickle_offset
-        batch = load_batch(np.asarray(Span(self, self.address + start, self.size - start)), memory or self)
+        batch = load_batch(self._content[start : self.size], memory or self)
         if self.slot is not None and not reuse:
             self.retire()
         elif self._alive:
@@ -93,11 +94,15 @@ class Lease:
         return batch
 
     def tensor(self, offset: int, size: int, dtype: torch.dtype, shape: Any, strides: Any) -> Any:
-        if size < SMALL or self._must_copy(size):
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            ctypes.memmove(tensor.data_ptr(), self.address + offset, size)
-            return tensor
-        return torch.frombuffer(self._lend(offset, size), dtype=dtype).as_strided(shape, strides)
+        """`strides` is None for a contiguous one."""
+        if not size:
+            return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        copied = size < SMALL or self._must_copy(size)
+        memory = bytearray(self._content[offset : offset + size]) if copied else self._lend(offset, size)
+        flat = torch.frombuffer(memory, dtype=dtype)
+        if strides is None:
+            return flat if len(shape) == 1 else flat.view(shape)
+        return flat.as_strided(shape, strides)
 
     def array(self, offset: int, size: int, dtype: Any, shape: Any) -> Any:
         if size < SMALL or self._must_copy(size):

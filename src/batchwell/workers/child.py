@@ -6,8 +6,8 @@ import faulthandler
 import os
 import pickle
 import queue
-import select
 import socket
+import struct
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from batchwell.workers.status import DUMP_SIGNAL, Status, clock, resident_bytes
 from batchwell.workers.stream_reading import StreamReader, seed_as_torch_does
 from batchwell.workers.task import SENDING, STARTING, Failure, Recipe, Result
 
-_IDLE_SECONDS = 2.0  # after this long without a task, spare slots go back to the system
+_IDLE_SECONDS = 2  # after this long without a task, spare slots go back to the system
 _MEMORY_EVERY = 0.2
 
 
@@ -43,6 +43,7 @@ def run_worker(worker: int, ties: Ties, signals: tuple[int, ...], get_recipe: Ca
     status.pid[0] = os.getpid()
     settling.outlive_job_signals(signals)
     settling.watch_lifeline(ties.lifeline)
+    settling.defer_to_trainer()
     ties.connection.set_inheritable(False)
     ties.connection.setblocking(True)
     faulthandler.disable()
@@ -93,6 +94,8 @@ def _failing(error: Exception) -> Callable[..., Result]:
 def _serve(channel: Channel, status: Status, read: Callable[..., Result]) -> None:
     packer = Packer()
     send = channel.send if has_memfd() else _sender_thread(channel)
+    if has_memfd():
+        channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _IDLE_SECONDS, 0))
     largest, measured = 0, 0.0
     status.rest()
     while message := _next_message(channel, packer):
@@ -139,17 +142,11 @@ def _pack(result: Result, packer: Packer) -> SharedFile | None:
 
 def _next_message(channel: Channel, packer: Packer) -> bytes | None:
     while not channel.messages:
-        if packer.holds_memory and not _is_readable(channel.socket, _IDLE_SECONDS):
+        if not channel.read():
+            if channel.ended:
+                return None
             packer.release_idle()
-        elif not channel.read():
-            return None
     return channel.messages.popleft()[0]
-
-
-def _is_readable(connection: socket.socket, seconds: float) -> bool:
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(seconds * 1000))
 
 
 def _sender_thread(channel: Channel) -> Callable[..., None]:

@@ -103,11 +103,8 @@ class PoolDriver:
             raise RuntimeError("this iterator was interrupted while it was being updated; start a new one")
         start = clock()
         next_look = start + self._stall_seconds
-        seconds = 0.0
-        while True:
-            self._listen(seconds)
-            if (job := self._scheduler.peek()) is not None:
-                break
+        self._warn()
+        while (job := self._scheduler.peek()) is None:
             if self._halt is not None:
                 raise self._halt
             if self._scheduler.is_exhausted:
@@ -118,7 +115,8 @@ class PoolDriver:
             if now >= next_look:
                 self._look_into_stall(now - start)
                 next_look = now + min(now - start, 10 * self._stall_seconds)
-            seconds = min(next_look, start + self._timeout if self._timeout else next_look) - now
+            self._listen(min(next_look, start + self._timeout if self._timeout else next_look) - now)
+            self._warn()
         self._is_sound = False
         self._scheduler.deliver(job)
         self._dispatch()
@@ -126,6 +124,7 @@ class PoolDriver:
         return job
 
     def peek(self) -> Job | None:
+        self._listen(0)
         return self._scheduler.peek()
 
     @property
@@ -143,9 +142,9 @@ class PoolDriver:
             elif self._halt is None:
                 self._lost(worker, event)
         self._pool.is_sound = self._halt is None
-        self._dispatch()
+        if self._scheduler.peek() is None:  # otherwise the delivery does it
+            self._dispatch()
         self._is_sound = True
-        self._warn()
 
     def _dispatch(self) -> None:
         if self._halt is not None:

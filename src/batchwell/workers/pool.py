@@ -102,7 +102,9 @@ class Pool:
         """Returns the task's serial. A worker that has made a batch above `most_bytes` declines it."""
         worker = self.workers[number]
         self._serial += 1
-        message = pickle_compactly((self._serial, most_bytes, task))
+        indices = getattr(task, "indices", None)
+        is_plain = type(indices) is list and indices and type(indices[0]) is int
+        message = (pickle.dumps if is_plain else pickle_compactly)((self._serial, most_bytes, task))
         if not worker.unanswered:
             worker.heard = clock()
         worker.unanswered.append(self._serial)

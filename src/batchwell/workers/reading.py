@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -17,6 +18,8 @@ from batchwell.base.wrappers import Indexed, unwrap
 from batchwell.transport.stacking import Allocate, collate_into
 from batchwell.workers.status import Status, clock
 from batchwell.workers.task import COLLATING, READING_BATCH, Failure, Recipe, Result, Task
+
+_SIGN_OF_LIFE_EVERY = 0.001
 
 
 class Cancelled(BaseException):
@@ -77,10 +80,10 @@ class BatchReader:
 
     def _each(self, task: Task, result: Result) -> list[Any]:
         dataset, status = self._recipe.dataset, self.status
-        cursor, since, cancelled_below = status.cursor, status.since, status.cancelled_below
-        serial = status.serial[0]
+        cursor = status.cursor
         samples: list[Any] = []
-        times = [clock()]
+        longest, slowest_row = -1.0, 0
+        before = next_sign = clock()
         for cursor[0], index in enumerate(task.indices):
             try:
                 samples.append(dataset[index])
@@ -88,28 +91,29 @@ class BatchReader:
                 result.failures.append(Failure("exception", cursor[0], error=error))
                 if self._recipe.on_error == "raise":
                     break
-            since[0] = now = clock()
-            times.append(now)
-            if cancelled_below[0] > serial:
-                raise Cancelled
-        result.slowest = _slowest(times)
+            now = clock()
+            if now - before > longest:
+                longest, slowest_row = now - before, cursor[0]
+            if now > next_sign:
+                status.since[0], next_sign = now, now + _SIGN_OF_LIFE_EVERY
+                _raise_if_cancelled(status)
+            before = now
+        result.slowest = (longest, slowest_row) if longest >= 0 else None
         return samples
 
     def _fill(self, task: Task, allocate: Allocate | None, result: Result) -> Any:
-        indices = np.asarray(task.indices)
-        if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
-            return None
+        indices = _as_indices(task.indices)
         inner, index_columns = task.indices, []
-        for layer in self._layers:
+        for layer in self._layers if indices is not None else ():
             if isinstance(layer, Indexed):
                 index_columns.append(inner)
             else:
                 inner = _through(layer, inner)
-        indices = np.asarray(inner) if self._layers else indices
-        if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= len(self._leaf):
+        indices = indices if inner is task.indices else _as_indices(inner)
+        if indices is None or np.maximum.reduce(indices.view(np.uint64)) >= len(self._leaf):  # or negative
             return None  # __getitem__ knows what to make of it
         marker = _Marker(self.status)
-        batch = self._leaf.read_batch(BatchRequest(indices.astype(np.int64), allocate or np.empty, marker))
+        batch = self._leaf.read_batch(BatchRequest(indices, allocate or np.empty, marker))
         if batch is not None:
             result.slowest = _slowest(marker.times)
             for column in reversed(index_columns):
@@ -155,12 +159,16 @@ class _Marker:
         return int(self._status.cursor[0])
 
     def __setitem__(self, _: int, row: int) -> None:
-        if self._status.cancelled_below[0] > self._status.serial[0]:
-            raise Cancelled
+        _raise_if_cancelled(self._status)
         self._status.enter(row)
         if row == 0:
             self.times.clear()
         self.times.append(self._status.since[0])
+
+
+def _raise_if_cancelled(status: Status) -> None:
+    if status.cancelled_below[0] > status.serial[0]:
+        raise Cancelled
 
 
 def _is_unchanged_source(dataset: Any) -> bool:
@@ -173,6 +181,14 @@ def _is_unchanged_source(dataset: Any) -> bool:
         if "__getitem__" in vars(kind) or "__getitems__" in vars(kind):
             return False
     return False
+
+
+def _as_indices(indices: Any) -> Any:
+    """An int64 array, or None if they are not all integers or there are none."""
+    try:
+        return np.frombuffer(array.array("q", list(indices)), np.int64) if len(indices) else None
+    except (TypeError, OverflowError):
+        return None
 
 
 def _through(subset: Subset[Any], indices: Any) -> Any:

@@ -73,6 +73,14 @@ def watch_lifeline(lifeline: socket.socket) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+def defer_to_trainer() -> None:
+    """Keep the same share of the processor, but do not interrupt the trainer on being sent a task."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # sandboxes may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def use_one_thread() -> None:
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # for libraries that are loaded later
     torch.set_num_threads(1)

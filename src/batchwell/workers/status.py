@@ -56,7 +56,7 @@ class Status:
         return bytes(self._page[_STACK_START:end]).decode(errors="replace")
 
     def dump_stack(self) -> str:
-        """Ask the live worker for its stack. That works while it holds the GIL, but not while it is stopped."""
+        """Ask the live worker for its stack. That works while it holds the GIL, but not when stopped."""
         if DUMP_SIGNAL is None or not self.can_dump[0] or is_stopped(self.pid[0]):
             return ""
         try:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from batchwell.base.scope import WHOLE_BATCH
@@ -112,6 +113,12 @@ class Result:
     declined: bool = False
     """Not started, because batches turned out too large to prefetch so many."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Result, _RESULT_FIELDS(self)  # three times faster than the default for slots
+
     def take_batch(self) -> Any:
         batch, self.batch = self.batch, None
         return batch
+
+
+_RESULT_FIELDS = operator.attrgetter(*(each.name for each in fields(Result)))
