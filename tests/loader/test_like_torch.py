@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 from batchwell import DataLoader
-from tests.support import assert_same, descendants
+from tests.support import Noise, assert_same, descendants
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -353,3 +353,62 @@ def test_a_loader_with_running_workers_can_be_copied_and_pickled():
             clone.sampler.set_epoch(5)
             assert (clone.next_epoch, loader.next_epoch) == (5, 1)
     assert descendants() <= before
+
+
+class Rewinding(data.IterableDataset):
+    def __iter__(self):
+        self.count = 0
+        return self
+
+    def __next__(self):
+        self.count += 1
+        if self.count > 5:
+            raise StopIteration
+        return self.count
+
+    def state_dict(self, figures_from_its_own_loader): ...
+
+    def load_state_dict(self, state): ...
+
+
+class BareDistributed(data.DistributedSampler):
+    def __init__(self): ...
+
+    def __iter__(self):
+        return iter([2, 0])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("dataset", "sampler"),
+    [
+        (torch.arange(5), None),
+        (np.ones((3, 2)), None),
+        ([], None),
+        (Rewinding(), None),
+        ("abc", BareDistributed()),
+    ],
+    ids=["tensor", "array", "empty", "its own iterator", "bare sampler"],
+)
+def test_unusual_datasets_and_samplers_load_as_in_torch(dataset, sampler, workers):
+    ours, theirs = (
+        make(dataset, 2, sampler=sampler, num_workers=workers) for make in (DataLoader, data.DataLoader)
+    )
+    ours.state_dict()
+    assert_same(list(itertools.islice(ours, 9)), list(theirs))
+
+
+def test_reseeding_torch_repeats_the_draws_of_a_pass():
+    loader, passes = DataLoader(Noise(6), 2, num_workers=1), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        passes.append(list(loader))
+    assert_same(*passes)
+
+
+def test_batches_from_workers_are_not_views_to_autograd():
+    with torch.no_grad():
+        (batch,) = DataLoader([(torch.ones(3), torch.ones(300, 300))] * 2, 2, num_workers=1)
+    for tensor in batch:
+        tensor.detach_().add_(torch.ones((), requires_grad=True))
+        assert tensor.requires_grad

@@ -3,6 +3,7 @@ import itertools
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DistributedSampler
 
 from batchwell import BatchwellWarning, DataLoader, Mix
 from tests.support import Counter, Noise, assert_same
@@ -38,7 +39,13 @@ def test_all_ranks_pick_the_same_name_and_hold_it():
 def test_one_state_resumes_everything(stop, repeat, workers):
     def make():
         stream = DataLoader(Counter(5), 2, seed=1, num_workers=workers)
-        return Mix({**loaders(num_workers=workers), "stream": stream}, seed=4, repeat=repeat, steps=20)
+        split = DataLoader(range(8), 2, sampler=DistributedSampler(range(8), 2, 0), seed=1)
+        return Mix(
+            {**loaders(num_workers=workers), "stream": stream, "split": split},
+            seed=4,
+            repeat=repeat,
+            steps=20,
+        )
 
     def take(mix, count):
         return list(itertools.islice(itertools.chain.from_iterable(itertools.repeat(mix)), count))

@@ -247,6 +247,53 @@ def test_an_iterable_without_state_saves_quietly_and_warns_on_loading():
     assert indices_of(loader) == list(range(6))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_epochs_after_a_resumed_one_are_whole_with_a_hugging_face_stream(workers):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"n": range(12)})
+
+    def make():
+        return DataLoader(rows.to_iterable_dataset(), 2, num_workers=workers, persistent_workers=workers > 0)
+
+    loader, resumed = make(), make()
+    list(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    epochs = [[n for batch in resumed for n in batch["n"].tolist()] for _ in range(3)]
+    assert epochs == [list(range(4, 12)), list(range(12)), list(range(12))]
+
+
+def test_a_seeded_iterable_draws_without_workers_as_with_one():
+    class Drawing(data.IterableDataset):
+        def __iter__(self):
+            return ((random.random(), np.random.rand(), torch.rand(1)) for _ in range(5))
+
+    before = torch.get_rng_state()
+    assert_same(*(list(DataLoader(Drawing(), 2, seed=1, num_workers=count)) for count in (0, 1)))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+class SelfCounting:
+    epoch = 0
+
+    def __len__(self):
+        return 9
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(np.random.default_rng(self.epoch).permutation(9).tolist())
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_a_sampler_that_counts_its_own_epochs_resumes(stop):
+    def endless(loader):
+        return itertools.chain.from_iterable(itertools.repeat(loader))
+
+    loader, resumed = (DataLoader(range(9), 3, sampler=SelfCounting(), seed=0) for _ in range(2))
+    batches = endless(loader)
+    list(itertools.islice(batches, stop))
+    resumed.load_state_dict(loader.state_dict())
+    assert_same(list(itertools.islice(endless(resumed), 6)), list(itertools.islice(batches, 6)))
+
+
 def stoppable():
     sizes = [1 + n % 7 for n in range(50)]
     return {

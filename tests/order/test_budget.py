@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import WeightedRandomSampler
 
-from batchwell import DataLoader
+from batchwell import BatchwellWarning, DataLoader
 from tests.support import Noise, indices_of
 
 COST = {"sum": sum, "padded": lambda sizes: len(sizes) * max(sizes)}
@@ -76,6 +76,15 @@ def test_batches_are_full_and_differ_between_epochs(measure, budget):
     assert len(first & second) < 0.1 * len(first)
     worst = COST[measure](sizes[loader.largest_batch()])
     assert max(COST[measure](sizes[batch]) for batch in epochs[0]) <= worst <= budget
+
+
+def test_cutting_later_epochs_to_the_first_ones_length_gets_a_warning():
+    loader = budgeted(np.random.default_rng(0).integers(1, 101, 300), 150, budget_measure="padded")
+    length = len(loader)
+    with pytest.warns(BatchwellWarning, match="reload_dataloaders_every_n_epochs"):
+        for epoch in range(30):
+            loader.set_epoch(epoch)
+            list(itertools.islice(loader, length))
 
 
 def test_an_unshuffled_budget_keeps_the_order():

@@ -57,7 +57,9 @@ class BatchScope:
     def generator(self) -> np.random.Generator:
         row = max(self.cursor[0], WHOLE_BATCH)
         if row not in self._generators:
-            place = ("sample", self.positions[row]) if row >= 0 else ("batch", *self.positions[:1])
+            place: tuple[Any, ...] = (
+                ("sample", self.positions[row]) if row >= 0 else ("batch", *self.positions[:1])
+            )
             self._generators[row] = np.random.default_rng(derive_seed(*self.key, *place))
         return self._generators[row]
 

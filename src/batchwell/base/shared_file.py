@@ -71,7 +71,9 @@ def join_family(file: SharedFile) -> None:
 
 
 def _attach(purpose: str, handle: Any) -> SharedFile:
-    fd = msvcrt.open_osfhandle(handle, os.O_BINARY) if sys.platform == "win32" else handle.detach()
+    if sys.platform == "win32":
+        return SharedFile(purpose, msvcrt.open_osfhandle(handle, os.O_BINARY))
+    fd = handle.detach()
     os.set_inheritable(fd, False)
     return SharedFile(purpose, fd)
 

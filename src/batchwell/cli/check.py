@@ -75,7 +75,7 @@ def _examine(arguments: argparse.Namespace) -> Any:
     can_read = not any(each.severity == "fault" and each.check != "nan" for each in findings)
     for probe in (probes.locks, *(_READING_PROBES if can_read else ())):
         findings += attempt(probe)
-    rates = []
+    rates: list[dict[str, Any]] = []
     for count in probes.worker_counts() if can_read else ():
         rates.append({"workers": count})
         for name, loader_class in _LOADERS.items():
@@ -92,7 +92,7 @@ def _subject(made: Any, arguments: argparse.Namespace) -> Subject:
     if isinstance(made, data.DataLoader):
         dataset = made.dataset
         method = made.multiprocessing_context.get_start_method() if made.multiprocessing_context else method
-        settings = {"collate_fn": made.collate_fn, "worker_init_fn": made.worker_init_fn}
+        settings: dict[str, Any] = {"collate_fn": made.collate_fn, "worker_init_fn": made.worker_init_fn}
         if isinstance(dataset, data.IterableDataset):
             settings.update(batch_size=made.batch_size, drop_last=made.drop_last)
         elif made.batch_sampler is None:

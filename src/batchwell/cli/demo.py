@@ -88,7 +88,7 @@ def _train(dataset: Any, title: str, kill_at: int | None) -> tuple[torch.nn.Modu
         tqdm(desc=title, total=_EPOCHS * len(loader), unit=" batches") as bar,
         warnings.catch_warnings(),
     ):
-        warnings.showwarning = lambda message, *details: bar.write(f"Warning: {message}")  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *details: bar.write(f"Warning: {message}")
         for epoch in range(_EPOCHS):
             for step, (images, labels) in enumerate(loader):
                 if (epoch, step) == (kill_at, 3):

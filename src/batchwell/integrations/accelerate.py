@@ -57,6 +57,13 @@ class Prepared(DataLoader[Any]):
             ledger.upcoming.is_loaded and ledger.upcoming.step == self._steps_to_skip
         ):
             ledger.begin_at(Place(self.next_epoch, steps_to_skip=self._steps_to_skip))
+        elif not self._steps_to_skip and ledger.upcoming.is_loaded and ledger.upcoming.step:
+            warnings.warn(
+                f"The loader resumes by itself, after step {ledger.upcoming.step} of its epoch. "
+                "If the loop also passes over that many batches, take that out.",
+                BatchwellWarning,
+                stacklevel=2,
+            )
         for follower in (*ledger.followers, self.dataset):
             if hasattr(follower, "set_epoch"):
                 follower.set_epoch(self.next_epoch)
@@ -75,20 +82,30 @@ class Prepared(DataLoader[Any]):
         ledger, end = self._ledger, object()
         for _ in range(ledger.current.steps_to_skip):  # an iterable dataset has no other way
             next(batches, None)
+
+        def take() -> tuple[Any, Place, Any]:
+            return next(batches, end), ledger.current.copy(), ledger.last_batch
+
         covered = ledger.current.done.count
-        batch = next(batches, end)
+        batch, place, info = take()
         while batch is not end:
-            place, info = ledger.current.copy(), ledger.last_batch
-            following = next(batches, end)
-            if following is end:
-                real = place.done.count - covered
+            following = take()
+            if following[0] is end:
                 self.end_of_dataloader = True
-                self.remainder = -1 if not place.done else 0 if real == self.total_batch_size > 1 else real
+                self.remainder = self._remainder(place.done.count - covered)
             else:
                 ledger.current, ledger.last_batch = place, info
             covered = place.done.count
             yield batch
-            batch = following
+            batch, place, info = following
+
+    def _remainder(self, real_samples: int) -> int:
+        """How many of the last step's gathered samples to keep; 0 for all of them."""
+        order = self._current_order()
+        if order is None or order.tail != "pad" or order.shard.world_size == 1:
+            return 0
+        is_even = order.batch_sampler is None and real_samples % order.shard.world_size == 0
+        return 0 if is_even else real_samples
 
 
 def _for_our_class(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,14 +139,14 @@ def _prepare(theirs: Callable[..., Any], given: dict[str, Any]) -> Any:
         if not loader.batch_size or loader.batch_size % world_size:
             raise ValueError(f"split_batches needs a batch_size that is a multiple of {world_size}")
         vars(prepared)["batch_size"] = prepared.batch_sampler.batch_size = loader.batch_size // world_size
-    prepared.__class__ = _prepared_class(type(loader))
+    prepared.__class__ = _prepared_class(loader.__class__)
     return prepared
 
 
 def _skip(theirs: Callable[..., Any], given: dict[str, Any]) -> Any:
     loader = given["dataloader"]
     view = copy.copy(loader)  # shares the loader's place and statistics
-    view.__class__ = _prepared_class(type(loader))
+    view.__class__ = _prepared_class(loader.__class__)
     view._steps_to_skip = given["num_batches"]
     return view
 
@@ -159,7 +176,7 @@ def _data_parallel_ranks(given: dict[str, Any]) -> tuple[int, int]:
 
 
 @functools.cache
-def _prepared_class(kind: type) -> type:
+def _prepared_class(kind: Any) -> Any:
     return kind if issubclass(kind, Prepared) else type(kind.__name__, (Prepared, kind), {})
 
 

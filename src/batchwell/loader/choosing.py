@@ -95,7 +95,9 @@ def _simplified(order: Order) -> Order:
         return replace(order, sampler=None)
     if type(sampler) is data.RandomSampler and not sampler.replacement:
         return (
-            replace(order, sampler=None, shuffle=True) if sampler.num_samples == len(order.dataset) else order
+            replace(order, sampler=None, shuffle=True)
+            if sampler.num_samples == len(sampler.data_source)
+            else order
         )
     return order
 

@@ -54,7 +54,7 @@ class SlotCopy:
             return tensor.to(self._copy.device)
         flat = self._copy[offset : offset + size].view(tensor.dtype)
         flat = flat.clone() if 16 * size < self._copy.numel() else flat  # a kept label must not keep it all
-        return flat.as_strided(tensor.shape, tensor.stride())
+        return flat.as_strided(tensor.shape, tensor.stride()).detach()
 
     def __del__(self) -> None:
         if self._finished is not None and self._pid == os.getpid():

@@ -50,7 +50,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
     """
 
     __module__ = "batchwell"
-    timeout = WarnsWhenCopied()  # type: ignore[assignment]
+    timeout = WarnsWhenCopied()
 
     def __init__(
         self,
@@ -114,6 +114,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         for name, value in options.items():
             if name not in vars(self) and not hasattr(type(self), name):
                 vars(self)[name] = value
+        self._first_length: int
         self._configure(options)
 
     def with_options(self, **changes: Any) -> Self:
@@ -163,7 +164,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         indices = order.budget.fullest(order.packing(self.next_epoch, order.budget.limits))
         names = ("on_error", "device", "batch_transform")
         options = {name: self._options[name] for name in names}
-        alone = DataLoader(
+        alone: DataLoader[Any] = DataLoader(
             self.dataset, batch_sampler=[indices], collate_fn=self.collate_fn, seed=self._seed, **options
         )
         return next(iter(alone))
@@ -189,7 +190,9 @@ class DataLoader(torch_private.LoaderBase[Sample]):
     def __len__(self) -> int:
         if self._own_order is None or self._own_order is not self._current_order():
             return super().__len__()
-        return self._own_order.count_steps(self._place_for_length())
+        length = self._own_order.count_steps(self._place_for_length())
+        self._first_length = self._first_length or length
+        return length
 
     def __getstate__(self) -> dict[str, Any]:
         running = (LoaderIterator, weakref.WeakSet)
@@ -229,6 +232,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         self._seed = None if options["seed"] is None else int(options["seed"])
         if self._seed is None and (options["shard"] or options["sizes"] is not None):
             self._seed = 0
+        self._first_length = 0
         self._own_order: Order | None = None
         if self._seed is not None and not isinstance(self.dataset, data.IterableDataset):
             self._own_order = choosing.own_order(self, options, self._seed)
@@ -251,6 +255,16 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         order, own, ledger = self._current_order(), self._own_order, self._ledger
         if own is not None:
             own.lap = None if order is own else ledger.upcoming.epoch
+        last = ledger.newest_delivered
+        if own and own.budget and last and last.step == self._first_length and not own.is_complete(last):
+            ledger.newest_delivered = None
+            warnings.warn(
+                f"Epoch {last.epoch} was stopped after {last.step} batches, the first epoch's length, but "
+                "had more. With batch_budget the length varies: ask len(loader) for each epoch. In "
+                "Lightning, pass reload_dataloaders_every_n_epochs=1.",
+                BatchwellWarning,
+                stacklevel=2,
+            )
         if own is not None and (shard := own.shard).world_size > 1:
             facts = ", ".join(f"{name} {value}" for name, value in own.identity().items())
             if self._name:

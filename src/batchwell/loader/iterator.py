@@ -7,8 +7,6 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
 from batchwell.base import torch_private
 from batchwell.base.errors import BatchwellWarning
 from batchwell.base.wrappers import sample_name
@@ -38,6 +36,8 @@ class LoaderIterator(torch_private.IteratorBase):
         self._driver: drivers.Driver | None = None
         self._allowance: Allowance | None = None
         self._pid = os.getpid()
+        self._handed_over: float | None = None
+        self._recipe: Recipe
         self.restart(loader)
 
     def restart(self, loader: Any) -> None:
@@ -101,13 +101,19 @@ class LoaderIterator(torch_private.IteratorBase):
         settings, ledger = self._settings, self._ledger
         self._follow_sampler_epoch()
         self._driver = None
-        self._handed_over: float | None = None
+        self._handed_over = None
         self._began_from, self._times_set = ledger.upcoming, ledger.times_set
         self._has_delivered = False
         if self.pool is not None and not self.pool.is_sound:
             self.close()
         kept_base_seed = None if self.pool is None else self._recipe.base_seed
-        seeding = Seeding(self._seed, settings.generator, settings.num_workers > 0, kept_base_seed)
+        seeding = Seeding(
+            self._seed,
+            settings.generator,
+            settings.num_workers > 0,
+            settings.persistent_workers,
+            kept_base_seed,
+        )
         place = ledger.upcoming.copy()
         self._pass: MapPass | StreamPass = (
             StreamPass(settings, place, seeding)
@@ -144,7 +150,9 @@ class LoaderIterator(torch_private.IteratorBase):
         if isinstance(this_pass, StreamPass):
             bookmarks, opening = this_pass.place.bookmarks, this_pass.opening
             if self.pool is None:
-                return drivers.InlineStreamDriver(self._recipe, opening._replace(bookmark=bookmarks[0]))
+                return drivers.InlineStreamDriver(
+                    self._recipe, opening._replace(bookmark=bookmarks[0]), self._ledger.loaded_once
+                )
             turn = this_pass.place.turn
             scheduler = StreamScheduler(
                 opening, bookmarks, turn, prefetch, settings.in_order, settings.retries
@@ -173,8 +181,8 @@ class LoaderIterator(torch_private.IteratorBase):
 
     def _sampler_epoch(self) -> int | None:
         sampler = None if self._order is None else self._order.distributed_sampler
-        is_theirs = isinstance(sampler, DistributedSampler) and not isinstance(sampler, OrderSampler)
-        return int(sampler.epoch) if is_theirs else None
+        epoch = None if isinstance(sampler, OrderSampler) else getattr(sampler, "epoch", None)
+        return epoch if type(epoch) is int else None
 
     def _follow_sampler_epoch(self) -> None:
         """Scripts and frameworks tell the epoch to their DistributedSampler, and not to us."""
@@ -232,7 +240,7 @@ class LoaderIterator(torch_private.IteratorBase):
     def _record(self, job: Job) -> Any:
         self._use_up_epoch()
         if self._number == self._ledger.passes:
-            self._ledger.current = self._pass.place
+            self._ledger.current = self._ledger.newest_delivered = self._pass.place
         return self._pass.record(job)
 
     def _use_up_epoch(self) -> None:

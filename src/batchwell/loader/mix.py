@@ -105,6 +105,9 @@ class Mix:
                 for other, earlier in before.items():
                     self.loaders[other].load_state_dict(earlier)
                 raise ValueError(f"Loader {name!r}: {error}") from None
+        for loader in self.loaders.values():
+            if loader.next_epoch and not loader.state_dict()["step"]:
+                loader.set_epoch(loader.next_epoch)  # as when it rolls over
         self.step = step
 
     def close(self) -> None:

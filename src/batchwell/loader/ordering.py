@@ -82,7 +82,7 @@ class Order:
                 f"{'sampler' if self.batch_sampler is None else 'batch sampler'} {type(self.source).__name__}"
             )
         if (distributed := self.distributed_sampler) is not None:
-            kind += f" over {distributed.num_replicas} ranks"
+            kind += f" over {getattr(distributed, 'num_replicas', group_ranks()[1])} ranks"
         if self.budget is not None:
             kind += f" with sizes {self.budget.identity:08x}"
         length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
@@ -128,7 +128,8 @@ class Order:
             items = sampler_draws.seeded_draws(self.source, at_once, self._seed(), place.epoch)
         stream = SamplerStream(items, size, self.shard)
         if type(self.source) in _WHOLE_DATASET_SAMPLERS:
-            pool = range(len(getattr(self.source, "data_source", None) or self.source.dataset))
+            is_distributed = isinstance(self.source, data.DistributedSampler)
+            pool = range(len(self.source.dataset if is_distributed else self.source.data_source))
             return Plan(stream.steps(place.done), lambda index: pool, stream)
         return Plan(stream.steps(place.done), lambda index: stream.first_indices(), stream)
 

@@ -30,11 +30,18 @@ class Seeding:
     seed: int | None
     generator: torch.Generator | None
     has_workers: bool
+    is_persistent: bool
     kept_base_seed: int | None
     """That of persistent workers that are running already."""
 
     def draw(self) -> int:
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator).item())
+
+    def key(self, base_seed: int, epoch: int) -> tuple[int, ...]:
+        """Without a seed, equal base seeds give equal draws as in torch, but persistent workers keep one."""
+        if self.seed is not None:
+            return self.seed, epoch
+        return base_seed, epoch * self.is_persistent
 
     def base_seed(self, place: Place, *salt: int) -> int:
         if self.seed is not None:
@@ -60,7 +67,7 @@ class MapPass:
 
     def jobs(self) -> Iterator[Job]:
         distributed = self.order.distributed_sampler
-        rank = group_ranks()[0] if distributed is None else distributed.rank
+        rank = getattr(distributed, "rank", group_ranks()[0])
         for step in self._plan.steps:
             key = self.key
             if self._is_apart:
@@ -101,24 +108,17 @@ class MapPass:
             if seeding.has_workers and seeding.kept_base_seed is None:
                 items = sampler_draws.recorded_draws(order.source, snapshots, lazy)
         self.base_seed = seeding.base_seed(place, order.shard.rank)
-        self.key = (self.base_seed if order.seed is None else order.seed, place.epoch)
+        self.key = seeding.key(self.base_seed, place.epoch)
         self._plan: Plan = order.plan(place, items)
         if self._is_apart:
             place.checksum = None  # every rank has other indices, but gets rank 0's state
 
     def _restore_sampler_epoch(self) -> None:
-        place = self.place
-        for sampler in sampler_draws.sampler_chain(self.order.source):
-            epoch = getattr(sampler, "epoch", None)
-            if type(epoch) is int and not (place.is_loaded and place.sampler_epoch is not None):
-                place.sampler_epoch = epoch
-                return
-            if place.is_loaded and callable(getattr(sampler, "set_epoch", None)):
-                sampler.set_epoch(place.epoch if place.sampler_epoch is None else place.sampler_epoch)
-                return
-            if type(epoch) is int:
-                sampler.epoch = place.sampler_epoch
-                return
+        place, source = self.place, self.order.source
+        if place.is_loaded and place.done and place.sampler_epoch is not None:
+            sampler_draws.put_epoch(source, place.sampler_epoch)  # an earlier iter() may have moved it on
+        else:
+            place.sampler_epoch = sampler_draws.epoch_of(source)
 
     def _check_resumed(self) -> None:
         place, stream = self.place, self._plan.stream
@@ -158,12 +158,13 @@ class StreamPass:
                 seeding.draw() if seeding.seed is None else derive_seed(seeding.seed, place.epoch) >> 66
             ]
             if world_size > 1:
-                dist.broadcast_object_list(shared, src=0, group=dist.new_group(backend="gloo"))
+                group: Any = dist.new_group(backend="gloo")
+                dist.broadcast_object_list(shared, src=0, group=group)
             shared_seed = shared[0]
         if torch_private.is_datapipe(loader.dataset) and not loader.num_workers:
             torch_private.shard_datapipe(loader.dataset, world_size, rank)
         self.base_seed = seeding.base_seed(place, rank)
-        self.key = (self.base_seed, place.epoch, rank)
+        self.key = (*seeding.key(self.base_seed, place.epoch), rank)
         self.opening = Opening(
             self.key, self.base_seed, shared_seed, loader.batch_size, loader.drop_last, Bookmark()
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from batchwell.order.budget import Limits
 from batchwell.order.coverage import Coverage
+from batchwell.workers.stream_reading import LoadedOnce
 from batchwell.workers.task import Bookmark
 
 
@@ -69,6 +70,8 @@ class Ledger:
         self.followers: list[Any] = []
         """The user's samplers that have a `set_epoch` of their own."""
         self.seen_sampler_epoch: int | None = None
+        self.newest_delivered: Place | None = None
+        self.loaded_once = LoadedOnce()
         self.kept_base_seed: int | None = None
         """That of the newest workers."""
 

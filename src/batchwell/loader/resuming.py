@@ -18,6 +18,8 @@ def save(loader: Any, ledger: Ledger, order: Order | None, seed: int | None) -> 
     place = ledger.current.copy()
     if _is_complete(order, place):
         place = Place(place.epoch + 1)
+    if order is not None and not place.done and not place.draws.snapshots:
+        place.sampler_epoch = sampler_draws.epoch_of(order.source)
     if seed is None and place.draws.base_seed is None and loader.persistent_workers:
         place.draws = Draws(ledger.kept_base_seed)  # torch draws none for later epochs either
     if order is not None and seed is None:
@@ -42,6 +44,10 @@ def load(loader: Any, ledger: Ledger, order: Order | None, seed: int | None, sav
             "are repeated or left out. shard=True resumes exactly.",
             BatchwellWarning,
             stacklevel=3,
+        )
+    if order is not None and (place.sampler_epoch is not None or place.done):
+        sampler_draws.put_epoch(
+            order.source, place.epoch if place.sampler_epoch is None else place.sampler_epoch
         )
     ledger.begin_at(place)
 

@@ -40,6 +40,21 @@ def sampler_chain(sampler: Any) -> list[Any]:
     return chain
 
 
+def epoch_of(sampler: Any) -> int | None:
+    epochs = (getattr(each, "epoch", None) for each in sampler_chain(sampler))
+    return next((epoch for epoch in epochs if type(epoch) is int and epoch >= 0), None)
+
+
+def put_epoch(sampler: Any, epoch: int) -> None:
+    for each in sampler_chain(sampler):
+        if callable(getattr(each, "set_epoch", None)):
+            each.set_epoch(epoch)
+            return
+        if type(getattr(each, "epoch", None)) is int:
+            each.epoch = epoch
+            return
+
+
 def seeded_draws(sampler: Any, at_once: int, *key: int) -> Iterator[Any]:
     """The sampler's output with all generators seeded from `key`; the trainer's own stay as they are."""
     for number, generator in enumerate(_own_generators(sampler)):

@@ -43,7 +43,7 @@ class OrderSampler(data.Sampler[Any]):
         return -(-units // shard.world_size) if shard.pad else len(range(shard.rank, units, shard.world_size))
 
 
-class ShuffledSampler(OrderSampler, data.RandomSampler):  # type: ignore[misc]
+class ShuffledSampler(OrderSampler, data.RandomSampler):
     replacement = False
     generator = None
 
@@ -56,23 +56,23 @@ class UnshuffledSampler(OrderSampler, data.SequentialSampler):
     pass
 
 
-class ShardedSampler(OrderSampler, data.DistributedSampler[Any]):  # type: ignore[misc]
+class ShardedSampler(OrderSampler, data.DistributedSampler[Any]):  # type: ignore[override]
     """Frameworks add no sharding of their own to a DistributedSampler."""
 
-    rank = property(lambda self: self.order.shard.rank)  # type: ignore[assignment]
-    num_replicas = property(lambda self: self.order.shard.world_size)  # type: ignore[assignment]
-    num_samples = property(len)  # type: ignore[assignment]
-    total_size = property(lambda self: len(self) * self.num_replicas)  # type: ignore[assignment]
-    shuffle = property(lambda self: self.order.shuffle)  # type: ignore[assignment]
-    seed = property(lambda self: self.order.seed)  # type: ignore[assignment]
-    drop_last = property(lambda self: self.order.drop_last)  # type: ignore[assignment]
+    rank = property(lambda self: self.order.shard.rank)
+    num_replicas = property(lambda self: self.order.shard.world_size)
+    num_samples = property(len)
+    total_size = property(lambda self: len(self) * self.num_replicas)
+    shuffle = property(lambda self: self.order.shuffle)
+    seed = property(lambda self: self.order.seed)
+    drop_last = property(lambda self: self.order.drop_last)
 
 
 class OrderBatches(data.BatchSampler):
     """Takes BatchSampler's arguments, so that a framework can rebuild it around another sampler."""
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.sampler.batches() if self._is_over_ours() else super().__iter__()  # type: ignore[attr-defined]
+        return self.sampler.batches() if self._is_over_ours() else super().__iter__()  # type: ignore[union-attr]
 
     def __len__(self) -> int:
         sampler: Any = self.sampler

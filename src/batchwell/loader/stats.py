@@ -19,7 +19,7 @@ _NEGLIGIBLE_WAIT = 0.05
 class SampleError(NamedTuple):
     """A sample that was skipped or replaced. `kind` is "exception", "crash" or "hang"."""
 
-    index: Any  # type: ignore[assignment]
+    index: Any
     name: str | None
     kind: str
     message: str
@@ -27,7 +27,7 @@ class SampleError(NamedTuple):
 
 
 class SlowSample(NamedTuple):
-    index: Any  # type: ignore[assignment]
+    index: Any
     name: str | None
     seconds: float
 

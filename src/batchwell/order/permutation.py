@@ -28,7 +28,7 @@ class Permutation:
     def __getitem__(self, positions: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         if self._table is not None:
             return self._table[positions]
-        values = self._encipher(positions.astype(np.uint64))
+        values: npt.NDArray[np.uint64] = self._encipher(positions.astype(np.uint64))
         outside = np.flatnonzero(values >= np.uint64(self.length))
         while outside.size:  # cycle walking: the network permutes the next power of two
             values[outside] = again = self._encipher(values[outside])

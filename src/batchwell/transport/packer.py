@@ -28,6 +28,8 @@ class Packer:
         self._numbers = itertools.count()
         self._dropped: list[int] = []
         self._last_size = 0
+        self._slot: _Slot | None = None  # that of the batch being made
+        self._end = 0
         self._begin()
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> npt.NDArray[Any]:
@@ -45,7 +47,7 @@ class Packer:
         self._spans.append(weakref.ref(span))
         self._unclaimed[memory.address + offset] = size
         self._end = offset + size
-        return np.asarray(span).view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, np.asarray(span))
 
     def pack(self, take_batch: Callable[[], Any]) -> tuple[Parcel, SharedFile | None]:
         """Pack what `take_batch()` gives up. Also returns the slot's file if the trainer has not seen it."""
@@ -86,7 +88,7 @@ class Packer:
                 self._drop(slot)
 
     def _begin(self) -> None:
-        self._slot: _Slot | None = None
+        self._slot = None
         self._end = HEADER if self._shared else 0
         self._spans: list[weakref.ref[Span]] = []
         self._unclaimed: dict[int, int] = {}  # address to size, for what `empty` gave out
@@ -147,7 +149,7 @@ class _Slot:
         file = SharedFile("slot")
         os.ftruncate(file.fd, capacity)
         self.number = number
-        self.memory = Mapping(file.fd, capacity)
+        self.memory: Mapping = Mapping(file.fd, capacity)
         self.content = self.memory.bytes().data
         self.state = self.content[:1]
         self.file: SharedFile | None = file

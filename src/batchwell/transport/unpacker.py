@@ -101,8 +101,8 @@ class Lease:
         memory = bytearray(self._content[offset : offset + size]) if copied else self._lend(offset, size)
         flat = torch.frombuffer(memory, dtype=dtype)
         if strides is None:
-            return flat if len(shape) == 1 else flat.view(shape)
-        return flat.as_strided(shape, strides)
+            return flat if len(shape) == 1 else flat.view(shape).detach()
+        return flat.as_strided(shape, strides).detach()  # autograd treats views differently
 
     def array(self, offset: int, size: int, dtype: Any, shape: Any) -> Any:
         if size < SMALL or self._must_copy(size):

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import IterableDataset
 
 from batchwell.base import generators, torch_private
@@ -23,7 +24,7 @@ from batchwell.workers import settling
 from batchwell.workers.exceptions import format_stack, pack_error
 from batchwell.workers.reading import BatchReader, Cancelled
 from batchwell.workers.status import DUMP_SIGNAL, Status, clock, resident_bytes
-from batchwell.workers.stream_reading import StreamReader, seed_as_torch_does
+from batchwell.workers.stream_reading import LoadedOnce, StreamReader, seed_as_torch_does
 from batchwell.workers.task import SENDING, STARTING, Failure, Recipe, Result
 
 _IDLE_SECONDS = 2  # after this long without a task, spare slots go back to the system
@@ -65,6 +66,7 @@ def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
     """Start up as torch's workers do. Returns the global generators that are ours to seed for each batch."""
     torch_private.become_worker(worker, recipe.num_workers, recipe.base_seed, recipe.dataset)
     take_over_default_collate()
+    torch.manual_seed(recipe.base_seed + worker)  # other devices' generators too
     seed_as_torch_does(recipe.base_seed, worker)
     if torch_private.is_datapipe(recipe.dataset):
         rank, world_size = recipe.ranks
@@ -83,7 +85,7 @@ def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
 def _prepare(worker: int, recipe: Recipe, status: Status) -> Callable[..., Result]:
     ours_to_seed = become_worker(worker, recipe)
     if isinstance(recipe.dataset, IterableDataset):
-        return StreamReader(recipe, status, worker).read
+        return StreamReader(recipe, status, worker, LoadedOnce()).read
     return BatchReader(recipe, status, ours_to_seed).read
 
 

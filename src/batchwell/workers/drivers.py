@@ -18,7 +18,7 @@ from batchwell.workers.reading import BatchReader
 from batchwell.workers.scheduler import Scheduler, StreamScheduler
 from batchwell.workers.stacks import readable_stack, waits_for_lock
 from batchwell.workers.status import Status, clock
-from batchwell.workers.stream_reading import StreamReader
+from batchwell.workers.stream_reading import LoadedOnce, StreamReader
 from batchwell.workers.task import IDLE, STARTING, Failure, Opening, Pull, Recipe, Result, Task
 
 _log = logging.getLogger("batchwell")
@@ -63,12 +63,22 @@ class InlineDriver:
 
 
 class InlineStreamDriver:
-    def __init__(self, recipe: Recipe, opening: Opening) -> None:
-        self._reader = StreamReader(recipe, Status(), None)
-        self._reader.open(opening)
+    def __init__(self, recipe: Recipe, opening: Opening, loaded: LoadedOnce) -> None:
+        self._reader = StreamReader(recipe, Status(), None, loaded)
+        self._states = generators.GeneratorStates.capture() if recipe.seeded else None
+        self._with_own_generators(self._reader.open, opening)
+
+    def _with_own_generators(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        if self._states is None:
+            return function(argument)
+        with generators.generators_put_back():
+            self._states.restore()
+            answer = function(argument)
+            self._states = generators.GeneratorStates.capture()
+        return answer
 
     def take(self) -> Job | None:
-        result = self._reader.read(Pull())
+        result = self._with_own_generators(self._reader.read, Pull())
         if not result.has_batch and not result.failures:
             return None
         return Job(Pull(), result=result, fatal=result.failures[0] if result.failures else None)

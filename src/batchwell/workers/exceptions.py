@@ -29,7 +29,7 @@ def summarize(error: Any) -> str:
 def pack_error(error: BaseException) -> PackedError:
     builtin = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
     fields = builtin.__reduce__(error)[1]  # an OSError's hold its file name, which `args` lacks
-    ways = (
+    ways: tuple[Any, ...] = (
         (type(error), builtin, fields, vars(error)),
         (type(error), builtin, (str(error),), {}),
     )

@@ -126,6 +126,7 @@ class _Template:
 
     def __init__(self, recipe: Recipe, context: Any, notices: list[str]) -> None:
         self._recipe, self._context, self._notices = recipe, context, notices
+        self._process: Any = None
         self._fork()
 
     def start(self, worker: int, ties: Ties) -> None:
@@ -173,7 +174,7 @@ class _Template:
             kept = [os.dup(theirs.fileno()), os.dup(lifeline.fileno())]
             try:
                 arguments = (kept[0], self._context, self._recipe, files, settling.signals_handled_here())
-                self._process: Any = self._context.Process(
+                self._process = self._context.Process(
                     target=_run_template, args=arguments, name="batchwell-template", daemon=True
                 )
                 self._process.start()

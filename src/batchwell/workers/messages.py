@@ -146,8 +146,12 @@ def _memory_facts(failure: Failure) -> str:
     return f" Its last memory size was {size}; {verdicts[failure.oom_killed]}."
 
 
-def _annotated(dataset: Any, failure: Failure, indices: Any, report: str | None, lines: list[str]) -> Any:
-    error: Any = unpack_error(failure.error) if isinstance(failure.error, PackedError) else failure.error
+def _annotated(
+    dataset: Any, failure: Failure, indices: Any, report: str | None, lines: list[str]
+) -> BaseException:
+    error: BaseException = (
+        unpack_error(failure.error) if isinstance(failure.error, PackedError) else failure.error
+    )
     summary = summarize(failure.error)
     if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were over
         cause, error = error, RuntimeError("the dataset raised StopIteration")

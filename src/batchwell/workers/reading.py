@@ -58,7 +58,7 @@ class BatchReader:
             if self._fills_batches and (batch := self._fill(task, allocate, result)) is not None:
                 result.batch, result.has_batch = batch, True
                 return
-            samples = self._recipe.dataset.__getitems__(task.indices) if self._has_getitems else None
+            samples: Any = self._recipe.dataset.__getitems__(task.indices) if self._has_getitems else None
         except Exception as error:
             row = self.status.cursor[0]
             if row >= 0 and self._recipe.on_error == "raise":

@@ -33,7 +33,8 @@ class Shipment:
         self._content = content
         self._fds: list[SharedFile] = []
         if sys.platform != "win32":
-            context.set_spawning_popen(self)  # the reducers of locks, values and tensors ask for it
+            stand_in: Any = self  # the reducers of locks, values and tensors ask for the starting process
+            context.set_spawning_popen(stand_in)
             try:
                 self._write()
             finally:
@@ -131,7 +132,7 @@ def _dev_shm_has_room(size: int) -> bool:
 
 def _child_defines(item: Any) -> bool:
     """Whether importing the main script, as a spawned process does, defines `item` there too."""
-    main = sys.modules["__main__"]
+    main: Any = sys.modules["__main__"]
     if getattr(item, "__module__", None) not in ("__main__", "__mp_main__"):
         return False
     path = getattr(main, "__file__", None) or ""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import inspect
 import pickle
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,54 +23,72 @@ from batchwell.workers.task import Bookmark, Failure, Opening, Pull, Recipe, Res
 
 
 def is_stateful(dataset: Any) -> bool:
-    return all(callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict"))
+    if not all(callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict")):
+        return False
+    try:
+        inspect.signature(dataset.state_dict).bind()
+    except TypeError:  # it wants figures from a loader of its own kind
+        return False
+    return True
 
 
 def seed_as_torch_does(base_seed: int, worker: int) -> None:
     random.seed(base_seed + worker)
-    torch.manual_seed(base_seed + worker)
+    torch.default_generator.manual_seed(base_seed + worker)
     np.random.seed(torch_private.worker_numpy_seed(base_seed, worker))
 
 
+@dataclass(slots=True)
+class LoadedOnce:
+    """Some datasets (Hugging Face's) start every later pass from the state that was last loaded."""
+
+    state_before: bytes | None = None
+    first_state_after: bytes | None = None
+
+
 class StreamReader:
-    def __init__(self, recipe: Recipe, status: Status, worker: int | None) -> None:
+    def __init__(self, recipe: Recipe, status: Status, worker: int | None, loaded: LoadedOnce) -> None:
         self._recipe = recipe
         self._status = status
-        self._worker = worker
-        self._base_seed = recipe.base_seed
+        self._worker = worker or 0
+        self._loaded = loaded
+        self._is_stateful = is_stateful(recipe.dataset)
+        self._owns_generators = worker is not None or recipe.seeded
+        self._base_seed = None if worker is None else recipe.base_seed
         self._items: Iterator[Any] = iter(())
         self._samples = 0
         self._ended = False
+        self._is_first = True
 
     def open(self, opening: Opening) -> None:
         dataset, bookmark = self._recipe.dataset, opening.bookmark
-        self._opening, self._samples, self._ended = opening, bookmark.samples, True
-        if self._worker is not None and opening.base_seed != self._base_seed:
+        self._opening, self._samples, self._ended, self._is_first = opening, bookmark.samples, True, True
+        if self._owns_generators and opening.base_seed != self._base_seed:
             self._base_seed = opening.base_seed
             seed_as_torch_does(self._base_seed, self._worker)
         if opening.shared_seed is not None:
             torch_private.seed_datapipe(dataset, opening.shared_seed)
         if bookmark.dataset_state is not None:
+            self._loaded.state_before = self._loaded.state_before or pickle_compactly(dataset.state_dict())
             dataset.load_state_dict(pickle.loads(bookmark.dataset_state))
         self._items = iter(()) if bookmark.ended else iter(dataset)
         self._ended = bookmark.ended
-        if bookmark.generators is not None:
+        if bookmark.generators is not None and self._owns_generators:
             bookmark.generators.restore()
 
     def read(self, pull: Pull, allocate: Allocate | None = None) -> Result:
-        result, samples, start = Result(), [], clock()
+        result, start = Result(), clock()
         self._status.enter(0)
         try:
             if pull.opening is not None:
                 self.open(pull.opening)
             count = self._opening.batch_size or 1
             positions = range(self._samples, self._samples + count)
-            with BatchScope((*self._opening.key, self._worker or 0), positions, self._status.cursor) as scope:
-                for sample in itertools.islice(self._items, 0 if self._ended else count):
-                    samples.append(sample)
-                    self._samples += 1
-                    self._status.enter(min(len(samples), count - 1))
-                self._ended = len(samples) < count
+            with BatchScope((*self._opening.key, self._worker), positions, self._status.cursor) as scope:
+                samples = self._take(count)
+                if self._is_first and self._began_from_old_state():
+                    scope.rewind()
+                    samples = self._take(count)
                 if samples and not (self._ended and self._opening.drop_last):
                     unit = samples if self._recipe.batched else samples[0]
                     collate(self._recipe, self._status, unit, allocate, result)
@@ -81,9 +100,44 @@ class StreamReader:
         result.read_seconds = clock() - start - result.transform_seconds - result.collate_seconds
         return result
 
+    def _take(self, count: int) -> list[Any]:
+        samples: list[Any] = []
+        while len(samples) < count and not self._ended:
+            self._status.enter(len(samples))
+            try:
+                samples.append(next(self._items))  # never iter() again: that may start it over
+                self._samples += 1
+            except StopIteration:
+                self._ended = True
+        return samples
+
+    def _began_from_old_state(self) -> bool:
+        """After a pass's first batch. If so, the dataset is put back and the pass opened anew."""
+        self._is_first = False
+        dataset, loaded = self._recipe.dataset, self._loaded
+        if loaded.state_before is None:
+            return False
+        state = pickle_compactly(dataset.state_dict())
+        if self._opening.bookmark.dataset_state is not None:
+            loaded.first_state_after = state
+            return False
+        state_before, loaded.state_before = loaded.state_before, None
+        if not _same_state(state, loaded.first_state_after):
+            return False
+        dataset.load_state_dict(pickle.loads(state_before))
+        self.open(self._opening)
+        return True
+
     def _bookmark(self) -> Bookmark:
-        if not is_stateful(self._recipe.dataset):
+        if not self._is_stateful:
             return Bookmark(self._samples, self._ended)
         state = pickle_compactly(self._recipe.dataset.state_dict())
-        generators = None if self._worker is None else GeneratorStates.capture()
+        generators = GeneratorStates.capture() if self._owns_generators else None
         return Bookmark(self._samples, self._ended, state, generators)
+
+
+def _same_state(one: bytes, other: bytes | None) -> bool:
+    try:
+        return other is not None and (one == other or bool(pickle.loads(one) == pickle.loads(other)))
+    except (ValueError, RuntimeError):  # it holds arrays
+        return False
