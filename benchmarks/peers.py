@@ -7,9 +7,15 @@ import torch
 from torch.utils.data import default_collate
 
 
-def torch_loader(dataset, batch_size, shuffle, workers, collate=None):
+def torch_loader(dataset, batch_size, shuffle, workers, collate=None, **options):
     return torch.utils.data.DataLoader(
-        dataset, batch_size, shuffle, num_workers=workers, persistent_workers=workers > 0, collate_fn=collate
+        dataset,
+        batch_size,
+        shuffle,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        collate_fn=collate,
+        **options,
     )
 
 
@@ -61,11 +67,11 @@ def spdl_loader(dataset, batch_size, shuffle, workers, collate=None):
         yield from pipeline
 
 
-def peers(make_dataset, batch_size, collate=None):
+def peers(make_dataset, batch_size, collate=None, prefetch_factor=4):
     """Contenders for torch, Grain and SPDL over `make_dataset(folder)`, as far as they are installed."""
     settings = {
         "torch/0 workers": (torch_loader, 0),
-        "torch/2 workers": (torch_loader, 2),
+        "torch/2 workers": (partial(torch_loader, prefetch_factor=prefetch_factor), 2),
         "grain/2 threads": (grain_loader, 0),
         "grain/2 workers": (grain_loader, 2),
         "spdl/1 thread": (spdl_loader, 1),
@@ -82,9 +88,9 @@ def ours(make_dataset, batch_size, collate=None):
     """Contenders for batchwell's loader over `make_dataset(folder)`, with `seed=` set."""
     return {
         f"batchwell/{workers} workers": contender(
-            make_dataset, batch_size, batchwell_loader, workers, collate=collate, seed=0
+            make_dataset, batch_size, batchwell_loader, workers, collate=collate, seed=0, **options
         )
-        for workers in (0, 2)
+        for workers, options in ((0, {}), (2, {"prefetch_factor": 4}))
     }
 
 

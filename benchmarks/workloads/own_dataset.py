@@ -54,7 +54,7 @@ def rows(name, make_dataset, batch_size, target, collate=None):
     def using(loader, workers, **options):
         return contender(make_dataset, batch_size, loader, workers, collate=collate, **options)
 
-    others = peers(make_dataset, batch_size, collate)
+    others = peers(make_dataset, batch_size, collate, prefetch_factor=2)  # the default, as ours has
     del others["torch/0 workers"]
     ours = {
         "batchwell/2 workers": using(batchwell_loader, 2),

@@ -40,7 +40,7 @@ OPTIONS = {"seed": 5, "on_error": "replace"}
 
 
 def make_loader(dataset=None, shuffle=True):
-    return batchwell.DataLoader(dataset or Samples(), BATCH_SIZE, shuffle, num_workers=1, **OPTIONS)
+    return batchwell.DataLoader(dataset or Samples(), BATCH_SIZE, shuffle=shuffle, num_workers=1, **OPTIONS)
 
 
 def record(name, batch, folder="."):

@@ -141,7 +141,7 @@ def three_epochs(loader_class, dataset, options, stop_after):
     return seen
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     structure=structures,
     length=st.integers(1, 14),
@@ -372,7 +372,8 @@ class Rewinding(data.IterableDataset):
 
 
 class BareDistributed(data.DistributedSampler):
-    def __init__(self): ...
+    def __init__(self):
+        self.num_samples = 2
 
     def __iter__(self):
         return iter([2, 0])

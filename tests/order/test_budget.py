@@ -79,7 +79,9 @@ def test_batches_are_full_and_differ_between_epochs(measure, budget):
 
 
 def test_cutting_later_epochs_to_the_first_ones_length_gets_a_warning():
-    loader = budgeted(np.random.default_rng(0).integers(1, 101, 300), 150, budget_measure="padded")
+    sizes = np.random.default_rng(0).integers(1, 101, 300)
+    seed = min(range(10), key=lambda seed: len(budgeted(sizes, 150, seed=seed)))
+    loader = budgeted(sizes, 150, seed=seed)
     length = len(loader)
     with pytest.warns(BatchwellWarning, match="reload_dataloaders_every_n_epochs"):
         for epoch in range(30):

@@ -94,7 +94,8 @@ class Prepared(DataLoader[Any]):
                 self.end_of_dataloader = True
                 self.remainder = self._remainder(place.done.count - covered)
             else:
-                ledger.current, ledger.last_batch = place, info
+                ledger.current = place
+            ledger.last_batch = info
             covered = place.done.count
             yield batch
             batch, place, info = following

@@ -32,7 +32,8 @@ def current_order(loader: Any, own: Order | None, seed: int | None) -> Order | N
     if isinstance(loader.dataset, data.IterableDataset):
         return None
     batches = loader.batch_sampler
-    if own is not None and (batches is None or type(batches) is OrderBatches):
+    is_stock = type(batches) in (data.BatchSampler, OrderBatches)
+    if own is not None and (batches is None or (is_stock and getattr(batches.sampler, "order", None) is own)):
         if own.batch_sampler is None and batches is not None:
             own.batch_size = batches.batch_size
         return own

@@ -240,7 +240,11 @@ class DataLoader(torch_private.LoaderBase[Sample]):
             exposed = samplers.expose(own, self._ledger)
             vars(self)["sampler"] = exposed
             if self.batch_sampler is not None:
-                batches = samplers.OrderBatches(exposed, own.batch_size or 1, own.drop_last)
+                # torch's class where it gives the same batches, since frameworks know how to rebuild that.
+                is_even = own.budget is None and own.batch_sampler is None
+                batches = (data.BatchSampler if is_even else samplers.OrderBatches)(
+                    exposed, own.batch_size or 1, own.drop_last
+                )
                 vars(self).update(batch_sampler=batches, batch_size=own.batch_size, drop_last=own.drop_last)
         if (order := self._current_order()) is not None:
             self._ledger.followers = [

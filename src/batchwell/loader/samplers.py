@@ -69,7 +69,7 @@ class ShardedSampler(OrderSampler, data.DistributedSampler[Any]):  # type: ignor
 
 
 class OrderBatches(data.BatchSampler):
-    """Takes BatchSampler's arguments, so that a framework can rebuild it around another sampler."""
+    """For batches of varying length. With BatchSampler's arguments, a framework can rebuild it."""
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.sampler.batches() if self._is_over_ours() else super().__iter__()  # type: ignore[union-attr]

@@ -1,0 +1,80 @@
+"""`python -m benchmarks.publish`: draw results.json, and write its tables into the performance page."""
+
+import json
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+DOCS = Path(__file__).parents[1] / "docs"
+OWN_DATASET = ("big", "many", "tiny-numpy", "tiny-tensors")
+FAMILIES = {"torch": "torch", "grain": "Grain", "spdl": "SPDL", "dali": "DALI"}
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def cell(result, family):
+    for name, measured in result["contenders"].items():
+        if name.partition("/")[0] == family:
+            return f"{figure(measured['rate'])} ({name.partition('/')[2].replace(' workers', 'w').split(' thread')[0]})"
+    return ""
+
+
+def table(results, extra):
+    """`extra` is a further family of ours to show, and its heading."""
+    families = [name for name in FAMILIES if any(cell(result, name) for result in results.values())]
+    headings = ["row", "batchwell", *extra.values(), *map(FAMILIES.get, families), "CPU µs: ours, theirs"]
+    lines = [[*headings, "ratio (spread)", "target"], ["---"] * (len(headings) + 2)]
+    for row, result in results.items():
+        ours = next(name for name in result["contenders"] if name.startswith("batchwell/"))
+        cpu = ", ".join(figure(result["contenders"][name]["cpu_us"]) for name in (ours, result["against"]))
+        ratio = f"**{figure(result['ratio'])}x** ({' to '.join(map(figure, result['spread']))})"
+        target = f"{result['target']:g}x" + ("" if result["ratio"] >= result["target"] else ", missed")
+        lines.append(
+            [row, *(cell(result, name) for name in ("batchwell", *extra, *families)), cpu, ratio, target]
+        )
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def draw(groups):
+    plot, panels = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
+    for panel, (title, results) in zip(panels, groups.items(), strict=True):
+        ratios = [result["ratio"] for result in results.values()]
+        bars = panel.barh(list(results), [ratio - 1 for ratio in ratios], left=1, color="#2a7ab0", height=0.6)
+        panel.bar_label(bars, [f"{figure(ratio)}x" for ratio in ratios], padding=3)
+        panel.set(
+            xscale="log", xlim=(1, 3 * max(ratios)), xlabel="samples per second, as a multiple (log scale)"
+        )
+        panel.xaxis.set_major_formatter("{x:g}x")
+        panel.set_title(title, fontsize=11)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.invert_yaxis()
+    plot.savefig(DOCS / "speed.png", dpi=110)
+
+
+def main():
+    results = json.loads(Path(__file__).with_name("results.json").read_text())
+    own = {row: results[row] for row in OWN_DATASET}
+    alone = {row: results[f"{row}-0"] for row in OWN_DATASET}
+    sources = {row: result for row, result in results.items() if row.removesuffix("-0") not in OWN_DATASET}
+    tables = {
+        "own": table(own, {"batchwell+seed": "with `seed=`"}),
+        "alone": table(alone, {}),
+        "sources": table(sources, {"batchwell-first-epoch": "first epoch"}),
+    }
+    page = (DOCS / "performance.md").read_text()
+    for name, text in tables.items():
+        page = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\1\n{text}\n\n\2", page, flags=re.DOTALL)
+    (DOCS / "performance.md").write_text(page)
+    draw(
+        {
+            "Your Dataset, one import changed: over torch": own,
+            "batchwell's sources: over the fastest peer": sources,
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()
