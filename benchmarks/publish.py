@@ -18,7 +18,8 @@ def figure(value):
 def cell(result, family):
     for name, measured in result["contenders"].items():
         if name.partition("/")[0] == family:
-            return f"{figure(measured['rate'])} ({name.partition('/')[2].replace(' workers', 'w').split(' thread')[0]})"
+            setting = name.partition("/")[2].replace(" workers", "w").split(" thread")[0]
+            return f"{figure(measured['rate'])} ({setting})"
     return ""
 
 

@@ -250,7 +250,7 @@ def test_a_change_to_the_dataset_between_epochs_is_seen_as_in_torch(persistent):
     assert_same(changing(DataLoader), changing(data.DataLoader))
 
 
-def endless(base, **options):
+def endless(base, first_epoch=None, **options):
     class Repeat:
         def __init__(self, sampler):
             self.sampler = sampler
@@ -274,6 +274,8 @@ def endless(base, **options):
 
     torch.manual_seed(0)
     loader = Endless(range(10), 4, True, **options)
+    if first_epoch is not None:
+        loader.sampler.set_epoch(first_epoch)
     epochs = [list(loader) for _ in range(3)]
     loader.iterator = loader._get_iterator()
     return [*epochs, list(loader)]
@@ -287,6 +289,10 @@ def test_a_subclass_can_swap_in_an_endless_batch_sampler(workers):
 def test_an_endless_batch_sampler_goes_through_the_seeded_epochs():
     plain = DataLoader(range(10), 4, True, seed=3, shard=(1, 2))
     assert_same(endless(DataLoader, num_workers=2, seed=3, shard=(1, 2))[:3], [list(plain) for _ in range(3)])
+
+
+def test_an_endless_batch_sampler_starts_at_the_epoch_that_is_set():
+    assert_same(endless(DataLoader, 2, num_workers=1, seed=3)[0], endless(DataLoader, seed=3)[2])
 
 
 def test_a_subclass_keeps_its_own_meaning_of_our_option_names():

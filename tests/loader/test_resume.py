@@ -385,6 +385,10 @@ def test_killed_and_resumed_ddp_training_ends_with_the_same_weights(tmp_path):
             train("unbroken.pt")
             train("broken.pt", die_at=(1, 2))
         train("broken.pt")
+        growing = batchwell.DataLoader([0, 1], shard=True)
+        for steps in (1, 2):
+            assert len(list(growing)) == steps
+            growing.dataset.extend([2, 3])
         try:
             list(batchwell.DataLoader(range(8), shuffle=True, shard=True, seed=dist.get_rank()))
         except ValueError as error:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from typing import Any
+
+_NOT_THE_USERS = ("batchwell.", "torch.utils.data.")
 
 
 class DataError(OSError):
@@ -52,3 +56,12 @@ class BatchwellWarning(UserWarning):
     """The category of every warning that batchwell gives."""
 
     __module__ = "batchwell"
+
+
+def warn(message: str) -> None:
+    """A BatchwellWarning that points at the user's own line."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, BatchwellWarning, stacklevel=level)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _utils, graph_settings
+
+from batchwell.base.errors import warn
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -73,7 +74,7 @@ def can_pin() -> bool:
     accelerator = getattr(torch, "accelerator", torch.cuda)
     if accelerator.is_available() and not torch.backends.mps.is_available():
         return True
-    warnings.warn("pin_memory=True has no effect: no accelerator that uses it was found.", stacklevel=4)
+    warn("pin_memory=True has no effect: no accelerator that uses it was found.")
     return False
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import BatchwellWarning, warn
 from batchwell.integrations.stock import from_torch
 from batchwell.loader.dataloader import DataLoader
 from batchwell.loader.progress import Place
@@ -58,11 +58,9 @@ class Prepared(DataLoader[Any]):
         ):
             ledger.begin_at(Place(self.next_epoch, steps_to_skip=self._steps_to_skip))
         elif not self._steps_to_skip and ledger.upcoming.is_loaded and ledger.upcoming.step:
-            warnings.warn(
+            warn(
                 f"The loader resumes by itself, after step {ledger.upcoming.step} of its epoch. "
-                "If the loop also passes over that many batches, take that out.",
-                BatchwellWarning,
-                stacklevel=2,
+                "If the loop also passes over that many batches, take that out."
             )
         for follower in (*ledger.followers, self.dataset):
             if hasattr(follower, "set_epoch"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -12,7 +11,7 @@ import torch
 from torch.utils import data
 
 from batchwell.base import torch_private
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import warn
 from batchwell.loader import choosing, hooks, ranks, resuming, samplers
 from batchwell.loader.frameworks import WarnsWhenCopied
 from batchwell.loader.iterator import LoaderIterator
@@ -224,7 +223,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
 
     def _configure(self, options: dict[str, Any]) -> None:
         if options["sample_timeout"] is not None and not self.num_workers:
-            warnings.warn("sample_timeout has no effect without workers.", BatchwellWarning, stacklevel=3)
+            warn("sample_timeout has no effect without workers.")
         self._options = options
         self._ledger, self._tally = Ledger(), Tally()
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
@@ -257,29 +256,24 @@ class DataLoader(torch_private.LoaderBase[Sample]):
 
     def _order_for_pass(self) -> Order | None:
         order, own, ledger = self._current_order(), self._own_order, self._ledger
-        if own is not None:
-            own.lap = None if order is own else ledger.upcoming.epoch
         last = ledger.newest_delivered
         if own and own.budget and last and last.step == self._first_length and not own.is_complete(last):
             ledger.newest_delivered = None
-            warnings.warn(
+            warn(
                 f"Epoch {last.epoch} was stopped after {last.step} batches, the first epoch's length, but "
                 "had more. With batch_budget the length varies: ask len(loader) for each epoch. In "
-                "Lightning, pass reload_dataloaders_every_n_epochs=1.",
-                BatchwellWarning,
-                stacklevel=2,
+                "Lightning, pass reload_dataloaders_every_n_epochs=1."
             )
         if own is not None and (shard := own.shard).world_size > 1:
             facts = ", ".join(f"{name} {value}" for name, value in own.identity().items())
             if self._name:
                 ranks.check_agreement(self._name, (shard.rank, shard.world_size), facts)
+                self._name = ""  # once only: the dataset may grow later, on all ranks alike
             unfinished = ledger.left_unfinished and order is own and not own.is_complete(ledger.current)
             if unfinished and (own.shuffle or own.source is not None):
-                warnings.warn(
+                warn(
                     f"The last pass stopped early, so this one is epoch {ledger.upcoming.epoch}. If only "
                     "some ranks looked at a batch, they now shuffle differently from the others. Call "
-                    "loader.set_epoch(epoch) before each pass.",
-                    BatchwellWarning,
-                    stacklevel=2,
+                    "loader.set_epoch(epoch) before each pass."
                 )
         return order

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from typing import Any
 
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import warn
 
 _REMEDIES = {
     "ray.train": "Use batchwell.integrations.prepare_for_ray(loader) instead.",
@@ -30,7 +29,7 @@ class WarnsWhenCopied:
         for package, remedy in _REMEDIES.items():
             if reader.startswith(package):
                 message = f"{reader} is replacing batchwell's loader with torch's, which loses its options."
-                warnings.warn(f"{message} {remedy}", BatchwellWarning, stacklevel=2)
+                warn(f"{message} {remedy}")
         return vars(loader)[self._name]
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import warnings
 from dataclasses import replace
 from typing import Any
 
 from batchwell.base import torch_private
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import warn
 from batchwell.base.wrappers import sample_name
 from batchwell.loader.handover import Handover
 from batchwell.loader.ordering import Order
@@ -276,9 +275,7 @@ class LoaderIterator(torch_private.IteratorBase):
                 return self._abandon(self._error_for(replace(failure, cursor=0), alone, advice))
             action = "Skipped" if settings.on_error == "skip" else "Replaced"
             sample = messages.describe_sample(settings.dataset, failure.index)
-            warnings.warn(
-                f"{action} {sample} in epoch {place.epoch}: {cause}", BatchwellWarning, stacklevel=4
-            )
+            warn(f"{action} {sample} in epoch {place.epoch}: {cause}")
         if job.fatal is None:
             return None
         return self._error_for(job.fatal, job.task if isinstance(job.task, Task) else None, "")

@@ -6,11 +6,10 @@ import bisect
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import warn
 from batchwell.base.scope import derive_seed
 from batchwell.loader import state
 from batchwell.loader.dataloader import DataLoader
@@ -164,11 +163,9 @@ class Mix:
             stream = (id(loader.dataset), *identity.values())
             is_fixed = identity["seed"] is not None or "Sequential" in identity["order"]
             if is_fixed and streams.setdefault(stream, name) != name:
-                warnings.warn(
+                warn(
                     f"Loaders {streams[stream]!r} and {name!r} give the same samples in the same order. "
-                    "Shuffle them with different seeds.",
-                    BatchwellWarning,
-                    stacklevel=3,
+                    "Shuffle them with different seeds."
                 )
         if not any(self.weights.values()):
             raise ValueError("at least one weight of a Mix must be above 0")

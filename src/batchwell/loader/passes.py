@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +12,13 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
 from batchwell.base import torch_private
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import warn
 from batchwell.base.scope import derive_seed
 from batchwell.loader import sampler_draws
 from batchwell.loader.ordering import Order, Plan, substitute_from
 from batchwell.loader.progress import BatchInfo, Place
 from batchwell.loader.ranks import group_ranks
+from batchwell.loader.samplers import OrderSampler
 from batchwell.order.shard import Step
 from batchwell.order.streamed import CHECKSUM_MODULUS, checksum_of
 from batchwell.workers.jobs import Job
@@ -97,6 +97,10 @@ class MapPass:
 
     def _begin(self) -> None:
         order, place, seeding = self.order, self.place, self._seeding
+        order.lap = None
+        for sampler in sampler_draws.sampler_chain(order.source):
+            if isinstance(sampler, OrderSampler):
+                sampler.order.lap = place.epoch
         items, snapshots = None, place.draws.snapshots
         if order.seed is None and "next" in snapshots:
             items = sampler_draws.replayed_draws(order.source, snapshots, order.batch_size or 1)
@@ -133,7 +137,7 @@ class MapPass:
             problem = "the sampler does not repeat the order that it had when the state was saved"
             if self.order.seed is not None:
                 raise ValueError(f"Cannot resume: {problem}.")
-            warnings.warn(f"Epoch {place.epoch} starts again: {problem}.", BatchwellWarning, stacklevel=2)
+            warn(f"Epoch {place.epoch} starts again: {problem}.")
             self._start_over(place.epoch)
         elif not stream.has_more:
             self._start_over(place.epoch + 1)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import warn
 from batchwell.loader import sampler_draws, state
 from batchwell.loader.ordering import Order
 from batchwell.loader.progress import Draws, Ledger, Place
@@ -37,13 +36,11 @@ def load(loader: Any, ledger: Ledger, order: Order | None, seed: int | None, sav
             raise ValueError(f"Cannot resume: {error}.") from None
         epoch = saved.get("epoch") if isinstance(saved, Mapping) else None
         place = Place(epoch if type(epoch) is int and epoch >= 0 else ledger.upcoming.epoch)
-        warnings.warn(f"Epoch {place.epoch} starts again: {error}.", BatchwellWarning, stacklevel=3)
+        warn(f"Epoch {place.epoch} starts again: {error}.")
     if order is not None and order.is_sharded_by_others and len(place.done.spans) > 1:
-        warnings.warn(
+        warn(
             "This state was taken with in_order=False. If it is another rank's, a few of this rank's batches "
-            "are repeated or left out. shard=True resumes exactly.",
-            BatchwellWarning,
-            stacklevel=3,
+            "are repeated or left out. shard=True resumes exactly."
         )
     if order is not None and (place.sampler_epoch is not None or place.done):
         sampler_draws.put_epoch(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from batchwell.base import generators
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import warn
 from batchwell.workers import messages
 from batchwell.workers.jobs import Job, Policy
 from batchwell.workers.memory import Allowance
@@ -202,7 +201,7 @@ class PoolDriver:
 
     def _warn(self) -> None:
         while self._pool.notices:
-            warnings.warn(self._pool.notices.pop(0), BatchwellWarning, stacklevel=2)
+            warn(self._pool.notices.pop(0))
 
     def _busy_workers(self) -> list[tuple[Worker, Failure]]:
         busy = (worker for worker in self._pool.workers if worker.unanswered)

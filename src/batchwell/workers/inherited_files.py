@@ -14,6 +14,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from batchwell.base.errors import warn
+
 _MOST_INSPECTED = 2000
 _FIRST_ITEMS = 32
 _ADVICE = "Open it read-only ({}), or open it inside the worker."
@@ -58,7 +60,12 @@ def reopen(files: list[OpenFile]) -> None:
         except OSError:
             continue  # closed since the survey
         kept_flags = file.flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | getattr(os, "O_DIRECT", 0))
-        fresh = os.open(f"/proc/self/fd/{file.fd}", kept_flags)
+        try:
+            fresh = os.open(f"/proc/self/fd/{file.fd}", kept_flags)
+        except OSError as error:  # it was opened with rights that this process no longer has
+            name = os.readlink(f"/proc/self/fd/{file.fd}")
+            warn(f"Workers share one offset in {name} ({error.strerror}). The dataset must not read it.")
+            continue
         os.lseek(fresh, file.position, os.SEEK_SET)
         os.dup2(fresh, file.fd, os.get_inheritable(file.fd))
         os.close(fresh)
