@@ -76,11 +76,10 @@ def start_trainer(tmp_path):
     ],
 )
 def test_workers_die_with_a_killed_trainer(start_trainer, method, how, no_memfd):
-    in_shm = set(os.listdir("/dev/shm"))
     trainer, children = start_trainer(method, how, BATCHWELL_NO_MEMFD=no_memfd)
+    assert not any("/dev/shm" in Path(f"/proc/{pid}/maps").read_text() for pid in (trainer.pid, *children))
     trainer.kill()
     wait_until(lambda: not any(map(is_running, children)), seconds=10)
-    assert set(os.listdir("/dev/shm")) <= in_shm
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])

@@ -96,7 +96,7 @@ class Packer:
 
     def _place(self, owner: Any, address: int, size: int) -> int:
         if address and self._slot is not None and size <= self._unclaimed.pop(address, -1):
-            return address - self._slot.memory.address
+            return address - int(self._slot.memory.address)
         offset = aligned(self._end, size)
         self._end = offset + size
         self._copies.append((offset, owner, address, size))
