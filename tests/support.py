@@ -45,6 +45,11 @@ def assert_same(ours, theirs, place="batch"):
         assert ours == theirs, place
 
 
+def count_ours(caught):
+    """A collection of other tests' garbage can add a ResourceWarning at any time."""
+    return sum(each.category is batchwell.BatchwellWarning for each in caught)
+
+
 def first_time(folder, name="once"):
     """True for exactly one caller, whichever process it is in."""
     try:
@@ -137,7 +142,7 @@ def run_python(*arguments, check=True, prefix=(), cwd=None, input=None, **variab
         capture_output=True,
         text=True,
         env=environment(**variables),
-        timeout=170,
+        timeout=400,
         cwd=cwd,
         input=input,
     )

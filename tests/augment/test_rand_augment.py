@@ -118,7 +118,7 @@ def test_translation_limits_refer_to_the_image_that_enters(variant, options, x, 
             assert (result == (1, 2, 3)).all(2).all(axis).sum() == shift
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize("variant", POLICIES)
 @pytest.mark.parametrize("shape", [(1, 1, 3), (1, 300, 3), (300, 1, 3), (2, 2), (3, 5, 1)])
 def test_every_operation_works_at_every_magnitude_on_tiny_and_thin_images(variant, shape):

@@ -17,6 +17,7 @@ from batchwell.base.shared_file import family_file
 from batchwell.hdf5 import cache, codecs
 from testdata import hdf5 as files
 from tests.hdf5.same import assert_same, batch_of
+from tests.support import count_ours
 
 DATA = files.numbers((512, 32, 32))  # 2 MiB
 FORK = multiprocessing.get_context("fork")
@@ -76,7 +77,7 @@ def test_data_larger_than_the_cache_is_right_bounded_and_warned_of_once(path, ca
         warnings.simplefilter("error", BatchwellWarning)
         batches = list(batchwell.DataLoader(rows, 4, sampler=order, num_workers=2))
     assert_same(torch.cat(batches).numpy(), DATA[order])
-    assert len(caught) == 1 and memory_taken() <= max(bound, 4096)
+    assert count_ours(caught) == 1 and memory_taken() <= max(bound, 4096)
 
 
 def test_a_users_own_reads_are_warned_of_with_the_waste_measured(path, cache_of):
@@ -89,7 +90,7 @@ def test_a_users_own_reads_are_warned_of_with_the_waste_measured(path, cache_of)
     with pytest.warns(BatchwellWarning, match=r"decode \d+x") as caught:
         for index in np.random.default_rng(0).permutation(512)[:150]:
             assert_same(data[index], DATA[index])
-    assert len(caught) == 1
+    assert count_ours(caught) == 1
 
 
 def test_the_bound_can_be_set_but_not_past_the_memory_limit(cache_of):

@@ -39,7 +39,7 @@ def assert_within_rounding(ours, theirs):
     assert np.abs(ours.astype(int) - theirs).max() <= 1
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_every_ordinary_file_is_rgb_within_rounding_of_pillow(kind):
     pixels = decode(ORDINARY[kind])

@@ -60,7 +60,7 @@ def test_hidden_folders_are_skipped_with_a_warning(tmp_path):
     assert (folder.classes, len(folder)) == (["a"], 1)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_what_operating_systems_leave_is_ignored(tmp_path):
     litter = ["a/._1.jpg", "a/.DS_Store", "a/Thumbs.db", "__MACOSX/a/._1.jpg", "a/@eaDir/1.jpg/small.jpg"]
     folder = Folder(write_files(tmp_path, ["a/1.jpg", *litter]))

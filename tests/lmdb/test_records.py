@@ -50,7 +50,7 @@ def test_records_are_what_the_lmdb_library_reads(tmp_path, major_version, subdir
             records.read(absent)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize(
     ("key_form", "first", "others"),
     [

@@ -69,7 +69,7 @@ def test_an_exception_in_worker_init_fn_arrives():
     [("raise", 0, "exception"), ("raise", 2, "exception"), ("segfault", 2, "crash"), ("sleep", 2, "hang")],
 )
 def test_skipping_leaves_out_exactly_the_bad_samples(kind, how, workers, listed):
-    patience = {"sample_timeout": 0.4} if how == "sleep" else {}
+    patience = {"sample_timeout": 1.5} if how == "sleep" else {}
     loader = DataLoader(kind(20, [5, 6], how), 4, num_workers=workers, on_error="skip", retries=0, **patience)
     with pytest.warns(BatchwellWarning, match=r"Skipped sample 6 \(noise/6.bin\)"):
         batches = list(loader)

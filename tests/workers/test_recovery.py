@@ -20,6 +20,7 @@ from tests.support import (
     Counter,
     Noise,
     assert_same,
+    count_ours,
     first_time,
     indices_of,
     misbehave,
@@ -42,7 +43,7 @@ def test_a_death_costs_one_warning_and_nothing_else(tmp_path, how, kind):
     loader = DataLoader(kind(100, [57], how, tmp_path), num_workers=2, **SEEDED)
     with pytest.warns(BatchwellWarning, match="A new worker redoes its work") as caught:
         assert_same(list(loader), calm(kind=kind))
-    assert (len(caught), loader.stats().restarts, loader.stats().errors) == (1, 1, [])
+    assert (count_ours(caught), loader.stats().restarts, loader.stats().errors) == (1, 1, [])
 
 
 def test_recovery_is_exact_without_a_seed_too(tmp_path):
