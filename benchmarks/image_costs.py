@@ -65,8 +65,8 @@ def stage_times():
         stages = {
             "read the file": (read_file, paths),
             "read the header": (as_picture, files),
-            "decode, first time (to the end)": (lambda part: pixels_of(part, borrow=True), first),
-            "decode, later (to the crop's last row)": (lambda part: pixels_of(part, borrow=True), later),
+            "decode the crop, first time (check to the end)": (lambda part: pixels_of(part, borrow=True), first),
+            "decode the crop, later": (lambda part: pixels_of(part, borrow=True), later),
             "resize": (lambda crop: resized(crop, (224, 224), "bilinear"), crops),
             "RandAugment(2, 9)": (lambda image: rand_augment._apply(image, np.empty), small),
             "normalize into the batch": (lambda image: normalize._apply(image, lambda *_: next(rows)), small),

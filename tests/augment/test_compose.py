@@ -47,7 +47,7 @@ def test_fused_and_plain_paths_give_the_same_values(options, orientation, tmp_pa
     data = encoded(photo(101, 75), orientation=orientation, **options)
     for steps in (TRAIN, TRAIN[:1], [A.CenterCrop((60, 50)), A.CenterCrop(21), A.RandomHorizontalFlip()]):
         folder = folder_of(data, tmp_path, A.Compose(steps))
-        for seed in range(8):  # from the second on, the rows below the crop are skipped
+        for seed in range(8):  # from the second on, the file is known to be sound
             expected = plainly(steps, data, seed)
             assert np.array_equal(run(A.Compose(steps), data, seed), expected)
             assert np.array_equal(run(folder.__getitem__, 0, seed)[0], expected)
@@ -62,22 +62,6 @@ def test_a_large_jpeg_is_decoded_small_and_stays_within_a_level(orientation, tmp
         fused = run(A.Compose(steps), data, seed)
         assert 0 < difference(fused, plainly(steps, data, seed)).mean() < 0.5
         assert np.array_equal(run(folder.__getitem__, 0, seed)[0], fused)
-
-
-def test_skipping_rows_changes_nothing_in_a_progressive_jpeg_without_its_last_scans(tmp_path):
-    data = encoded(photo(300, 60), progressive=True)
-    coarse = b"\xff\xda".join(data.split(b"\xff\xda")[:2]) + b"\xff\xd9"
-    for height in range(2, 40, 2):
-        folder = folder_of(coarse, tmp_path, A.CenterCrop((height, 60)))
-        assert np.array_equal(folder[0][0], folder[0][0])
-
-
-def test_rows_below_the_crop_are_skipped_once_the_file_is_known_to_be_sound(tmp_path, monkeypatch):
-    heights, rows = [], jpeg.Jpeg.rows
-    monkeypatch.setattr(jpeg.Jpeg, "rows", lambda *a, **k: (heights.append(len(r := rows(*a, **k))), r)[1])
-    folder = folder_of(JPEG, tmp_path, A.CenterCrop(8))
-    assert np.array_equal(folder[0][0], folder[0][0])
-    assert heights[0] == 96 and heights[1] < 60
 
 
 @pytest.mark.parametrize(
@@ -116,6 +100,12 @@ def test_normalize_is_the_formula():
     grey = photo()[..., 0]
     assert difference(A.Normalize(0.5, 0.25)(grey), [(grey / 255 - 0.5) * 4]).max() < 1e-6
     assert torch.equal(A.Normalize(MEAN, STD)(grey), A.Normalize(MEAN, STD)(np.dstack([grey] * 3)))
+
+
+def test_normalize_takes_pixels_in_any_layout():
+    planar = photo().transpose(2, 0, 1).copy().transpose(1, 2, 0)
+    for pixels in (planar, planar[:, ::-1], photo()[::-1, ::-1], photo().swapaxes(0, 1), photo()[..., ::-1]):
+        assert difference(A.Normalize(0, 1)(pixels), pixels.transpose(2, 0, 1) / 255).max() < 1e-6
 
 
 def test_results_and_inputs_never_change_afterwards():
@@ -172,8 +162,8 @@ def test_views_decode_once_and_differ(monkeypatch):
     train, small = A.Compose(TRAIN), A.RandomResizedCrop(8)
     with seeded(0):
         expected = [train(JPEG), train(JPEG), small(JPEG)]
-    calls, rows = [], jpeg.Jpeg.rows
-    monkeypatch.setattr(jpeg.Jpeg, "rows", lambda *a, **k: (calls.append(1), rows(*a, **k))[1])
+    calls, part = [], jpeg.Jpeg.part
+    monkeypatch.setattr(jpeg.Jpeg, "part", lambda *a, **k: (calls.append(1), part(*a, **k))[1])
     views = run(A.Views([train, train, small]), JPEG)
     assert len(calls) == 1 and type(views) is tuple and not torch.equal(views[0], views[1])
     assert all(map(np.array_equal, views, expected))

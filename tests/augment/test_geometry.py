@@ -22,6 +22,20 @@ def test_resizing_is_within_rounding_of_pillow(height, width, new_height, new_wi
     assert errors.max() <= 2
 
 
+@given(sides, sides, sides, sides, st.sampled_from(["bilinear", "bicubic"]), st.integers(1, 4), st.booleans())
+def test_resizing_is_the_exact_filter_rounded_once(
+    height, width, new_height, new_width, interpolation, channels, mirrored
+):
+    image = np.random.default_rng(0).integers(0, 256, (height, width, channels), np.uint8)
+    image = image[::-1, ::-1] if mirrored else image[::-1]
+    size, method = (new_width, new_height), Image.Resampling[interpolation.upper()]
+    planes = [
+        Image.fromarray(plane.astype(np.float32)).resize(size, method) for plane in image.transpose(2, 0, 1)
+    ]
+    ours = A.Resize((new_height, new_width), interpolation)(image)
+    assert difference(ours, np.dstack(planes).clip(0, 255)).max() < 0.501
+
+
 def test_nearest_picks_the_pixels_that_pillow_picks():
     resize = T.Resize((33, 201), T.InterpolationMode.NEAREST)
     ours = A.Resize(resize.size, resize.interpolation)(photo(97, 127))
@@ -49,7 +63,7 @@ def evaluation_errors(paths):
 def test_evaluation_matches_torchvision_on_real_photos():
     if not real_photos():
         pytest.skip("no third-party photos")
-    assert max(evaluation_errors(real_photos())) < 0.1
+    assert max(evaluation_errors(real_photos())) < 0.3  # Pillow rounds between its two passes
 
 
 def test_evaluation_matches_torchvision_where_the_decoder_shrinks(tmp_path):

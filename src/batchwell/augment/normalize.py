@@ -11,6 +11,7 @@ import torch
 
 from batchwell.augment.picture import as_picture, pixels_of, planes_of
 from batchwell.augment.step import Empty, Step
+from batchwell.base.compiled import compiled, helper, numba, pointer_at, read_only
 from batchwell.images.orientation import Pixels
 
 
@@ -32,9 +33,7 @@ class Normalize(Step):
         planes = planes_of(pixels_of(as_picture(image), borrow=True))
         scale, offset = scale_and_offset(self.mean, self.std, len(planes))
         result = empty((len(scale), *planes.shape[1:]), np.float32)
-        result[...] = planes
-        result *= scale
-        result += offset
+        _fill(planes, scale.ravel(), offset.ravel(), result)
         return torch.from_numpy(result)
 
     def _ends_in_tensors(self) -> bool:
@@ -49,3 +48,30 @@ def scale_and_offset(mean: tuple[float, ...], std: tuple[float, ...], channels: 
         raise ValueError(f"the image has {channels} channels, but mean and std are for {given}")
     spread = np.full(max(given, channels), std)
     return np.array([1 / (255 * spread), -np.array(mean) / spread], np.float32)[..., None, None]
+
+
+@helper
+def _fill_row(address: int, step: int, scale: float, offset: float, row: Any) -> None:
+    pixels = pointer_at(address)
+    for x in range(len(row)):
+        row[x] = np.float32(pixels[x * step]) * scale + offset
+
+
+@compiled(
+    numba.void(read_only(numba.uint8, 3, "A"), *[read_only(numba.float32, 1)] * 2, numba.float32[:, :, ::1])
+)
+def _fill(planes: Any, scales: Any, offsets: Any, result: Any) -> None:
+    plane, line, step = planes.strides
+    for channel in range(len(result)):
+        scale, offset = scales[channel], offsets[channel]
+        for y in range(result.shape[1]):
+            address = np.intp(planes.ctypes.data) + channel % len(planes) * plane + y * line
+            # A constant step lets the compiler use vector instructions.
+            if step == 1:
+                _fill_row(address, 1, scale, offset, result[channel, y])
+            elif step == -1:
+                _fill_row(address, -1, scale, offset, result[channel, y])
+            elif step == 3:
+                _fill_row(address, 3, scale, offset, result[channel, y])
+            else:
+                _fill_row(address, step, scale, offset, result[channel, y])

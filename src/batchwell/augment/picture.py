@@ -11,8 +11,11 @@ import torch
 from batchwell.base.encoded import Encoded
 from batchwell.images.decoding import as_encoded, open_image
 from batchwell.images.jpeg import Jpeg
+from batchwell.images.libjpeg import pillows_libjpeg
 from batchwell.images.orientation import Box, Pixels, contiguous_copy
 from batchwell.images.pillow_formats import Image, rgb_pixels
+
+pillows_libjpeg()  # loads compiled code now, so that forked workers inherit it
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +73,10 @@ def cropped(picture: Picture, box: Box) -> Picture:
 
 
 def pixels_of(picture: Picture, *, borrow: bool = False) -> Pixels:
-    """Perhaps a view of the caller's image, so never written to. `borrow` is that of `Jpeg.rows`."""
+    """Perhaps a view of the caller's image, so never written to. `borrow` is that of `Jpeg.whole`."""
     if not isinstance(picture, JpegPart):
         return picture
-    box = picture.stored_box
-    return picture.jpeg.orientation.upright(box.cut(picture.jpeg.rows(box.top + box.height, borrow=borrow)))
+    return picture.jpeg.orientation.upright(picture.jpeg.part(picture.stored_box, borrow=borrow))
 
 
 def private_pixels(picture: Picture) -> Pixels:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import torch
 
 from batchwell.augment.picture import JpegPart, Picture, pixels_of
+from batchwell.augment.resize_kernel import resize
 from batchwell.base.encoded import MAX_PIXELS
-from batchwell.images.orientation import Pixels, contiguous_copy
-from batchwell.images.pillow_formats import Image
+from batchwell.images.orientation import Box, Pixels, contiguous_copy
 
-FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
-INTERPOLATIONS = ("nearest", *FILTERS)
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
+Window = tuple[tuple[float, float], tuple[float, float]]
+"""(top, bottom) and (left, right), which may lie between pixels."""
 # libjpeg can halve a picture while decoding, by plain averaging. That does not show if the proper filter
 # then has this many pixels per output pixel, and it pays only on large pictures.
 _SPARE_RESOLUTION, _SMALLEST_SHRUNK_SIDE = 3, 128
@@ -29,35 +29,37 @@ def resized(picture: Picture, size: tuple[int, int], interpolation: str) -> Pict
             (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(picture.shape, size, strict=False)
         )
         return np.asarray(pixels_of(picture, borrow=True).take(rows, 0).take(columns, 1))
-    if isinstance(picture, JpegPart) and picture.box.width >= 2 * _SPARE_RESOLUTION * size[1]:
-        for shrink in (8, 4, 2):
-            needed = (max(_SPARE_RESOLUTION * new, _SMALLEST_SHRUNK_SIDE) * shrink for new in size)
-            if all(old >= least for old, least in zip(picture.shape, needed, strict=False)):
-                return _resized_from_shrunk(picture, size, interpolation, shrink)
+    if isinstance(picture, JpegPart) and (shrink := _shrink(picture, size)) > 1:
+        return _resized_from_shrunk(picture, size, interpolation, shrink)
     return _filtered(pixels_of(picture, borrow=True), size, interpolation)
 
 
-def _filtered(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
+def _filtered(
+    pixels: Pixels, size: tuple[int, int], interpolation: str, window: Window | None = None
+) -> Pixels:
     if pixels.ndim == 2:
-        return _filtered(pixels[..., None], size, interpolation)[..., 0]
-    # torch has a SIMD kernel for uint8 with interleaved channels, four times faster than Pillow's.
-    # It looks at the stride of the batch axis too, which reshape sets and [None] leaves at zero.
-    batch = torch.from_numpy(contiguous_copy(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
-    result: Pixels = torch.nn.functional.interpolate(batch, size, mode=interpolation, antialias=True).numpy()[
-        0
-    ]
-    return result.transpose(1, 2, 0)
+        return _filtered(pixels[..., None], size, interpolation, window)[..., 0]
+    height, width, channels = pixels.shape
+    if pixels.strides[1:] != (channels, 1):
+        pixels = contiguous_copy(pixels)
+    planes = np.empty((channels, *size), np.uint8)
+    resize(pixels, *(window or ((0, height), (0, width))), interpolation == "bicubic", planes)
+    return planes.transpose(1, 2, 0)
 
 
 def _resized_from_shrunk(part: JpegPart, size: tuple[int, int], interpolation: str, shrink: int) -> Pixels:
     box, orientation = part.stored_box, part.jpeg.orientation
-    rows = part.jpeg.rows(box.top + box.height, shrink, borrow=True)
     top, left = box.top / shrink, box.left / shrink
     bottom, right = top + box.height / shrink, left + box.width / shrink
     y, x = int(top), int(left)
-    image = Image.fromarray(rows[y : math.ceil(bottom), x : math.ceil(right)].copy())
-    # The box now ends between pixels, which Pillow's resize can take and torch's cannot.
-    window = (left - x, top - y, right - x, bottom - y)
-    return orientation.upright(
-        np.array(image.resize(orientation.turned(size)[::-1], FILTERS[interpolation], window))
-    )
+    pixels = part.jpeg.part(Box(y, x, math.ceil(bottom) - y, math.ceil(right) - x), shrink, borrow=True)
+    window = (top - y, bottom - y), (left - x, right - x)
+    return orientation.upright(_filtered(pixels, orientation.turned(size), interpolation, window))
+
+
+def _shrink(part: JpegPart, size: tuple[int, int]) -> int:
+    if part.box.width < 2 * _SPARE_RESOLUTION * size[1]:
+        return 1
+    sides = zip(part.shape, size, strict=False)
+    spare = min(old // max(_SPARE_RESOLUTION * new, _SMALLEST_SHRUNK_SIDE) for old, new in sides)
+    return next(shrink for shrink in (8, 4, 2, 1) if shrink <= max(spare, 1))

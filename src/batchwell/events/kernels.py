@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import numba.extending
 import numpy as np
-from llvmlite import ir
+
+from batchwell.base.compiled import compiled, helper, intrinsic, ir, numba
 
 _ONE = np.float32(1)
 _AHEAD = 12  # events; the loop is bound by cache misses, so it asks for their cells early
-_intrinsic: Callable[[Any], Any] = numba.extending.intrinsic
 
 
-def _compiled(**options: Any) -> Callable[[Any], Any]:
-    def decorate(function: Any) -> Any:
-        try:
-            return numba.njit(function, nogil=True, cache=True, **options)
-        except RuntimeError:  # no writable folder for the compiled code
-            return numba.njit(function, nogil=True, **options)
-
-    return decorate
-
-
-@_compiled(error_model="numpy")
+@compiled()
 def spread(
     grid: Any, x: Any, y: Any, positive: Any, times: Any, last_bin: float, span: float, truncate: bool
 ) -> None:
@@ -75,7 +63,7 @@ def spread(
     grid[cleared:] = 0
 
 
-@_intrinsic
+@intrinsic
 def _prefetch(typing_context: Any, address: Any) -> Any:
     """A hint to the processor. No address can make it fault."""
 
@@ -90,12 +78,12 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
     return numba.void(numba.intp), generate
 
 
-@_compiled(inline="always")
+@helper
 def _share(cell: Any, coordinate: Any) -> Any:
     return _ONE - abs(np.float32(cell) - coordinate)
 
 
-@_compiled(fastmath={"reassoc"})  # lets the sums use vector registers
+@compiled(fastmath={"reassoc"})  # lets the sums use vector registers
 def standardize(cells: Any) -> None:
     count, total = 0, 0.0
     for at in range(len(cells)):

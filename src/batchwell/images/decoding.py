@@ -38,9 +38,7 @@ def decode(
 
 def decode_encoded(data: Encoded, mode: str) -> Pixels:
     opened = open_image(data, unchanged=mode == "unchanged")
-    pixels = (
-        opened.orientation.upright(opened.rows(opened.size[0])) if isinstance(opened, jpeg.Jpeg) else opened
-    )
+    pixels = opened.orientation.upright(opened.whole()) if isinstance(opened, jpeg.Jpeg) else opened
     return pixels if pixels.flags.c_contiguous and min(pixels.strides) > 0 else contiguous_copy(pixels)
 
 
@@ -54,7 +52,7 @@ def open_image(data: Encoded, unchanged: bool = False) -> jpeg.Jpeg | Pixels:
     if header.is_ordinary and (not unchanged or header.channels == 3):
         return header
     if header.is_ordinary:
-        header.rows(header.size[0], borrow=True)  # raises on damage that Pillow would paint grey
+        header.whole(borrow=True)  # raises on damage that Pillow would paint grey
     header.require_end_marker()
     return decode_with_pillow(data, unchanged)
 

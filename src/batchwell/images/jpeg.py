@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from batchwell.base.encoded import Encoded
 from batchwell.base.errors import DataError
 from batchwell.base.extras import require
-from batchwell.images.orientation import UPRIGHT, Orientation, Pixels, from_exif
+from batchwell.images.libjpeg import pillows_libjpeg
+from batchwell.images.orientation import UPRIGHT, Box, Orientation, Pixels, from_exif
 
 simplejpeg = require("simplejpeg", "images")
 
@@ -35,36 +37,46 @@ class Jpeg:
     channels: int
     orientation: Orientation
     is_ordinary: bool
-    """Whether `rows` can decode it: 8 bits, lossy, a usual sampling, and no oddity in the header."""
+    """Whether `whole` can decode it: 8 bits, lossy, a usual sampling, and no oddity in the header."""
     is_progressive: bool
-    height_offset: int
     scan_offset: int
 
-    def rows(self, count: int, shrink: int = 1, *, borrow: bool = False) -> Pixels:
-        """At least the first `count` stored rows in RGB, at 1/`shrink` (1, 2, 4 or 8) of their size.
+    def part(self, box: Box, shrink: int = 1, *, borrow: bool = False) -> Pixels:
+        """`box.cut(self.whole(shrink))`, with as little decoding as it takes.
 
-        Damage must raise whichever rows are wanted, so the others are skipped only in a file that has
-        decoded to its end before. A borrowed result is valid until this thread's next call.
+        Damage must raise whichever part is wanted, so the rest of the file is passed over only once it has
+        decoded to its end.
         """
-        data: bytes = self.data
-        height, width = self.size
-        sound = self.data.known_sound
-        # Chroma is interpolated from the next rows, and a progressive file may be smoothed over two blocks.
-        count += 4 * shrink + (64 if self.is_progressive else 0)
-        if sound and count < height:
-            height, at, view = count, self.height_offset, memoryview(data)
-            data = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
-        height, width = -(-height // shrink), -(-width // shrink)
-        options = {"min_height": height, "min_width": width} if shrink > 1 else {}
-        buffer = _borrowed(height * width * 3) if borrow else None
+        libjpeg = pillows_libjpeg()
+        if libjpeg is None or self.channels == 4:
+            return box.cut(self.whole(shrink, borrow=borrow))
+        is_unchecked = not self.data.known_sound
+        # Chroma is interpolated from the next columns; a progressive file may be smoothed over two blocks.
+        margin = 4 + (64 if self.is_progressive else 0)
+        region = libjpeg.region(self.data, box, shrink, margin, is_unchecked, _borrowed if borrow else _fresh)
+        if region is None:
+            return box.cut(self.whole(shrink, borrow=borrow))  # which says what is wrong
+        if is_unchecked and region.complaints:
+            self.whole(8)  # raises unless they are harmless
+        self.data.note_sound()
+        return region.pixels
+
+    def whole(self, shrink: int = 1, *, borrow: bool = False) -> Pixels:
+        """The stored picture in RGB, at 1/`shrink` (1, 2, 4 or 8) of its size.
+
+        A borrowed result is valid until this thread borrows again.
+        """
+        height, width = (-(-side // shrink) for side in self.size)
+        options: dict[str, Any] = {"min_height": height, "min_width": width} if shrink > 1 else {}
+        options["buffer"] = _borrowed(height * width * 3) if borrow else None
         try:
-            pixels: Pixels = simplejpeg.decode_jpeg(data, "RGB", buffer=buffer, strict=not sound, **options)
+            pixels: Pixels = simplejpeg.decode_jpeg(self.data, "RGB", strict=True, **options)
         except ValueError as complaint:
             if not _HARMLESS.search(str(complaint)):
                 raise _damaged(self.data, complaint) from None
             self.require_end_marker()  # libjpeg reports only its first complaint
             try:
-                pixels = simplejpeg.decode_jpeg(data, "RGB", buffer=buffer, strict=False, **options)
+                pixels = simplejpeg.decode_jpeg(self.data, "RGB", strict=False, **options)
             except ValueError as error:
                 raise _damaged(self.data, error) from None
         self.data.note_sound()
@@ -96,9 +108,7 @@ def read_header(data: Encoded) -> Jpeg:
     check_size(data, *size)
     is_ordinary = kind in _LOSSY_FRAMES and data[at] == 8 and _turbo_accepts_header(data, size)
     orientation = orientation if orientation and data.exif_orientation else UPRIGHT
-    return Jpeg(
-        data, size, data[at + 5], orientation, is_ordinary, kind in _PROGRESSIVE_FRAMES, at + 1, position
-    )
+    return Jpeg(data, size, data[at + 5], orientation, is_ordinary, kind in _PROGRESSIVE_FRAMES, position)
 
 
 def check_size(data: Encoded, height: int, width: int) -> None:
@@ -122,12 +132,16 @@ def _damaged(data: Encoded, cause: object) -> DataError:
     return DataError(f"{data.name}: truncated or damaged JPEG: {cause}")
 
 
-def _borrowed(size: int) -> Pixels | None:
+def _fresh(size: int) -> Pixels:
+    return np.empty(size, np.uint8)
+
+
+def _borrowed(size: int) -> Pixels:
     """Memory that this thread has used before: fresh pages would cost a tenth of the decoding."""
     if size > _LARGEST_KEPT_BUFFER:
-        return None
+        return _fresh(size)
     if len(_scratch.buffer) < size:
-        _scratch.buffer = np.empty(size, np.uint8)
+        _scratch.buffer = _fresh(size)
     return _scratch.buffer
 
 
