@@ -4,33 +4,18 @@ import importlib.util
 from functools import partial
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 
-def torch_loader(dataset, batch_size, shuffle, workers, collate=None, **options):
-    return torch.utils.data.DataLoader(
-        dataset,
-        batch_size,
-        shuffle,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        collate_fn=collate,
-        **options,
-    )
+def torch_loader(dataset, batch_size, shuffle, workers, collate=None, kind=DataLoader, **options):
+    options.update(num_workers=workers, persistent_workers=workers > 0, collate_fn=collate)
+    return kind(dataset, batch_size, shuffle, **options)
 
 
-def batchwell_loader(dataset, batch_size, shuffle, workers, collate=None, **options):
-    from batchwell import DataLoader
+def batchwell_loader(*arguments, **options):
+    import batchwell
 
-    return DataLoader(
-        dataset,
-        batch_size,
-        shuffle,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        collate_fn=collate,
-        **options,
-    )
+    return torch_loader(*arguments, kind=batchwell.DataLoader, **options)
 
 
 def grain_loader(dataset, batch_size, shuffle, workers, collate=None):
