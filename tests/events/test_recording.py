@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import h5py
@@ -88,6 +89,13 @@ def test_a_file_that_breaks_the_layout_is_refused(tmp_path, change, message):
         events.Recording(recordings.write_recording(tmp_path / "e.h5", columns, indexed=False)).between(
             0, 1000
         )
+
+
+def test_a_pickle_does_not_give_another_files_events_the_old_offset(path, tmp_path):
+    stored = pickle.dumps(events.Windows(path, 1000))
+    os.replace(recordings.write_recording(tmp_path / "new.h5", EVENTS, OFFSET + 500), path)
+    with pytest.raises(DataError, match=r"e.h5: .*it was replaced"):
+        pickle.loads(stored)[0]
 
 
 def test_windows_follow_each_other_by_default(path):

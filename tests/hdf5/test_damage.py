@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import struct
 import threading
 import zlib
@@ -76,6 +77,19 @@ def test_a_file_that_changes_under_the_reader_is_refused(tmp_path, layout, chang
     if change in (replace, overwrite):
         assert_same(hdf5.Rows(path, "data")[63], DATA[63] + 1)
         assert_same(hdf5.File(path)["data"][63], DATA[63] + 1)
+
+
+@pytest.mark.parametrize("change", [replace, lambda path, _: path.unlink()])
+def test_a_pickle_opens_nothing_and_reads_only_the_file_that_it_was_made_from(tmp_path, change):
+    path = files.write(tmp_path / "a.h5", {"data": DATA})
+    file = hdf5.File(path)
+    stored = pickle.dumps((file, file["/"], file["data"]))
+    assert_same(pickle.loads(stored)[2][5], DATA[5])
+    change(path, {})
+    file, group, dataset = pickle.loads(stored)
+    for read in (lambda: file["data"][5], lambda: group["data"][5], lambda: dataset[5]):
+        with pytest.raises(DataError, match=r"a\.h5: /data: the file (has changed|is gone)"):
+            read()
 
 
 def test_one_of_many_files_that_changes_is_refused(tmp_path):
@@ -215,6 +229,49 @@ def test_a_virtual_dataset_never_gives_fill_values_for_a_lost_source(tmp_path, s
         with pytest.raises(DataError, match=r"the source 1.h5:data of this virtual dataset cannot be read"):
             reader[70]
     assert_same(readers[0][6], DATA[6])
+
+
+def write_endless(path, source):
+    """A virtual dataset that is as long as its sources: one that grows, or a `%b` series of 3 rows each."""
+    endless = h5py.h5s.UNLIMITED
+    whole, mapped = (h5py.h5s.create_simple((0, 600), (endless, 600)) for _ in range(2))
+    mapped.select_hyperslab((0, 0), (endless, 1), (3, 1), (3, 600))
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    taken = h5py.h5s.create_simple((3, 600)) if b"%b" in source else mapped
+    properties.set_virtual(mapped, source, b"data", taken)
+    with h5py.File(path, "w") as file:
+        h5py.h5d.create(file.id, b"data", h5py.h5t.IEEE_F32LE, whole, properties)
+    return path
+
+
+@pytest.mark.parametrize("after_a_read", [False, True])
+@pytest.mark.parametrize(
+    "spoil",
+    [os.unlink, lambda path: os.replace(files.write(path.with_name("n.h5"), {"data": DATA[:1]}), path)],
+)
+def test_a_lost_file_of_a_numbered_series_never_gives_fill_values(tmp_path, spoil, after_a_read):
+    for number in range(11):
+        files.write(tmp_path / f"{number}%.h5", {"data": DATA[3 * number : 3 * number + 3]})
+    path = write_endless(tmp_path / "a.h5", b"%b%%.h5")
+    rows, dataset = hdf5.Rows(path, "data"), hdf5.File(path)["data"]
+    if after_a_read:
+        assert_same(dataset[:], DATA[:33])
+        assert_same(batch_of(rows, [4, 0]).numpy(), DATA[[4, 0]])
+    spoil(tmp_path / "1%.h5")
+    for read in (lambda: rows[4], lambda: batch_of(rows, [0, 5]), lambda: dataset[2:4]):
+        with pytest.raises(DataError, match=r"the source 1%.h5:data of this virtual dataset cannot be read"):
+            read()
+
+
+def test_a_virtual_dataset_follows_the_length_of_its_source(tmp_path):
+    path = write_endless(tmp_path / "a.h5", b"0.h5")
+    for length in (3, 9):
+        files.write(tmp_path / "0.h5", {"data": DATA[:length]})
+        rows = hdf5.Rows(path, "data")
+        assert len(rows) == length
+    files.write(tmp_path / "0.h5", {"data": DATA[:3]})
+    with pytest.raises(DataError, match=r"a.h5: /data: this virtual dataset has shrunk from \(9, 600\)"):
+        batch_of(rows, [0, 8])
 
 
 def test_a_virtual_dataset_of_many_sources(tmp_path):

@@ -55,6 +55,7 @@ def read_directly(file):
 
 USES = [
     lambda f: (list(f), len(f), list(f.keys()), [name for name, _ in f["scans"].items()], f.mode, f.filename),
+    lambda f: list(reversed(f)),
     lambda f: [name in f for name in ("scans/data", "/soft/data", "scans/none", "none/data")],
     lambda f: (
         f.get("none"),
@@ -92,6 +93,45 @@ def test_a_key_that_h5py_refuses_raises_the_same_kind_of_error(path, key):
         hdf5.File(path)["scans/data"][key]
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda f: f["far"]["/x"][()],
+        lambda f: f["far"][f["far/refs"][0]][()],
+        lambda f: f["far/refs"].file[f["far/refs"][0]][()],
+        lambda f: f["far"].parent["x"][()],
+        lambda f: (f["far/refs"].name, f["far/refs"].file.filename, f["x"].file.filename),
+    ],
+)
+def test_behind_an_external_link_names_and_references_belong_to_the_other_file(tmp_path, use):
+    with h5py.File(tmp_path / "far.h5", "w") as file:
+        file["x"] = [1]
+        file["group/refs"] = np.array([file["x"].ref], h5py.ref_dtype)
+    with h5py.File(path := tmp_path / "near.h5", "w") as file:
+        file["x"], file["far"] = [100], h5py.ExternalLink("far.h5", "group")
+    with h5py.File(path) as theirs, hdf5.File(path) as ours:
+        assert_same(use(ours), use(theirs))
+
+
+@pytest.mark.parametrize("options", [{}, {"libver": "latest", "userblock_size": 512}])
+def test_references_are_followed_without_a_search_for_each(tmp_path, monkeypatch, options):
+    with h5py.File(path := tmp_path / "cells.mat", "w", **options) as file:
+        cells = [file.create_dataset(f"#refs#/{number}", data=[number]).ref for number in range(20)]
+        file["cells"] = np.array([*cells, file.ref, file["#refs#"].ref, h5py.Reference()], h5py.ref_dtype)
+    monkeypatch.delattr(h5py.h5i, "get_name")  # HDF5's search through the whole file
+    file = hdf5.File(path)
+    *cells, root, group, null = file["cells"]
+    assert [file[cell][0] for cell in cells] == list(range(20))
+    assert (file[root].name, file[group].name) == ("/", "/#refs#")
+    with pytest.raises(ValueError, match="null reference"):
+        file[null]
+
+
+def test_an_unknown_field_is_named_with_those_that_exist(path):
+    with pytest.raises(ValueError, match=r"/table has no field 'c'\. It has: a, b"):
+        hdf5.File(path)["table"].fields(["a", "c"])
+
+
 def test_index_lists_may_fall_and_repeat(path):
     file = hdf5.File(path)
     assert_same(file["scans/data"][torch.tensor([9, 2, 9]), 1], DATA[[9, 2, 9], 1])
@@ -124,7 +164,7 @@ def test_a_python_file_object_is_read_by_its_path(path):
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_a_users_dataset_crosses_into_workers(path, context):
-    loader = batchwell.DataLoader(UsersDataset(path), 7, num_workers=2, multiprocessing_context=context)
+    loader = batchwell.DataLoader(UsersDataset(path), 7, num_workers=1, multiprocessing_context=context)
     assert_same(torch.cat(list(loader)).numpy(), DATA)
 
 

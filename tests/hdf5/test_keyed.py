@@ -37,6 +37,15 @@ def test_many_small_arrays_are_read_together(tmp_path, dtype):
     assert_same(batch_of(hdf5.Keyed(path, dtype=dtype), order).numpy(), values[order].astype(dtype or "i4"))
 
 
+def test_dtype_casts_numbers_of_variable_length(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        tokens = file.create_dataset("tokens", (2,), h5py.vlen_dtype("i4"))
+        tokens[0], tokens[1] = [1, 2], [3]
+    expected = [np.array([1, 2], "f4"), np.array([3], "f4")]
+    assert_same(list(hdf5.Keyed(tmp_path / "a.h5", dtype="f4")["tokens"]), expected)
+    assert_same(list(hdf5.Rows(tmp_path / "a.h5", "tokens", dtype="f4")), expected)
+
+
 def test_a_group_is_a_dict(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for number in range(3):

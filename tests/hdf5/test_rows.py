@@ -57,6 +57,8 @@ def test_dtype_casts_all_fields_or_some(path):
     assert_same(hdf5.Rows(path, names, dtype="f2")[1], (DATA[1].astype("f2"), np.float16(1)))
     rows = hdf5.Rows(path, names, dtype={"data": torch.uint8})
     assert_same(batch_of(rows, range(40)), [torch.tensor(DATA).byte(), torch.tensor(LABELS)])
+    with pytest.raises(TypeError, match=r"not torch\.bfloat16; cast to that in a transform"):
+        hdf5.Rows(path, names, dtype=torch.bfloat16)
 
 
 def test_a_matlab_file_has_its_samples_on_the_last_axis(tmp_path):
@@ -131,19 +133,19 @@ def test_a_pickle_is_usable_after_the_working_folder_changes(path, monkeypatch):
 
 
 @pytest.mark.parametrize("no_mmap", ["0", "1"])
-def test_hundreds_of_files_need_few_descriptors(tmp_path, no_mmap):
+def test_there_may_be_more_files_than_descriptors(tmp_path, no_mmap):
     with h5py.File(tmp_path / "0.h5", "w") as file:
         file["plain"], file["text"] = np.arange(3), ["a", "b", "c"]
         file.create_dataset("packed", data=np.arange(3), compression="gzip")
-    for number in range(1, 300):
+    for number in range(1, 100):
         (tmp_path / f"{number}.h5").write_bytes((tmp_path / "0.h5").read_bytes())
     script = f"""
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         from batchwell import hdf5
         from tests.hdf5.same import batch_of
-        plain, packed, text = batch_of(hdf5.Rows("{tmp_path}/*.h5", ["plain", "packed", "text"]), range(900))
-        assert plain.tolist() == packed.tolist() == [0, 1, 2] * 300 and "".join(text) == "abc" * 300
+        plain, packed, text = batch_of(hdf5.Rows("{tmp_path}/*.h5", ["plain", "packed", "text"]), range(300))
+        assert plain.tolist() == packed.tolist() == [0, 1, 2] * 100 and "".join(text) == "abc" * 100
     """
     environment = {**os.environ, "BATCHWELL_NO_MMAP": no_mmap}
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, env=environment)

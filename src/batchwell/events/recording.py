@@ -5,13 +5,12 @@ from __future__ import annotations
 import bisect
 import operator
 import os
-import warnings
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.base.errors import BatchwellWarning, DataError
+from batchwell.base.errors import DataError, warn
 from batchwell.hdf5 import Dataset, File
 
 Events = dict[str, npt.NDArray[Any]]
@@ -88,8 +87,7 @@ class Recording:
         )
         if is_covered or not len(self):
             return low, times
-        message = f"{self.path}: ms_to_idx does not match events/t; searching the times instead"
-        warnings.warn(message, BatchwellWarning, stacklevel=3)
+        warn(f"{self.path}: ms_to_idx does not match events/t; searching the times instead")
         self._index = None
         return None
 

@@ -37,9 +37,9 @@ class Windows(Source):
         transform: Callable[[Events], Any] | None = None,
         clip: bool = False,
     ) -> None:
-        self.duration_us = int(_whole("duration_us", duration_us))
-        if self.duration_us <= 0:
-            raise ValueError(f"duration_us must be positive, not {duration_us}")
+        if np.ndim(duration_us) or _whole("duration_us", duration_us) <= 0:
+            raise ValueError(f"duration_us must be one positive number, not {duration_us}")
+        self.duration_us = int(duration_us)
         self.recording = recording = Recording(path)
         self.rectify_map = None if rectify_map is None else _load_map(rectify_map)
         self.transform = transform
@@ -53,9 +53,10 @@ class Windows(Source):
             raise ValueError(f"ends_us must be a list of times, not of shape {ends.shape}")
         outside = np.flatnonzero((ends - self.duration_us < recording.start_us) | (ends > recording.end_us))
         if len(outside) and not clip:
+            others = f" So are {len(outside) - 1} others." if len(outside) > 1 else ""
             raise ValueError(
                 f"{self.sample_name(outside[0])}: window {outside[0]} is outside the recording, which runs "
-                f"from {recording.start_us} to {recording.end_us} µs. So are {len(outside) - 1} others. "
+                f"from {recording.start_us} to {recording.end_us} µs, with t_offset included.{others} "
                 "Leave out those times and their labels, or pass clip=True."
             )
 

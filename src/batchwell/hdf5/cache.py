@@ -52,7 +52,10 @@ def cache_size() -> int:
     if sys.platform != "win32" and (word := os.pread(fd, 8, 8 * _BOUND)).strip(b"\0"):
         return int.from_bytes(word, sys.byteorder) - 1
     if chosen := os.environ.get("BATCHWELL_HDF5_CACHE_SIZE"):
-        return _allowed(chosen)
+        try:
+            return _allowed(chosen)
+        except ValueError as error:
+            raise ValueError(f"BATCHWELL_HDF5_CACHE_SIZE: {error}") from None
     return _allowed(memory_limit() // 4 // local_ranks())
 
 

@@ -139,7 +139,7 @@ class CatalogBuilder:
         encoding = self._encodings.setdefault(layout.encoding, len(self._encodings))
         files = self.add_file(place.file), self.add_file(place.home)
         self._enter(name, encoding, *files, layout.offset, len(layout.shape), at, table_at)
-        self.is_lasting &= layout.encoding.obstacle != BEING_WRITTEN
+        self.is_lasting &= layout.encoding.obstacle != BEING_WRITTEN and not _follows_sources(dataset, layout)
         return place, layout
 
     def add_unreadable(self, version: FileVersion, name: str) -> None:
@@ -185,6 +185,12 @@ def cached_catalog(request: Any, build: Callable[[CatalogBuilder], None]) -> Cat
 
 def with_progress(items: Iterable[Any], description: str, unit: str) -> Iterable[Any]:
     return tqdm(items, description, unit=unit, delay=1, leave=False, disable=None)  # type: ignore[no-any-return]
+
+
+def _follows_sources(dataset: Any, layout: Layout) -> bool:
+    """Whether a virtual dataset may change its shape while its own file stays as it is."""
+    is_virtual = layout.encoding.storage == "virtual"
+    return is_virtual and h5py.h5s.UNLIMITED in (dataset.get_space().get_simple_extent_dims(True) or ())
 
 
 def _load(path: Path) -> Catalog | None:

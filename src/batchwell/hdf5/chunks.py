@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 import os
 import random
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from batchwell.base.errors import BatchwellWarning
+from batchwell.base.errors import warn
 from batchwell.hdf5 import disk
 from batchwell.hdf5.cache import ChunkCache, Numbers, cache_size, claim_warning
 from batchwell.hdf5.codecs import Buffer, CorruptChunk, LeaveToHDF5, decoder
@@ -159,12 +158,10 @@ def warn_of_waste(path: str, name: str, waste: float, needed: int | None = None)
         return tqdm.format_sizeof(size, "iB", 1024)
 
     data = "the data does" if needed is None else f"{in_bytes(needed)} of such data do"
-    warnings.warn(
+    warn(
         f"{path}: {name}: shuffled reads decode {waste:,.0f}x the bytes they return, and {data} not fit the "
         f"cache of decoded chunks ({in_bytes(cache_size())}). Write a copy that reads well with "
-        "`batchwell rechunk SRC DST`, or call batchwell.hdf5.set_cache_size().",
-        BatchwellWarning,
-        stacklevel=3,
+        "`batchwell rechunk SRC DST`, or call batchwell.hdf5.set_cache_size()."
     )
 
 

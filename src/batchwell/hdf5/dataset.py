@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from batchwell.hdf5.files import FileVersion
 from batchwell.hdf5.library import h5py
+from batchwell.hdf5.lookup import look_up
 from batchwell.hdf5.node import Node
 from batchwell.hdf5.reader import Array, Reader
 from batchwell.hdf5.selection import parse
@@ -30,9 +32,19 @@ class Dataset(Node):
         | {"id", "ref", "regionref", "virtual_sources"}
     )
 
-    def __init__(self, file: File, name: str, reader: Reader) -> None:
-        super().__init__(file, name)
-        self._reader = reader
+    def __init__(self, file: File, name: str, home: FileVersion, reader: Reader | None = None) -> None:
+        super().__init__(file, name, home)
+        if reader is not None:
+            self._reader = reader
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_reader":
+            return super().__getattr__(name)
+        # The first use after unpickling. Before Python 3.12, cached_property takes a lock that a fork copies.
+        self._file.require_open()
+        self._home.check(self._name)
+        self._reader = cast(Reader, look_up(self._file.version, self._name).reader)
+        return self._reader
 
     @property
     def shape(self) -> Any:
@@ -61,14 +73,14 @@ class Dataset(Node):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError(f"{self.name} is a scalar, and has no length")
+            raise TypeError(f"{self._name} is a scalar, and has no length")
         return int(self.shape[0])
 
     def len(self) -> int:
         return len(self)
 
     def __getitem__(self, key: Any) -> Any:
-        self.file.require_open()
+        self._file.require_open()
         reader = self._reader
         if not reader.shape:
             if reader.layout.encoding.obstacle or not (key is Ellipsis or (type(key) is tuple and not key)):
@@ -90,16 +102,18 @@ class Dataset(Node):
         if copy is False:
             raise ValueError("an HDF5 dataset cannot become an array without a copy")
         if self.shape is None:
-            raise TypeError(f"{self.name} is empty, and has no array")
+            raise TypeError(f"{self._name} is empty, and has no array")
         return np.asarray(self[...] if dtype is None else self.astype(dtype)[...])
 
     def __repr__(self) -> str:
-        return f"<batchwell HDF5 dataset {self.name!r}: shape {self._reader.shape}, type {self.dtype.str!r}>"
+        if not self:
+            return f"<closed batchwell HDF5 dataset {self._name!r}>"
+        return f"<batchwell HDF5 dataset {self._name!r}: shape {self._reader.shape}, type {self.dtype.str!r}>"
 
     def asstr(self, encoding: str | None = None, errors: str = "strict") -> View:
         """A view that gives `str` in place of bytes."""
         if (kind := h5py.check_string_dtype(self.dtype)) is None:
-            raise TypeError(f"{self.name} holds {self.dtype}, not text")
+            raise TypeError(f"{self._name} holds {self.dtype}, not text")
         return View(self, np.dtype(object), _decode, encoding or kind.encoding, errors)
 
     def astype(self, dtype: Any) -> View | Dataset:
@@ -108,6 +122,10 @@ class Dataset(Node):
 
     def fields(self, names: str | list[str]) -> View:
         """A view of some members of a compound type."""
+        known = self.dtype.names or ()
+        for name in [names] if isinstance(names, str) else names:
+            if name not in known:
+                raise ValueError(f"{self._name} has no field {name!r}. It has: {', '.join(known) or 'none'}")
         dtype = self.dtype[names] if isinstance(names, str) else np.dtype([(n, self.dtype[n]) for n in names])
         return View(self, dtype, _pick, names)
 
@@ -118,7 +136,7 @@ class Dataset(Node):
     def refresh(self) -> None:
         """In a file opened with `swmr=True`: see what the writer has appended."""
         self._h5().refresh()
-        self._reader = open_reader(self._reader.place.file, self.name)
+        self._reader = open_reader(self._reader.place.file, self._name)
 
 
 class View:
@@ -167,7 +185,7 @@ def _pick(dataset: Dataset, key: Any, names: str | list[str]) -> Any:
 
 def _on_rising(dataset: Dataset, key: Any, view: Callable[[Any], Any]) -> Any:
     """Read one of h5py's own views, which take an index list only if it rises."""
-    dataset.file.require_open()
+    dataset._file.require_open()
     reader = dataset._reader
     parts = list(key) if isinstance(key, tuple) else [key]
     listed = [at for at, part in enumerate(parts) if np.ndim(part) == 1]

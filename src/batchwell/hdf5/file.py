@@ -9,15 +9,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from batchwell.base.errors import DataError
 from batchwell.hdf5.cache import CacheTicket
 from batchwell.hdf5.dataset import Dataset
-from batchwell.hdf5.files import FileVersion, Recent, opened, release
-from batchwell.hdf5.layout import BEING_WRITTEN
+from batchwell.hdf5.files import FileVersion, opened, release
 from batchwell.hdf5.library import blaming, decoded, h5py
+from batchwell.hdf5.lookup import look_up, name_of
 from batchwell.hdf5.node import Node
-from batchwell.hdf5.reader import Reader
-from batchwell.hdf5.survey import Survey, joined, open_reader
+from batchwell.hdf5.survey import Survey, joined
 
 # These only say how h5py gets at the bytes of one ordinary file.
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "core", "direct", "windows", "fileobj")
@@ -29,33 +27,37 @@ class Group(Node, Mapping[str, Any]):
     _borrowed = frozenset(["id", "ref"])
 
     def __getitem__(self, name: Any) -> Any:
-        file = self.file
-        file.require_open()
+        self._file.require_open()
         if isinstance(name, h5py.Reference):
-            name = file._h5()[name].name
+            name = name_of(self._home, name)
         if not isinstance(name, str | bytes):
             raise TypeError(f"a group is indexed by a name or a reference, not by {type(name).__name__}")
         if not name:
             raise KeyError("the empty name")
-        name = joined(self.name, decoded(name))
-        found = _look_up(file.version, name)
-        if isinstance(found, Reader):
-            file._homes.add(found.place.home)
-            return Dataset(file, name, found)
-        return Group(file, name) if found is h5py.Group else opened(file.version).find(name)
+        name = decoded(name)
+        file = self.file if name.startswith("/") else self._file
+        name = joined(self._name, name)
+        found = look_up(file.version, name)
+        file._homes.add(found.home)
+        if found.reader is not None:
+            return Dataset(file, name, found.home, found.reader)
+        return Group(file, name, found.home) if found.is_group else opened(file.version).find(name)
 
     def __contains__(self, name: object) -> bool:
-        return not self.file.closed and name in self._h5()
+        return not self._file.closed and name in self._h5()
 
     def __iter__(self) -> Iterator[str]:
-        group, version = self._h5(), self.file.version
-        return map(decoded, Survey(version, opened(version).h5()).members(group.id, self.name))
+        group, version = self._h5(), self._file.version
+        return map(decoded, Survey(version, opened(version).h5()).members(group.id, self._name))
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self))
 
     def __len__(self) -> int:
         return len(self._h5())
 
     def __repr__(self) -> str:
-        return f"<batchwell HDF5 group {self.name!r} in {self.file.filename!r}>"
+        return f"<batchwell HDF5 group {self._name!r} in {self._file.filename!r}>"
 
     def get(self, name: Any, default: Any = None, getclass: bool = False, getlink: bool = False) -> Any:
         """As in h5py, except that a broken link raises DataError."""
@@ -69,7 +71,7 @@ class Group(Node, Mapping[str, Any]):
     def visit(self, func: Callable[[str], Any]) -> Any:
         """Call `func` with the name of each object below this group, until it returns something."""
         group, names = self._h5(), list[str]()
-        with blaming(self.file.filename, self.name):
+        with blaming(self._file.filename, self._name):
             group.visit(names.append)
         return next((result for result in map(func, names) if result is not None), None)
 
@@ -97,18 +99,13 @@ class File(Group):
             raise TypeError(f"File() got an unexpected keyword argument {unknown[0]!r}")
         if not isinstance(name, str | bytes | os.PathLike):
             name = _path_of(name)
-        self.filename = os.fsdecode(name)
-        self.name = "/"
-        self.version = FileVersion.of(name, **{key: options[key] for key in _PASSED_ON if key in options})
-        self._homes = {self.version}
-        self._ticket = CacheTicket()
-        self._close = weakref.finalize(self, release, self._homes)
-        self._close.atexit = False
-        _look_up(self.version, "/")
+        version = FileVersion.of(name, **{key: options[key] for key in _PASSED_ON if key in options})
+        self._attach(os.fsdecode(name), version, CacheTicket())
+        look_up(version, "/")
 
     @property
-    def file(self) -> File:
-        return self
+    def _file(self) -> File:  # type: ignore[override]
+        return self  # not stored: a cycle would keep a forgotten file open
 
     @property
     def closed(self) -> bool:
@@ -132,43 +129,35 @@ class File(Group):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._ticket, self.version.path, self.version.options, self.closed)
+        return _file_of, (self.version, self._ticket, self.closed)
 
     def __repr__(self) -> str:
         return f"<{'closed ' * self.closed}batchwell HDF5 file {self.filename!r}>"
 
+    def _attach(self, filename: str, version: FileVersion, ticket: CacheTicket) -> None:
+        self.filename, self.version, self._ticket = filename, version, ticket
+        self._name, self._home = "/", version
+        self._homes = {version}
+        self._links: dict[FileVersion, File] = {}
+        self._close = weakref.finalize(self, release, self._homes)
+        self._close.atexit = False
 
-def _reopen(ticket: CacheTicket, path: str, options: dict[str, Any], closed: bool) -> File:
-    file = File(path, **options)
+    def _linked(self, home: FileVersion) -> File:
+        """This file, or one that its external links lead to."""
+        if home == self.version:
+            return self
+        if not self._links.get(home):
+            self._links[home] = _file_of(home, self._ticket)
+        return self._links[home]
+
+
+def _file_of(version: FileVersion, ticket: CacheTicket, closed: bool = False) -> File:
+    """It opens on first use, and reads that version only: its holder may have kept lengths or offsets."""
+    file = File.__new__(File)
+    file._attach(version.path, version, ticket)
     if closed:
-        file.close()
+        file._close.detach()
     return file
-
-
-def _look_up(version: FileVersion, name: str) -> Reader | type:
-    """A dataset's reader, or h5py's class for anything else. Remembered, so that reopening needs no h5py."""
-
-    def look() -> Reader | type:
-        try:
-            found = opened(version).find(name)
-            return open_reader(version, name) if isinstance(found, h5py.Dataset) else type(found)
-        finally:
-            version.check(name)
-
-    key = version, name, bool(version.options.get("swmr"))
-    found = _known.get(key, look)
-    if isinstance(found, Reader):
-        encoding = found.layout.encoding
-        if found.place.home != version:  # behind an external link, which may lead to a newer file by now
-            with contextlib.suppress(DataError):
-                found.check()
-                return found
-            _known.drop(key)
-            release([version])
-            return look()
-        if encoding.obstacle == BEING_WRITTEN or encoding.storage == "virtual":
-            _known.drop(key)
-    return found
 
 
 def _path_of(file: Any) -> str:
@@ -182,4 +171,3 @@ def _path_of(file: Any) -> str:
 
 
 _SIGNATURE = inspect.signature(h5py.File)
-_known: Recent[Reader | type] = Recent(4096)

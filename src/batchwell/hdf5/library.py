@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import importlib
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from batchwell.base.errors import DataError
 from batchwell.base.extras import require
+from batchwell.base.hdf5_plugins import register_plugins
 
 h5py = require("h5py", "hdf5")
-with contextlib.suppress(ModuleNotFoundError):  # a dataset that needs it says so when it is read
-    importlib.import_module("hdf5plugin")
+register_plugins()
 
 # h5py reports a damaged file as any of these, depending on where HDF5 noticed.
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)

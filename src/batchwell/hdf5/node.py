@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 import posixpath
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from batchwell.base.shared_file import is_spawning
-from batchwell.hdf5.files import opened
-from batchwell.hdf5.library import blaming
+from batchwell.hdf5.files import FileVersion, opened
+from batchwell.hdf5.library import blaming, decoded
 
 if TYPE_CHECKING:
     from batchwell.hdf5.file import File
@@ -22,9 +21,9 @@ class Node:
     _borrowed: ClassVar[frozenset[str]]
     """Facts that the h5py object gives as they are."""
 
-    def __init__(self, file: File, name: str) -> None:
-        self._file = file
-        self.name = name
+    def __init__(self, file: File, name: str, home: FileVersion) -> None:
+        """`name` leads from `file` to the object, which lies in `home`."""
+        self._file, self._name, self._home = file, name, home
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -34,7 +33,13 @@ class Node:
 
     @property
     def file(self) -> File:
-        return self._file
+        """As in h5py, the file that holds this object: another one behind an external link."""
+        return self._file._linked(self._home)
+
+    @property
+    def name(self) -> str:
+        """Within `file`."""
+        return self._name if self._home == self._file.version else decoded(self._h5().name)
 
     @property
     def parent(self) -> Any:
@@ -50,26 +55,29 @@ class Node:
         return getattr(self._h5(), name)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise TypeError(f"{self.file.filename} is read-only; write with h5py.File")
+        raise TypeError(f"{self._file.filename} is read-only; write with h5py.File")
 
     def __bool__(self) -> bool:
-        return not self.file.closed
+        return not self._file.closed
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Node) and (other.file.version, other.name) == (self.file.version, self.name)
+        return isinstance(other, Node) and (other._file.version, other._name) == (
+            self._file.version,
+            self._name,
+        )
 
     def __hash__(self) -> int:
-        return hash((self.file.version, self.name))
+        return hash((self._file.version, self._name))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.file.closed:  # a leftover in some dataset: it must travel, and say so if it is used
-            return self.file.__reduce__()
-        return operator.getitem, (self.file, self.name)
+        return type(self), (self._file, self._name, self._home)
 
     def _h5(self) -> Any:
-        self.file.require_open()
-        self.file.version.check(self.name)
-        return opened(self.file.version).find(self.name)
+        self._file.require_open()
+        self._file.version.check(self._name)
+        if self._home != self._file.version:
+            self._home.check(self._name)
+        return opened(self._file.version).find(self._name)
 
 
 class Attributes(Mapping[str, Any]):
@@ -78,18 +86,18 @@ class Attributes(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         attributes = self._node._h5().attrs
-        with blaming(self._node.file.filename, f"attribute {name} of {self._node.name}"):
+        with blaming(self._node._file.filename, f"attribute {name} of {self._node._name}"):
             if name in attributes:
                 return attributes[name]
-        raise KeyError(f"{self._node.name} in {self._node.file.filename} has no attribute {name!r}")
+        raise KeyError(f"{self._node._name} in {self._node._file.filename} has no attribute {name!r}")
 
     def __iter__(self) -> Iterator[str]:
         attributes = self._node._h5().attrs
-        with blaming(self._node.file.filename, f"attributes of {self._node.name}"):
+        with blaming(self._node._file.filename, f"attributes of {self._node._name}"):
             return iter(list(attributes))
 
     def __len__(self) -> int:
         return len(self._node._h5().attrs)
 
     def __repr__(self) -> str:
-        return f"<attributes of {self._node.name!r}: {', '.join(self)}>"
+        return f"<attributes of {self._node._name!r}: {', '.join(self)}>"

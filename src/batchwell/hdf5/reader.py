@@ -116,7 +116,7 @@ class Reader:
         self, key: Any, selection: Selection | None, view: Callable[[Any], Any] | None = None
     ) -> Any:
         if self._sources is None and self.layout.encoding.storage == "virtual":
-            self._sources = VirtualSources(self.place.file, self.place.name)
+            self._sources = VirtualSources(self.place.file, self.place.name, self.shape)
         with self._sources.present(selection) if self._sources else contextlib.nullcontext():
             return (view(self.h5()) if view else self.h5())[key]
 

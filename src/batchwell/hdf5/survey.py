@@ -51,14 +51,18 @@ class Survey:
 
     def describe(self, dataset: Any, name: str) -> tuple[Place, Layout]:
         with blaming(self.version.path, name):
-            home, _, being_written = self._home_of(dataset)
+            home, _, being_written = self._facts_of(dataset)
             return Place(self.version, name, home), describe(dataset, home.size, being_written)
+
+    def home_of(self, item: Any) -> FileVersion:
+        """The file that holds an object: another one behind an external link."""
+        return self._facts_of(item)[0]
 
     def table(self, dataset: Any, place: Place, layout: Layout) -> ChunkTable | None:
         if layout.encoding.storage != "chunked" or layout.encoding.obstacle:
             return None
         with blaming(self.version.path, place.name):
-            return list_chunks(dataset, layout, place.home.size, self._home_of(dataset)[1])
+            return list_chunks(dataset, layout, place.home.size, self._facts_of(dataset)[1])
 
     def require(self, name: str, kind: type) -> Any:
         """The id of the dataset or group that a user named. The error lists what the file does hold."""
@@ -123,11 +127,11 @@ class Survey:
             inner = joined(name, decoded(member))
             yield from self.walk(self.open(item, member, inner), inner, (*above, item), entered)
 
-    def _home_of(self, dataset: Any) -> tuple[FileVersion, int, bool]:
-        path = h5py.h5f.get_name(dataset)
+    def _facts_of(self, item: Any) -> tuple[FileVersion, int, bool]:
+        path = h5py.h5f.get_name(item)
         if path not in self._homes:
             version = FileVersion.of(absolute(os.fsdecode(path)), **self.version.options)
-            self._homes[path] = (version, *_file_facts(h5py.h5i.get_file_id(dataset)))
+            self._homes[path] = (version, *_file_facts(h5py.h5i.get_file_id(item)))
         return self._homes[path]
 
 

@@ -23,8 +23,13 @@ def sample_type(stored: np.dtype[Any], cast: np.dtype[Any] | None) -> np.dtype[A
 def checked_cast(dtype: Any) -> np.dtype[Any] | None:
     if dtype is None:
         return None
-    # A torch dtype prints as "torch.float32".
-    cast: np.dtype[Any] = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype)
+    name = str(dtype)
+    try:
+        cast: np.dtype[Any] = np.dtype(name.removeprefix("torch.") if name.startswith("torch.") else dtype)
+    except TypeError:
+        raise TypeError(
+            f"dtype must be a type that NumPy has, not {name}; cast to that in a transform"
+        ) from None
     if cast.kind not in NUMBERS:
         raise TypeError(f"dtype must be a type of numbers, not {cast}")
     return cast
@@ -36,9 +41,7 @@ def as_sample(value: Any, dtype: np.dtype[Any], cast: np.dtype[Any] | None) -> A
         return value
     if dtype.kind == "S" or h5py.check_string_dtype(dtype):
         return _text(value.tolist() if isinstance(value, np.ndarray) else value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in NUMBERS:  # one value of variable length
-        return value.astype(sample_type(value.dtype, cast), copy=False)
-    return value
+    return _ragged(value, cast)
 
 
 def collates_as_tensor(dtype: np.dtype[Any]) -> bool:
@@ -48,6 +51,17 @@ def collates_as_tensor(dtype: np.dtype[Any]) -> bool:
 @functools.cache
 def _native(name: str) -> np.dtype[Any]:
     return np.dtype(np.dtype(name).name)
+
+
+def _ragged(value: Any, cast: np.dtype[Any] | None) -> Any:
+    """Numbers of variable length, or an array of such values."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind in NUMBERS:
+        return value.astype(sample_type(value.dtype, cast), copy=False)
+    for place in np.ndindex(value.shape) if value.dtype.kind == "O" else ():
+        value[place] = _ragged(value[place], cast)
+    return value
 
 
 def _text(value: Any) -> Any:

@@ -1,0 +1,92 @@
+"""What a name or a reference leads to. It is remembered, so that opening a file again needs no h5py."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from batchwell.base.errors import DataError
+from batchwell.hdf5.files import FileVersion, Recent, opened, release
+from batchwell.hdf5.layout import BEING_WRITTEN
+from batchwell.hdf5.library import blaming, decoded, h5py
+from batchwell.hdf5.reader import Reader
+from batchwell.hdf5.survey import Survey, open_reader
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    home: FileVersion
+    """The file that holds the object: another one behind an external link."""
+    is_group: bool
+    reader: Reader | None
+    """Of a dataset."""
+
+
+def look_up(version: FileVersion, name: str) -> Found:
+    key = version, name, bool(version.options.get("swmr"))
+    found = _known.get(key, lambda: _look(version, name))
+    if found.reader is not None:
+        encoding = found.reader.layout.encoding
+        if encoding.obstacle == BEING_WRITTEN or encoding.storage == "virtual":
+            _known.drop(key)  # its shape may change while the file does not
+    if found.home is version or found.home == version:
+        return found
+    with contextlib.suppress(DataError):
+        found.home.check(name)
+        return found
+    # The link leads to a newer file by now.
+    _known.drop(key)
+    release([version])
+    return _look(version, name)
+
+
+def name_of(version: FileVersion, reference: Any) -> str:
+    """A name of the object that a reference into this file points at."""
+    if not reference:
+        raise ValueError(f"{version.path}: a null reference points at nothing")
+    try:
+        with blaming(version.path, "a reference"):
+            h5 = opened(version).h5()
+            target = h5py.h5r.dereference(reference, h5.id)
+            # HDF5 would search the whole file for each name, and a MATLAB cell array has a reference a cell.
+            names = _names.get(version, lambda: _names_by_address(h5["/"].id))
+            name = names.get(_address(target)) or h5py.h5i.get_name(target)
+    finally:
+        version.check("a reference")
+    if not name:
+        raise DataError(f"{version.path}: a reference points at an object that no group holds")
+    return decoded(name)
+
+
+def _look(version: FileVersion, name: str) -> Found:
+    try:
+        file = opened(version)
+        item = file.find(name)
+        if isinstance(item, h5py.Dataset):
+            reader = open_reader(version, name)
+            return Found(reader.place.home, False, reader)
+        with blaming(version.path, name):
+            return Found(Survey(version, file.h5()).home_of(item.id), isinstance(item, h5py.Group), None)
+    finally:
+        version.check(name)
+
+
+def _names_by_address(root: Any) -> dict[int, bytes]:
+    names = {_address(root): b"/"}
+
+    def note(name: bytes, link: Any) -> None:
+        if link.type == h5py.h5l.TYPE_HARD:
+            names.setdefault(link.u, b"/" + name)
+
+    root.links.visit(note, info=True)
+    return names
+
+
+def _address(item: Any) -> int:
+    low, high = h5py.h5g.get_objinfo(item).objno  # `high` is 0 where a C long has 64 bits
+    return int(low + (high << 32))
+
+
+_known: Recent[Found] = Recent(4096)
+_names: Recent[dict[int, bytes]] = Recent(16)
