@@ -7,6 +7,8 @@ import os
 import signal
 import sys
 
+_MOST_LISTED = 20
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="an HDF5 file; it is only read")
@@ -34,11 +36,13 @@ def run(arguments: argparse.Namespace) -> int:
         )
     finally:
         signal.signal(signal.SIGTERM, previous)
-    for change in changes[:20]:
+    for change in changes[:_MOST_LISTED]:
         print(
             f"{change.name}: {change.old_chunks or 'no chunks'} -> {change.new_chunks or 'contiguous'}, "
             f"read waste {change.old_waste:,.0f}x -> {change.new_waste:,.0f}x"
         )
+    if len(changes) > _MOST_LISTED:
+        print(f"and {len(changes) - _MOST_LISTED} more")
     old, new = (os.path.getsize(path) / 2**20 for path in (arguments.source, arguments.target))
     print(
         f"Wrote and verified {arguments.target}: {new:,.1f} MiB, from {old:,.1f} MiB. "

@@ -22,7 +22,7 @@ from batchwell.hdf5.library import blaming, h5py, open_h5
 from batchwell.hdf5.reader import Reader
 from batchwell.hdf5.replica import Replica
 from batchwell.hdf5.selection import Selection, along
-from batchwell.hdf5.survey import joined, open_reader
+from batchwell.hdf5.survey import Survey, open_reader
 
 COMPRESSIONS = {"gzip": 1, "lzf": 32000, "lz4": 32004, "zstd": 32015}
 
@@ -46,15 +46,17 @@ def rechunk(
     """Write `target`, which appears only when it is complete and has been compared with `source`."""
     version = FileVersion.of(source)
     _refuse_existing(target)
+    if not os.path.isdir(folder := os.path.dirname(target) or "."):
+        raise DataError(f"{target}: cannot be written: there is no folder {folder}")
     draft = f"{target}.{secrets.token_hex(4)}.part"
     try:
         with open_h5(version.path) as old, blaming(target, "cannot be written"):
-            plan = _Plan(version, axis, compression, {joined("/", name) for name in only})
+            plan = _Plan(version, axis, compression, {_chosen(version, old, name, axis) for name in only})
             with Replica.create(draft, old) as new:
                 replica = Replica(version, old, plan.create)
                 replica.build(new)
-                if unknown := plan.only - set(replica.datasets):
-                    raise DataError(f"{source}: there is no dataset {min(unknown)!r}")
+                if axis not in (0, -1) and not any(_has_axis(old[name], axis) for name in replica.datasets):
+                    raise DataError(f"{source}: no dataset has an axis {axis}")
                 _copy_values(plan, replica, new)
             replica.copy_user_block(draft)
             with open_h5(draft) as new:
@@ -74,7 +76,7 @@ def rechunk(
 class _Plan:
     """Decides which datasets are laid out anew, and how."""
 
-    def __init__(self, version: FileVersion, axis: int, compression: str, only: set[str]) -> None:
+    def __init__(self, version: FileVersion, axis: int, compression: str, only: set[Any]) -> None:
         self.version, self.axis, self.compression, self.only = version, axis, compression, only
         self.changes: dict[str, Change] = {}
 
@@ -84,9 +86,9 @@ class _Plan:
     def create(self, old: Any, name: str) -> Any:
         """Creation properties for the new dataset, or None if it is copied as it is."""
         shape, is_elsewhere = old.shape or (), old.is_virtual or bool(old.external)
-        has_rows = -len(shape) <= self.axis < len(shape) and old.size
+        has_rows = _has_axis(old, self.axis) and old.size
         waste = row_waste(shape, old.chunks or (), self.axis) if has_rows else 1.0
-        is_wanted = name in self.only if self.only else waste >= WASTEFUL or self.compression != "keep"
+        is_wanted = old.id in self.only if self.only else waste >= WASTEFUL or self.compression != "keep"
         if not is_elsewhere and not (has_rows and is_wanted):
             return None
         properties, chunks = h5py.h5p.create(h5py.h5p.DATASET_CREATE), None
@@ -119,6 +121,22 @@ class _Plan:
         if not h5py.h5z.filter_avail(code := COMPRESSIONS[compression]):
             raise DataError(f"{compression} comes with hdf5plugin: pip install hdf5plugin")
         return [*shuffle, (code, h5py.h5z.FLAG_OPTIONAL, (4,) if compression == "gzip" else ())]
+
+
+def _chosen(version: FileVersion, old: Any, name: str, axis: int) -> Any:
+    """The id of a dataset that the user named. It is equal under every name that leads to the dataset."""
+    survey = Survey(version, old)
+    dataset = survey.require(name, h5py.h5d.DatasetID)
+    if (home := survey.home_of(dataset)) != version:
+        raise DataError(f"{version.path}: {name} is a link into {home.path}; rechunk that file")
+    if not _has_axis(dataset, axis):
+        raise DataError(f"{version.path}: {name}: its shape {dataset.shape} has no axis {axis}")
+    return dataset
+
+
+def _has_axis(dataset: Any, axis: int) -> bool:
+    rank = len(dataset.shape or ())
+    return -rank <= axis < rank
 
 
 def _copy_values(plan: _Plan, replica: Replica, new: Any) -> None:
