@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import re
 import sys
 import threading
@@ -15,6 +16,7 @@ import numpy as np
 from batchwell.base.encoded import Encoded
 from batchwell.base.errors import DataError
 from batchwell.base.extras import require
+from batchwell.images import png
 from batchwell.images.jpeg import check_size
 from batchwell.images.orientation import ORIENTATION_TAG, Pixels, from_exif, from_tag
 
@@ -28,6 +30,12 @@ _FORMATS = [name for name in _WANTED if name in Image.OPEN]
 _BITS_TAG, _PHOTOMETRIC_TAG, _PLANAR_TAG, _SAMPLE_FORMAT_TAG = 258, 262, 284, 339
 _SWAPPED = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _settings_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a worker forked while another thread decodes would inherit it held
+    os.register_at_fork(
+        before=_settings_lock.acquire,
+        after_in_parent=_settings_lock.release,
+        after_in_child=_settings_lock.release,
+    )
 
 
 def decode_with_pillow(data: Encoded, unchanged: bool) -> Pixels:
@@ -77,9 +85,14 @@ def _decode(data: Encoded, unchanged: bool) -> Pixels:
     check_size(data, image.height, image.width)
     if image.format == "PNG":
         _opened(data).verify()  # loading alone checks neither the checksums nor the end
+        png.require_enough_bytes(data)
     tiff_orientation = image.tag_v2.get(ORIENTATION_TAG) if image.format == "TIFF" else None
-    deep_layout = _deep_colour_layout(image) if unchanged else None
+    deep_layout = _deep_colour_layout(image, data.name) if unchanged else None
+    if image.format == "TIFF" and sum(_area(*tile[1]) for tile in image.tile) < image.height * image.width:
+        raise ValueError("its strips do not cover it")
     image.load()
+    if image.format == "PNG":
+        png.require_all_rows(data, image)
     pixels = _stored_pixels(image) if unchanged else rgb_pixels(image, data.name)
     if deep_layout:
         pixels = _with_low_bytes(pixels, data, deep_layout)
@@ -90,6 +103,10 @@ def _decode(data: Encoded, unchanged: bool) -> Pixels:
 
 def _opened(data: bytes) -> Any:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def _area(left: int, top: int, right: int, bottom: int) -> int:
+    return (right - left) * (bottom - top)
 
 
 def _stored_pixels(image: Any) -> Pixels:
@@ -104,7 +121,7 @@ def _stored_pixels(image: Any) -> Pixels:
     return pixels
 
 
-def _deep_colour_layout(image: Any) -> str | None:
+def _deep_colour_layout(image: Any, name: str) -> str | None:
     """Pillow's name for the layout of 16-bit colour, of which it keeps only the high bytes."""
     if image.format not in ("PNG", "TIFF") or len(image.getbands()) == 1:
         return None
@@ -114,7 +131,9 @@ def _deep_colour_layout(image: Any) -> str | None:
     if ";16" not in layout and 16 not in tags.get(_BITS_TAG, ()):
         return None
     if tags.get(_PLANAR_TAG, 1) != 1 or not re.fullmatch("(RGB[AX]?|CMYK|LA);16[BLN]", layout):
-        raise ValueError("16 bits cannot be kept from a TIFF with separate planes or premultiplied alpha")
+        raise DataError(
+            f"{name}: 16 bits cannot be kept from a TIFF with separate planes or premultiplied alpha"
+        )
     return layout
 
 

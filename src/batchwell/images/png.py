@@ -1,0 +1,53 @@
+"""Noticing a well-formed PNG that holds fewer rows than it claims. Pillow leaves the rest black."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_HEADER = struct.Struct(">16xIIBB")
+_CHUNK = struct.Struct(">I4s")
+_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type; the others have one
+_BEST_RATIO = 1032  # of deflate
+_INFLATED_AT_ONCE = 1 << 12  # compressed bytes, so 4 MiB at most
+_SHORT = "its data ends before its last row"
+
+
+def require_enough_bytes(data: bytes) -> None:
+    """Before decoding, so that a few bytes cannot claim gigabytes."""
+    if len(data) * _BEST_RATIO < _size_of_rows(data):
+        raise ValueError(_SHORT)
+
+
+def require_all_rows(data: bytes, loaded: Any) -> None:
+    """After decoding. Counting means inflating again, which a last row that is not blank makes needless."""
+    last_row = loaded.crop((0, loaded.height - 1, loaded.width, loaded.height))
+    if np.asarray(last_row).any() and not loaded.info.get("interlace"):
+        return
+    missing, stream = _size_of_rows(data), zlib.decompressobj()
+    for piece in _compressed_pieces(data):
+        missing -= len(stream.decompress(piece))
+        if missing <= 0:
+            return
+    raise ValueError(_SHORT)
+
+
+def _size_of_rows(data: bytes) -> int:
+    """Each row starts with the number of its filter. Interlacing adds a few more of those."""
+    width, height, depth, colour_type = _HEADER.unpack_from(data)
+    return int(height * (1 + (width * depth * _CHANNELS.get(colour_type, 1) + 7) // 8))
+
+
+def _compressed_pieces(data: bytes) -> Iterator[bytes]:
+    position = 8
+    while position + _CHUNK.size <= len(data):
+        size, kind = _CHUNK.unpack_from(data, position)
+        start, stop = position + _CHUNK.size, position + _CHUNK.size + size
+        if kind == b"IDAT":
+            for at in range(start, min(stop, len(data)), _INFLATED_AT_ONCE):
+                yield data[at : min(at + _INFLATED_AT_ONCE, stop)]
+        position = stop + 4  # past the checksum
