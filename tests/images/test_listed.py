@@ -50,6 +50,7 @@ def lines(form, start=0):
         ("sep=;\nExported 01/02/2024;\n;\nfile;class\n", "{0};{1}"),
         ("# the training set\n#old.jpg 4\n\n", "{0} {1}\n"),
         (",path,label\n", '{2},"{0}",{1}'),
+        (",0,1\n", '{2},"{0}",{1}'),
         ("label\tsize\tfile\n", "{1}\t99\t{0}"),
     ],
 )
@@ -60,7 +61,8 @@ def test_the_usual_layouts_give_the_same_samples(read, header, form, start):
 
 @pytest.mark.parametrize("start", range(4))
 @pytest.mark.parametrize(
-    ("header", "form"), [("", "{0}"), ("", '"{0}"'), ("filename\n", "{0} "), (",path\n", '{2},"{0}"')]
+    ("header", "form"),
+    [("", "{0}"), ("", '"{0}"'), ("filename\n", "{0} "), (",path\n", '{2},"{0}"'), (",0\n", '{2},"{0}"')],
 )
 def test_lists_without_labels_give_bare_images(read, header, form, start):
     assert read(header + lines(form, start)) == NAMES[start:] + NAMES[:start]
@@ -106,6 +108,11 @@ def test_labels_may_be_floats_or_names(read):
     assert read("x.jpg,7\ny.jpg,cat\n", classes=["ant", "cat", "7"]) == [("x.jpg", 2), ("y.jpg", 1)]
 
 
+def test_the_header_chooses_between_two_columns_of_images(read):
+    assert read("mask,image,label\ny.jpg,x.jpg,4\n") == [("x.jpg", 4)]
+    assert read("name,photo\nAnn,x.jpg\n") == [("x.jpg", 0)]
+
+
 def test_columns_choose_from_a_wide_table(read):
     table = "file,age,height\nx.jpg,31,1.5\n"
     assert read(table, columns=("file", "height")) == read(table, columns=(0, 2)) == [("x.jpg", 1.5)]
@@ -126,6 +133,7 @@ def test_columns_choose_from_a_wide_table(read):
         ("x.jpg,1,2\n", "line 1.*columns="),
         ("x.jpg y.jpg\n", "line 1.*ambiguous"),
         ("x.jpg,y.jpg\n", "line 1.*ambiguous"),
+        ("left,right,label\nx.jpg,y.jpg,1\n", "line 2.*'left' and 'right'.*columns="),
         ("plain 2\n", "line 1.*ambiguous"),
         ("x.jpg 1\nscan 7\n", "line 2.*ambiguous"),
         ("x.jpg,1\nTotal,1\n", "line 2.*ambiguous"),

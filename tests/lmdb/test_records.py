@@ -15,6 +15,7 @@ from testdata.images import encoded, photo
 from testdata.lmdb import FORMATS, write_lmdb
 
 NUMBERED = {b"%d" % number: b"value %d" % number * (1 + number % 3 * 400) for number in range(120)}
+TITLES = ("key", "frame", "id"), ("label", "target")
 
 
 @pytest.fixture
@@ -80,6 +81,34 @@ def test_keys_come_from_a_list_file_with_or_without_labels(tmp_path):
     assert list(Records(path, keys=tmp_path / "keys.txt")) == [b"frame", b"e", b"dog"]
     (tmp_path / "keys.csv").write_text("key,label\nframe 2,5\né,6\n")
     assert list(Records(path, keys=str(tmp_path / "keys.csv"))) == [(b"frame", 5), (b"e", 6)]
+
+
+@pytest.mark.parametrize("first", [70, 700])
+@pytest.mark.parametrize(
+    "header",
+    ["key,label", "label,key", "label key", ",key,label", "id,key,label", ",frame,target", "id,label"],
+)
+def test_the_header_tells_numbered_keys_from_labels_and_row_numbers(numbered, tmp_path, header, first):
+    separator = "," if "," in header else " "
+    titles = header.split(separator)
+    key, label = (next(title for title in titles[::-1] if title in names) for names in TITLES)
+    rows = [{key: first, label: 1}, {key: 50, label: 0}]
+    lines = [separator.join(str(row.get(title, n)) for title in titles) for n, row in enumerate(rows)]
+    (tmp_path / "keys").write_text("\n".join([header, *lines]))
+    records = Records(numbered, keys=tmp_path / "keys")
+    assert [records.key(0), records.key(1), *records.targets] == [b"%d" % first, b"50", 1, 0]
+
+
+def test_a_header_is_no_class(numbered, tmp_path):
+    (tmp_path / "keys").write_text("frame,category\n7,dog\n8,ant\n")
+    assert Records(numbered, keys=tmp_path / "keys").targets.tolist() == [1, 0]
+
+
+def test_sets_are_refused_since_ranks_would_disagree_on_their_order(numbered, tmp_path):
+    (tmp_path / "keys").write_text("7 dog\n")
+    for options in ({"keys": {"7"}}, {"keys": tmp_path / "keys", "classes": {"dog"}}):
+        with pytest.raises(TypeError, match="sorted"):
+            Records(numbered, **options)
 
 
 def test_a_missing_key_is_named(numbered):

@@ -22,6 +22,8 @@ _NEARLY_A_NUMBER = re.compile(r"[-+(\[$€£']*\s*\d[\d\s.,;'%)\]$€£-]*(#.*)?
 
 
 def class_numbers(classes: Iterable[str]) -> dict[str, int]:
+    if isinstance(classes, set | frozenset):
+        raise TypeError("classes is a set, whose order differs from process to process: pass sorted(classes)")
     names = list(classes)
     if isinstance(classes, str) or not all(isinstance(name, str) for name in names):
         raise TypeError("classes must be a list of names")

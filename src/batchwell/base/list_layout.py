@@ -23,6 +23,8 @@ _WORDS = re.compile(r'"[^"]*"|\S+')
 _NAME_HEADER = re.compile(r"(image|img|file|rel(ative)?)?s?(path|file|filename|name|id)?s?|keys?|fname")
 _LABEL_HEADER = re.compile(r"(label|class|target|category|y)(e?s)?(id|idx|index|name)?")
 _COUNTER_HEADER = re.compile(r"(unnamed\d*|index|idx|id|row|no)?")
+_UNTITLED = re.compile(r"(unnamed\d*)?")
+_PANDAS_HEADER = re.compile(r"([,;\t])0(\1[1-9])*")  # an index, and columns without names
 LOOKS_LIKE_A_PATH = re.compile(r"\w\.[a-z]\w{1,4}\b|\w[/\\]\w", re.IGNORECASE)
 # Besides the separators that stand for themselves: none, spaces before or after the name, and all spaces.
 WHOLE_LINE, SPACES, ALL_SPACES = "", " ", "  "
@@ -78,7 +80,7 @@ def find_layout(
     """The layout of the first numbered line in `head` that names an image, or anything that exists."""
     for position, (number, line) in enumerate(head):
         readings = list(_readings(line, exists))
-        if not readings:
+        if not readings or _PANDAS_HEADER.fullmatch(line):
             continue
         separator, fields, name_column = _likeliest(readings, exists, f"{path}, line {number}")
         has_extensions = ENDS_AS_IMAGE.search(fields[name_column]) is not None
@@ -93,11 +95,15 @@ def find_layout(
         width = max(len(fields), len(titles) if separator not in (SPACES, WHOLE_LINE) else 0)
         try:
             if columns is None:
+                if len(titles) == width == len(fields):
+                    name_column = _name_column(titles, fields, name_column, exists)
                 label_column = _label_column(titles, fields, width, name_column)
             else:
                 name_column, label_column = _chosen(columns, titles, width)
         except LookupError as error:
             raise DataError(f"{path}, line {number}: {error.args[0]}") from None
+        if name_column < len(fields):
+            has_extensions = ENDS_AS_IMAGE.search(fields[name_column]) is not None
         return Layout(separator, width, name_column, label_column, number, has_extensions, header)
     if not head:
         raise DataError(f"{path}: the list is empty")
@@ -142,15 +148,40 @@ def _likeliest(
 def _may_be_data(line: str, separator: str, has_extensions: bool) -> bool:
     """Whether a line above the first recognised sample could be a sample too, and not a title or header."""
     fields = split(line, separator)
-    if line.startswith("#") or not fields or fields in (["0"], ["0", "1"], ["", "0", "1"]):  # pandas' titles
+    if line.startswith("#") or not fields or fields in (["0"], ["0", "1"]) or _PANDAS_HEADER.fullmatch(line):
         return False
     if not has_extensions:
-        return not any(_NAME_HEADER.fullmatch(_plain(field)) for field in fields if _plain(field))
+        words = [word for word in map(_plain, fields) if len(word) > 1]  # a lone "y" may be a class
+        return not any(_NAME_HEADER.fullmatch(word) or _LABEL_HEADER.fullmatch(word) for word in words)
     if len(fields) > 1:
         return NUMBER.fullmatch(fields[-1]) is not None and (
             separator != SPACES or len(line.split()) == 2 or LOOKS_LIKE_A_PATH.search(fields[0]) is not None
         )
     return " " not in line.strip() and LOOKS_LIKE_A_PATH.search(line) is not None
+
+
+def _name_column(titles: list[str], fields: list[str], likeliest: int, exists: Exists) -> int:
+    """Where keys are numbers, a row's number and its label are keys too. Only the header tells them apart."""
+    words = [_plain(title) for title in titles[:_MAX_NAME_COLUMN]]
+    possible = [
+        column
+        for column, word in enumerate(words)
+        if not _LABEL_HEADER.fullmatch(word) and not _UNTITLED.fullmatch(word)
+    ]
+    numbered = [column for column in possible if fields[column].isdigit() and fields[likeliest].isdigit()]
+    found = [column for column in possible if column in (likeliest, *numbered) or exists(fields[column])]
+    if not found and not ENDS_AS_IMAGE.search(fields[likeliest]):
+        found = possible  # the first sample is missing
+    named = [column for column in found if _NAME_HEADER.fullmatch(words[column])]
+    if len(fields) > 2:  # beside a name and a label, "id" may be the row's number
+        named = [column for column in named if words[column] != "id"]
+    chosen = named or found
+    if len(chosen) > 1 and len(fields) > 2:
+        raise LookupError(
+            f"the columns {titles[chosen[0]]!r} and {titles[chosen[1]]!r} are ambiguous: either may name the "
+            "sample. Say which hold the path and the label with columns=."
+        )
+    return chosen[0] if len(chosen) == 1 else likeliest
 
 
 def _label_column(titles: list[str], fields: list[str], width: int, name_column: int) -> int | None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from batchwell.base.encoded import MAX_PIXELS
-from batchwell.base.errors import BatchwellWarning, DataError
+from batchwell.base.errors import DataError, warn
 from batchwell.base.flat_arrays import FlatArray, StringTable, packed
 from batchwell.base.list_labels import class_numbers
 from batchwell.base.list_layout import IMAGE_EXTENSIONS
@@ -58,9 +57,9 @@ class Folder(ImageFiles):
         if unknown := [name for name in counts if name not in self.class_to_idx]:
             raise DataError(f"{root}: these folders hold images but are not in classes=: {_some(unknown)}")
         if tree.hidden:
-            _warn(f"{root}: skipped hidden folders, which torchvision would read: {_some(tree.hidden)}")
+            warn(f"{root}: skipped hidden folders, which torchvision would read: {_some(tree.hidden)}")
         if classes is None and (empty := [name for name in present if name not in counts]):
-            _warn(f"{root}: these folders count as classes but hold no images: {_some(empty)}")
+            warn(f"{root}: these folders count as classes but hold no images: {_some(empty)}")
         labels = np.repeat([self.class_to_idx[name] for name in counts], list(counts.values()))
         paths = StringTable([blocks[name] for name in counts])
         super().__init__(
@@ -110,7 +109,3 @@ class _Tree:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, BatchwellWarning, stacklevel=3)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.base.errors import BatchwellWarning, DataError
+from batchwell.base.errors import DataError, warn
 from batchwell.base.flat_arrays import FlatArray, StringTable
 from batchwell.lmdb.tree import Entries, Integers, Tree, gathered
 
@@ -74,11 +73,9 @@ def _check_count(tree: Tree, count: int, layout: str) -> None:
         place = tree.find(key)
         stated = tree.file.read(*place) if place and place[1] <= _LONGEST_NUMBER else b""
         if stated.isdigit() and int(stated) != count:
-            warnings.warn(
+            warn(
                 f"{tree.file.path}: its {key.decode()} is {int(stated):,}, but {count:,} records look like "
-                "samples, and all of those are used. To choose others, pass keys=.",
-                BatchwellWarning,
-                stacklevel=4,
+                "samples, and all of those are used. To choose others, pass keys=."
             )
 
 

@@ -39,6 +39,8 @@ class Records(EncodedSource):
     ) -> None:
         if decode is not None and not callable(decode):
             raise TypeError(f"decode must be callable, not {type(decode).__name__}")
+        if isinstance(keys, set | frozenset):
+            raise TypeError("keys is a set, whose order differs from process to process: pass sorted(keys)")
         self.path = os.path.abspath(os.path.expanduser(path))
         self.decode = decode
         self.class_to_idx = labels = None
