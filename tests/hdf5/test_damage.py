@@ -207,6 +207,40 @@ def test_a_replaced_file_behind_a_link_is_noticed(tmp_path):
     assert_same(hdf5.File(path)["data"][0], DATA[0] + 1)
 
 
+def write_link(path, target):
+    with h5py.File(draft := path.with_name("draft.h5"), "w") as file:
+        file["data"] = h5py.ExternalLink(target, "data")
+    return draft.replace(path)
+
+
+def test_a_link_that_leads_to_a_link_is_followed_anew(tmp_path):
+    path = write_link(tmp_path / "a.h5", "latest.h5")
+    for number in range(2):
+        files.write(tmp_path / f"{number}.h5", {"data": DATA + number})
+        write_link(tmp_path / "latest.h5", f"{number}.h5")
+        assert_same(hdf5.Rows(path, "data")[0], DATA[0] + number)
+        assert_same(hdf5.Keyed(path)[0], DATA + number)
+        assert_same(hdf5.File(path)["data"][0], DATA[0] + number)
+
+
+def test_the_index_of_plain_links_is_kept(tmp_path, monkeypatch):
+    files.write(tmp_path / "far.h5", {"data": DATA})
+    hdf5.Rows(path := write_link(tmp_path / "a.h5", "far.h5"), "data")
+    monkeypatch.delattr(h5py, "File")
+    assert_same(hdf5.Rows(path, "data")[3], DATA[3])
+
+
+def test_a_virtual_source_behind_a_link_is_watched_too(tmp_path):
+    far = files.write(tmp_path / "far.h5", {"data": DATA})
+    path = files.write_virtual(tmp_path / "a.h5", [write_link(tmp_path / "link.h5", "far.h5")], DATA.shape)
+    rows = hdf5.Rows(path, "data")
+    assert_same(rows[3], DATA[3])
+    far.unlink()
+    for reader in (rows, hdf5.Rows(path, "data")):
+        with pytest.raises(DataError, match=r"of this virtual dataset cannot be read: .*far\.h5"):
+            reader[3]
+
+
 @pytest.mark.parametrize("after_a_read", [False, True])
 @pytest.mark.parametrize(
     "spoil",

@@ -139,7 +139,11 @@ class CatalogBuilder:
         encoding = self._encodings.setdefault(layout.encoding, len(self._encodings))
         files = self.add_file(place.file), self.add_file(place.home)
         self._enter(name, encoding, *files, layout.offset, len(layout.shape), at, table_at)
-        self.is_lasting &= layout.encoding.obstacle != BEING_WRITTEN and not _follows_sources(dataset, layout)
+        self.is_lasting &= (
+            layout.encoding.obstacle != BEING_WRITTEN
+            and not _follows_sources(dataset, layout)
+            and survey.is_settled(name, place.home)
+        )
         return place, layout
 
     def add_unreadable(self, version: FileVersion, name: str) -> None:

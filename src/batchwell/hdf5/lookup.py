@@ -21,15 +21,16 @@ class Found:
     is_group: bool
     reader: Reader | None
     """Of a dataset."""
+    is_lasting: bool
+    """Whether it holds for as long as the two files do not change."""
 
 
 def look_up(version: FileVersion, name: str) -> Found:
     key = version, name, bool(version.options.get("swmr"))
     found = _known.get(key, lambda: _look(version, name))
-    if found.reader is not None:
-        encoding = found.reader.layout.encoding
-        if encoding.obstacle == BEING_WRITTEN or encoding.storage == "virtual":
-            _known.drop(key)  # its shape may change while the file does not
+    if not found.is_lasting:
+        _known.drop(key)
+        return found
     if found.home is version or found.home == version:
         return found
     with contextlib.suppress(DataError):
@@ -62,12 +63,16 @@ def name_of(version: FileVersion, reference: Any) -> str:
 def _look(version: FileVersion, name: str) -> Found:
     try:
         file = opened(version)
-        item = file.find(name)
-        if isinstance(item, h5py.Dataset):
-            reader = open_reader(version, name)
-            return Found(reader.place.home, False, reader)
-        with blaming(version.path, name):
-            return Found(Survey(version, file.h5()).home_of(item.id), isinstance(item, h5py.Group), None)
+        file.forget(name)  # it may have been opened when a link led elsewhere
+        item, survey = file.find(name), Survey(version, file.h5())
+        if not isinstance(item, h5py.Dataset):
+            with blaming(version.path, name):
+                home = survey.home_of(item.id)
+            return Found(home, isinstance(item, h5py.Group), None, survey.is_settled(name, home))
+        reader = open_reader(version, name)
+        home, encoding = reader.place.home, reader.layout.encoding
+        may_grow = encoding.obstacle == BEING_WRITTEN or encoding.storage == "virtual"
+        return Found(home, False, reader, not may_grow and survey.is_settled(name, home))
     finally:
         version.check(name)
 

@@ -11,7 +11,7 @@ from batchwell.base.errors import DataError
 from batchwell.hdf5.chunked import ChunkedReader
 from batchwell.hdf5.files import FileVersion, absolute, opened
 from batchwell.hdf5.layout import BEING_WRITTEN, ChunkTable, Layout, describe, list_chunks
-from batchwell.hdf5.library import H5PY_ERRORS, blaming, decoded, find, h5py
+from batchwell.hdf5.library import H5PY_ERRORS, blaming, decoded, encoded, find, h5py
 from batchwell.hdf5.reader import ContiguousReader, Place, Reader
 
 DEEPEST = 100  # groups within groups
@@ -57,6 +57,19 @@ class Survey:
     def home_of(self, item: Any) -> FileVersion:
         """The file that holds an object: another one behind an external link."""
         return self._facts_of(item)[0]
+
+    def is_settled(self, name: str, home: FileVersion) -> bool:
+        """Whether this file and `home` alone decide what `name` leads to, with no third file between."""
+        if home == self.version:
+            return True
+        links, folder = self.h5.id.links, os.path.dirname(self.version.path)
+        with blaming(self.version.path, name):
+            for step in itertools.accumulate(b"/" + part for part in encoded(name).split(b"/")[1:]):
+                if (kind := links.get_info(step).type) == h5py.h5l.TYPE_EXTERNAL:
+                    return os.path.join(folder, os.fsdecode(links.get_val(step)[0])) == home.path
+                if kind != h5py.h5l.TYPE_HARD:
+                    break
+        return False
 
     def table(self, dataset: Any, place: Place, layout: Layout) -> ChunkTable | None:
         if layout.encoding.storage != "chunked" or layout.encoding.obstacle:

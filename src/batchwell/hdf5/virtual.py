@@ -52,7 +52,7 @@ class VirtualSources:
         boxes = np.array([source.box for source in self._sources], np.int64)
         self._boxes = boxes.reshape(len(self._sources), 2, len(shape))
         self._kept_open: set[int] = set()
-        self._found: dict[int, tuple[FileVersion, VirtualSources | None]] = {}
+        self._found: dict[int, tuple[FileVersion, FileVersion, VirtualSources | None]] = {}
 
     @contextlib.contextmanager
     def present(self, selection: Selection | None = None) -> Iterator[None]:
@@ -80,8 +80,9 @@ class VirtualSources:
                     f"{shape} since it was opened: a source is gone, or is shorter"
                 )
             yield
-            for file in held:
-                file.version.check(f"a source of {self._name} in {self._file.path}")
+            for number, file in zip(numbers, held, strict=True):
+                for version in {file.version, self._found[number][1]}:
+                    version.check(f"a source of {self._name} in {self._file.path}")
 
     def _close(self) -> None:
         opened(self._file).forget(self._name)
@@ -92,13 +93,17 @@ class VirtualSources:
         try:
             if number not in self._found:
                 version = FileVersion.of(self._locate(source.file))
+                opened(version).forget(source.name)  # it may have been opened when a link led elsewhere
                 dataset, inner = opened(version).find(source.name), None
                 _check_extent(dataset, source.corner, source.values)
                 if dataset.is_virtual:
                     inner = VirtualSources(version, source.name, dataset.shape, self._depth + 1)
-                self._found[number] = version, inner
-            version, inner = self._found[number]
-            version.check(source.name)
+                is_linked = dataset.file.filename != version.path
+                home = FileVersion.of(dataset.file.filename) if is_linked else version
+                self._found[number] = version, home, inner
+            version, home, inner = self._found[number]
+            for each in {version, home}:
+                each.check(source.name)
             file = opened(version)
             file.h5()
             # With the virtual file's own flags, as HDF5 will: that fails if the source is open with others.
