@@ -11,6 +11,7 @@ from batchwell.images import jpeg
 from batchwell.images.libjpeg import pillows_libjpeg
 from batchwell.images.orientation import Box
 from testdata.images import encoded, photo
+from tests.support import run_python, write_script
 
 
 def sampled(sampling):
@@ -94,3 +95,20 @@ def test_damage_raises_for_a_part_exactly_when_it_does_for_the_whole(kind):
             outcomes.add(expected := raises(header.whole))
             assert raises(lambda data=data, box=box: opened(data).part(box)) == expected
     assert outcomes == {True, False}
+
+
+def test_libjpeg_writes_only_into_its_own_memory(tmp_path):
+    script = """
+        import gc
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.images.test_jpeg_parts import *
+
+        data = encoded(photo())
+        for _ in range(100):  # each thread sets up a decoder, between blocks that Python checks when freed
+            with ThreadPoolExecutor(1) as thread:
+                before = [bytearray(b"x" * 168) for _ in range(50)]
+                thread.submit(opened(data).part, Box(9, 9, 20, 20)).result()
+            assert set(map(bytes, before)) == {b"x" * 168}
+        gc.collect()
+    """
+    run_python(write_script(tmp_path, script), PYTHONMALLOC="debug")

@@ -38,7 +38,7 @@ class Region(NamedTuple):
 class Libjpeg:
     def __init__(self, library: ctypes.CDLL) -> None:
         self.calls = importlib.import_module("batchwell.images.libjpeg_calls")
-        self.functions = {
+        self.functions: dict[str, Any] = {
             name: ctypes.cast(getattr(library, f"jpeg_{name}"), c_void_p).value for name in _FUNCTIONS
         }
         self._decoders = threading.local()
@@ -127,7 +127,7 @@ class _Decoder:
         self._columns = (c_uint * 2)()
         self.errors = _Errors()
         self._state.err = ctypes.addressof(self.errors)
-        self._calls.call(self._functions["std_error"], self._state.err, 0, 0)
+        ctypes.CFUNCTYPE(c_void_p, c_void_p)(self._functions["std_error"])(self._state.err)
         self.errors.error_exit = self._calls.jump_back.address
         self.errors.output_message = self._calls.stay_silent.address
         # libjpeg insists on its own version and structure size, and names each when it refuses a wrong one.
