@@ -18,7 +18,7 @@ def needs(*packages):
 
 
 LIGHTNING = """
-    import lightning, torch, batchwell
+    import lightning, numpy, torch, batchwell
     from lightning.pytorch.callbacks import ModelCheckpoint
     from tests.integrations.scenario import *
 
@@ -62,6 +62,15 @@ LIGHTNING = """
         torch.distributed.barrier()
         lines = [line for each in (0, 1) for line in open(f"other{number}.{each}.jsonl")]
         assert sorted(index for line in lines for index in json.loads(line)[0]) == list(range(16)), options
+
+    # With these sizes and this seed, the second epoch packs into more batches than the first.
+    sizes = numpy.random.default_rng(0).integers(1, 100, 300)
+    loader = batchwell.DataLoader(Samples(300, False), 1, True, num_workers=1, sizes=sizes, batch_budget=160)
+    trainer(max_epochs=2).fit(Model("budget"), loader)
+    torch.distributed.barrier()
+    lines = [line for each in (0, 1) for line in open(f"budget.{each}.jsonl")]
+    seen = numpy.bincount([index for line in lines for index in json.loads(line)[0]], minlength=300)
+    assert seen.min() == 2 and seen.sum() <= 602  # an epoch may end with one sample of padding
 """
 
 ACCELERATE = """

@@ -300,6 +300,7 @@ def stoppable():
         "seeded": DataLoader(range(50), 4, True, seed=3, shard=(1, 2)),
         "unseeded": DataLoader(range(50), 4, True),
         "budget": DataLoader(range(50), 1, True, sizes=sizes, batch_budget=20),
+        "equal epochs": DataLoader(range(50), 1, True, sizes=sizes, batch_budget=20, equal_epochs=True),
         "iterable": DataLoader(
             Counter(20), 3, collate_fn=lambda samples: torch.tensor([each[0] for each in samples]), seed=3
         ),

@@ -83,7 +83,7 @@ def test_cutting_later_epochs_to_the_first_ones_length_gets_a_warning():
     seed = min(range(10), key=lambda seed: len(budgeted(sizes, 150, seed=seed)))
     loader = budgeted(sizes, 150, seed=seed)
     length = len(loader)
-    with pytest.warns(BatchwellWarning, match="reload_dataloaders_every_n_epochs"):
+    with pytest.warns(BatchwellWarning, match="equal_epochs"):
         for epoch in range(30):
             loader.set_epoch(epoch)
             list(itertools.islice(loader, length))
@@ -123,3 +123,31 @@ def test_a_replacement_fits_the_budget():
     batches = list(loader)
     assert max(sizes[batch[0].numpy()].sum() for batch in batches) <= 150
     assert len(indices_of(batches)) == 100
+
+
+@pytest.mark.parametrize("measure", COST)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_equal_epochs_have_one_length_and_the_same_samples(measure, weighted):
+    sizes = np.random.default_rng(0).integers(1, 100, 300)
+    order = {"sampler": WeightedRandomSampler([1] * 300, 300), "shuffle": None} if weighted else {}
+    free, equal = (
+        budgeted(sizes, 160, budget_measure=measure, equal_epochs=each, **order) for each in (False, True)
+    )
+    length, free_lengths = len(equal), set()
+    for _ in range(12):
+        batches, expected = list(equal), list(free)
+        free_lengths.add(len(expected))
+        assert len(batches) == length == len(equal)
+        assert list(itertools.chain(*batches)) == list(itertools.chain(*expected))
+        assert all(COST[measure](sizes[batch]) <= 160 for batch in batches)
+    assert len(free_lengths) > 1
+
+
+@pytest.mark.parametrize("resumed_equal", [True, False])
+def test_an_equal_epoch_resumes_with_its_own_batches(resumed_equal):
+    sizes = np.random.default_rng(0).integers(1, 100, 300)
+    loader, resumed = (budgeted(sizes, 160, equal_epochs=each) for each in (True, resumed_equal))
+    batches = iter(loader)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(batches)

@@ -72,6 +72,7 @@ def seeded_orders():
         "padded": first(2, 10, 2, shard=(2, 3)),
         "summed budget": first(6, 300, 1, sizes=sizes, batch_budget=90),
         "padded budget": first(6, 300, 1, sizes=sizes, batch_budget=90, budget_measure="padded"),
+        "equal epochs": first(200, 300, 1, sizes=sizes, batch_budget=90, equal_epochs=True)[::9],
         "mix": "".join(name for name, _ in Mix(loaders, {"a": 2, "b": 1}, seed=11, steps=40)),
     }
 

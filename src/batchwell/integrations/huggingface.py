@@ -8,7 +8,14 @@ from batchwell.integrations.stock import from_torch
 from batchwell.loader.dataloader import DataLoader
 
 Trainer = TypeVar("Trainer")
-_FOR_TRAINING_ONLY = ("sizes", "batch_budget", "budget_measure", "on_error", "batch_transform")
+_FOR_TRAINING_ONLY = (
+    "sizes",
+    "batch_budget",
+    "budget_measure",
+    "equal_epochs",
+    "on_error",
+    "batch_transform",
+)
 
 
 def use_in_trainer(trainer: Trainer, **options: Any) -> Trainer:

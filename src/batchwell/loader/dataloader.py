@@ -13,7 +13,7 @@ from torch.utils import data
 from batchwell.base import torch_private
 from batchwell.base.errors import warn
 from batchwell.loader import choosing, hooks, ranks, resuming, samplers
-from batchwell.loader.frameworks import WarnsWhenCopied
+from batchwell.loader.frameworks import WarnsWhenCopied, is_asked_by_trainer
 from batchwell.loader.iterator import LoaderIterator
 from batchwell.loader.ordering import Order
 from batchwell.loader.progress import BatchInfo, Ledger, Place
@@ -43,6 +43,8 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         sizes: a size per sample, or a dict of such, for batches that are cut by `batch_budget`.
         batch_budget: the most that one batch may hold, or a dict with a budget for each size.
         budget_measure: "sum", or "padded" for count times largest; or a dict of those.
+        equal_epochs: with a budget, give all epochs one length. None: under Lightning and Hugging Face's
+            Trainer, which ask for the length once.
         max_memory: bytes for batches in flight. Default: a share of the memory limit.
         device: where tensors arrive.
         batch_transform: called on each batch in the training process, after the move to `device`.
@@ -81,6 +83,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         sizes: Any = None,
         batch_budget: float | Mapping[str, float] | None = None,
         budget_measure: str | Mapping[str, str] = "sum",
+        equal_epochs: bool | None = None,
         max_memory: int | None = None,
         device: torch.device | str | int | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
@@ -189,6 +192,8 @@ class DataLoader(torch_private.LoaderBase[Sample]):
     def __len__(self) -> int:
         if self._own_order is None or self._own_order is not self._current_order():
             return super().__len__()
+        if self._own_order.budget and self._options["equal_epochs"] is None and is_asked_by_trainer():
+            self._own_order.make_epochs_equal()
         length = self._own_order.count_steps(self._place_for_length())
         self._first_length = self._first_length or length
         return length
@@ -236,6 +241,8 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         if self._seed is not None and not isinstance(self.dataset, data.IterableDataset):
             self._own_order = choosing.own_order(self, options, self._seed)
         if (own := self._own_order) is not None:
+            if options["equal_epochs"]:
+                own.make_epochs_equal()
             exposed = samplers.expose(own, self._ledger)
             vars(self)["sampler"] = exposed
             if self.batch_sampler is not None:
@@ -261,8 +268,8 @@ class DataLoader(torch_private.LoaderBase[Sample]):
             ledger.newest_delivered = None
             warn(
                 f"Epoch {last.epoch} was stopped after {last.step} batches, the first epoch's length, but "
-                "had more. With batch_budget the length varies: ask len(loader) for each epoch. In "
-                "Lightning, pass reload_dataloaders_every_n_epochs=1."
+                "had more. With batch_budget the length varies: ask len(loader) for each epoch, or pass "
+                "equal_epochs=True."
             )
         if own is not None and (shard := own.shard).world_size > 1:
             facts = ", ".join(f"{name} {value}" for name, value in own.identity().items())

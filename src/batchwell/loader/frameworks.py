@@ -1,8 +1,9 @@
-"""Noticing that a training framework is copying a loader, which it does without asking."""
+"""Noticing what a training framework does to a loader without asking: copy it, or fix its length."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from batchwell.base.errors import warn
@@ -11,6 +12,7 @@ _REMEDIES = {
     "ray.train": "Use batchwell.integrations.prepare_for_ray(loader) instead.",
     "accelerate.data_loader": "Use accelerator.prepare(loader), without dispatch_batches or skipping.",
 }
+_TRAINERS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.trainer")
 
 
 class WarnsWhenCopied:
@@ -35,7 +37,16 @@ class WarnsWhenCopied:
 
 def is_being_rebuilt() -> bool:
     """Whether Lightning is making this loader anew, to put a sampler of its own into it."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_reinstantiate_wrapped_cls":
+    return any(frame.f_code.co_name == "_reinstantiate_wrapped_cls" for frame in _callers())
+
+
+def is_asked_by_trainer() -> bool:
+    """Whether the call comes from a framework that takes one epoch's length for that of all."""
+    return any(frame.f_globals.get("__name__", "").startswith(_TRAINERS) for frame in _callers())
+
+
+def _callers() -> Iterator[Any]:
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        yield frame
         frame = frame.f_back
-    return frame is not None

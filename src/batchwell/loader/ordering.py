@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ from batchwell.order.streamed import SamplerStream
 
 _UNORDERED_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _WHOLE_DATASET_SAMPLERS = (data.RandomSampler, data.SequentialSampler, data.DistributedSampler)
+# Times the square root of an epoch's batches: over four standard deviations of their count, for uniform,
+# long-tailed and bimodal sizes. A sampler may draw other samples in each epoch, so its count varies more.
+_SHUFFLE_SPREAD, _SAMPLER_SPREAD = 0.75, 3.0
 
 
 @dataclass(slots=True)
@@ -143,8 +147,21 @@ class Order:
                 indices = np.arange(len(self.dataset))
                 indices = Permutation(len(indices), *key)[indices] if self.shuffle else indices
             rearrange = self.shuffle or type(self.sampler) in _UNORDERED_SAMPLERS
-            self._packed = (epoch, limits), self.budget.pack(indices, limits, key if rearrange else None)
+            packing = self.budget.pack(indices, limits, key if rearrange else None)
+            self._packed = (epoch, limits), packing.split_to(limits.least_batches)
         return self._packed[1]
+
+    def make_epochs_equal(self) -> None:
+        """Give every epoch a few more batches than the first one needs."""
+        budget = self.budget
+        if budget is None or budget.limits.least_batches:
+            return
+        count = len(self.packing(0, budget.limits).ends)
+        if (self.shuffle or self.sampler is not None) and (budget.sizes != budget.sizes[:, :1]).any():
+            count += math.ceil(
+                math.sqrt(count) * (_SHUFFLE_SPREAD if self.sampler is None else _SAMPLER_SPREAD)
+            )
+        budget.limits = replace(budget.limits, least_batches=count)
 
     def _seed(self) -> int:
         return self.seed or 0
@@ -152,7 +169,8 @@ class Order:
     def _remaining_batches(self, place: Place) -> list[tuple[int, int]]:
         assert self.budget is not None
         packing = self.packing(place.epoch, place.packed_for or self.budget.limits)
-        if place.packed_for in (None, self.budget.limits):
+        then, now = place.packed_for or self.budget.limits, self.budget.limits
+        if (then.budgets, then.most_samples) == (now.budgets, now.most_samples):
             return packing.remaining(place.done)
         return self.budget.recut(packing, place.done)
 

@@ -24,11 +24,12 @@ OUR_OPTIONS = {
     "sizes": None,
     "batch_budget": None,
     "budget_measure": "sum",
+    "equal_epochs": None,
     "max_memory": None,
     "device": None,
     "batch_transform": None,
 }
-FIXED_OPTIONS = ("seed", "shard", "tail", "sizes", "batch_budget", "budget_measure")
+FIXED_OPTIONS = ("seed", "shard", "tail", "sizes", "batch_budget", "budget_measure", "equal_epochs")
 _MOST_AUTOMATIC_WORKERS = 32  # beyond this, memory and start-up time cost more than the workers bring
 
 
@@ -100,6 +101,7 @@ def check_options(dataset: Any, options: dict[str, Any]) -> None:
     demand("seed", is_number("seed", numbers.Integral, -math.inf), "an int or None")
     demand("tail", options["tail"] in ("pad", "exact"), '"pad" or "exact"')
     demand("on_error", options["on_error"] in ("raise", "skip", "replace"), '"raise", "skip" or "replace"')
+    demand("equal_epochs", options["equal_epochs"] in (None, True, False), "True, False or None")
     demand("max_errors", is_number("max_errors", numbers.Integral, 0), "an int from 0 up, or None")
     demand("retries", is_number("retries", numbers.Integral, 0, optional=False), "an int from 0 up")
     demand("sample_timeout", is_number("sample_timeout", numbers.Real, 1e-9), "a positive number of seconds")

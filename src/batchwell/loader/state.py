@@ -32,6 +32,7 @@ def encode(place: Place, identity: dict[str, Any]) -> dict[str, Any]:
         "base_seed": place.draws.base_seed,
         "snapshots": dict(place.draws.snapshots),
         "packed_for": None if limits is None else [list(limits.budgets), limits.most_samples],
+        **({"least_batches": limits.least_batches} if limits and limits.least_batches else {}),
         "streams": [_encode_bookmark(bookmark) for bookmark in place.bookmarks],
         "turn": place.turn,
     }
@@ -77,7 +78,10 @@ def _decode_place(state: Mapping[str, Any]) -> Place:
     packed_for = None
     if state["packed_for"] is not None:
         budgets, most_samples = state["packed_for"]
-        packed_for = Limits(tuple(map(float, budgets)), whole_number(most_samples, optional=True))
+        least_batches = whole_number(state.get("least_batches", 0))
+        packed_for = Limits(
+            tuple(map(float, budgets)), whole_number(most_samples, optional=True), least_batches
+        )
         if not all(0 < budget < float("inf") for budget in packed_for.budgets):
             raise ValueError(f"{budgets!r} are not budgets")
     snapshots = dict(state["snapshots"])

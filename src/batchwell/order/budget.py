@@ -29,6 +29,8 @@ _FULL_ENOUGH = 0.95
 class Limits:
     budgets: tuple[float, ...]
     most_samples: int | None
+    least_batches: int = 0
+    """An epoch that packs into fewer has its longest batches halved."""
 
 
 class Budget:
@@ -181,6 +183,15 @@ class Packing:
 
     indices: Indices
     ends: Indices
+
+    def split_to(self, count: int) -> Packing:
+        """The same positions in `count` batches, as far as halving the longest ones gets there."""
+        ends = self.ends
+        while len(ends) < min(count, len(self.indices)):
+            lengths = np.diff(ends, prepend=0)
+            longest = np.argsort(-lengths, kind="stable")[: count - len(ends)]
+            ends = np.union1d(ends, ends[longest] - lengths[longest] // 2)
+        return Packing(self.indices, ends)
 
     def remaining(self, done: Coverage) -> list[tuple[int, int]]:
         """The batches that are left, as spans of positions."""
