@@ -4,10 +4,13 @@ import h5py
 import numpy as np
 import pytest
 
+from batchwell.cli.main import main
 from tests.support import run_python, write_script
 
 DATASETS = """
-    import ctypes, multiprocessing, os, queue, socket, time, h5py, numpy as np, torch, batchwell
+    import argparse, ctypes, multiprocessing, os, time, h5py, numpy as np, torch, batchwell, PIL.Image
+
+    argparse.ArgumentParser().parse_args()
 
     class Healthy(torch.utils.data.Dataset):
         def __init__(self):
@@ -18,8 +21,9 @@ DATASETS = """
 
     class Faulty(Healthy):
         kept = []
+        def __len__(self): return 16
         def __getitem__(self, index):
-            self.kept.append(np.ones(20_000)); time.sleep(0.001)
+            self.kept.append(np.ones(100_000)); time.sleep(0.001)
             return np.float32("nan" if index == 9 else self.rng.random())
 
     class Awkward(Healthy):
@@ -42,7 +46,32 @@ DATASETS = """
         return torch.utils.data.DataLoader(Awkward(), 2, num_workers=2)
 
     def dying():
+        manager = multiprocessing.get_context("fork").Manager()  # its server must not outlive the check
         os.abort()
+
+    class Threaded(Healthy):
+        def __init__(self):
+            torch.set_num_threads(2)
+            self.values = torch.rand(8, 100_000).sqrt()
+        def __getitem__(self, index):
+            return self.values[index % 8].sqrt(), PIL.Image.new("L", (2, 2), 1 // (index != 5)), object()
+
+    class Stateful(torch.utils.data.Sampler):
+        rng = np.random.default_rng(0)
+        def __iter__(self): return iter([5, *self.rng.permutation(64).tolist()])
+
+    def tolerant():
+        options = {"collate_fn": list, "on_error": "skip", "max_errors": None}
+        return batchwell.DataLoader(Threaded(), 2, sampler=Stateful(), **options)
+
+    class ReadOnce(torch.utils.data.IterableDataset):
+        def __iter__(self): return self.numbers
+
+    def give_numbers(worker):
+        torch.utils.data.get_worker_info().dataset.numbers = iter(range(worker, 40, 2))
+
+    def only_in_workers():
+        return torch.utils.data.DataLoader(ReadOnce(), 4, num_workers=2, worker_init_fn=give_numbers)
 """
 
 
@@ -51,21 +80,33 @@ def check(folder, name, *options):
     return run_python("-m", "batchwell", "check", target, "--timeout=2", *options, check=False)
 
 
-def findings(folder, name):
-    done = check(folder, name, "--json")
+def findings(folder, name, *options):
+    done = check(folder, name, "--json", *options)
     found = json.loads(done.stdout)["findings"]
     assert all(finding["fix"] for finding in found)
     return done.returncode, {finding["check"]: finding["message"] for finding in found}
 
 
 def test_a_healthy_dataset_has_no_findings(tmp_path):
-    done = check(tmp_path, "Healthy", "--seconds=0.2")
+    done = check(tmp_path, "Healthy", "--seconds=0.05")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "No findings.")
     assert done.stdout.split()[:4] == ["workers", "batchwell", "torch", "batches/s"]
 
 
+@pytest.mark.parametrize(("name", "advice"), [("tolerant", {"warnings"}), ("only_in_workers", set())])
+def test_a_loader_that_trains_well_has_no_faults(tmp_path, name, advice):
+    status, found = findings(tmp_path, name, "--seconds=0.02")
+    assert (status, set(found)) == (0, advice)
+
+
+def test_a_wrong_argument_is_not_a_finding(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["check", "gone.py:make"]) == 2
+    assert "no such Python file" in capsys.readouterr().err
+
+
 def test_faults_are_named(tmp_path):
-    status, found = findings(tmp_path, "Faulty")
+    status, found = findings(tmp_path, "Faulty", "--seconds=0.15")
     assert (status, set(found)) == (1, {"nan", "generators", "workers", "memory"})
     assert "sample 9" in found["nan"]
     assert "dataset.rng" in found["generators"]
@@ -74,7 +115,7 @@ def test_faults_are_named(tmp_path):
 def test_advice_alone_passes(tmp_path):
     with h5py.File(tmp_path / "rows.h5", "w") as file:
         file.create_dataset("x", data=np.ones((64, 4000)), chunks=(64, 500), compression="gzip")
-    status, found = findings(tmp_path, "loader")
+    status, found = findings(tmp_path, "loader", "--seconds=0.05")
     assert (status, set(found)) == (0, {"locks", "spawn", "hdf5"})
     assert "dataset.source" in found["spawn"]
 

@@ -25,6 +25,7 @@ def draw(tmp_path, monkeypatch):
     cells, draw_grid = [], preview.draw_grid
     monkeypatch.setattr(preview, "draw_grid", lambda drawn: (cells.extend(drawn), draw_grid(drawn))[1])
     monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(sys, "argv", sys.argv)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def run(expression, *options):

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import textwrap
+import warnings
 from typing import Any
 
 from torch.utils import data
 
 import batchwell
 from batchwell.cli import probes
-from batchwell.cli.factory import load_factory
+from batchwell.cli.check_subject import subject_of
+from batchwell.cli.factory import BadTarget, load_factory
 from batchwell.cli.isolation import Mishap, isolated
-from batchwell.cli.probes import Finding, Subject
+from batchwell.cli.probes import Finding
+from batchwell.workers.settling import use_one_thread
 
-_BATCH_SIZE = 8  # for a bare dataset
+_LONGEST = 86_400
 _START_UP = 60.0
 _READING_PROBES = (probes.generators, probes.workers, probes.spawn, probes.memory, probes.hdf5)
 _LOADERS = {"batchwell": batchwell.DataLoader, "torch": data.DataLoader}
@@ -26,26 +28,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "factory", metavar="FILE.py:factory", help="a function that returns a dataset or loader"
     )
-    parser.add_argument("--seconds", type=float, default=0.5, help="how long each test reads (default 0.5)")
     parser.add_argument(
-        "--timeout", type=float, default=15, help="seconds after which a sample hangs (default 15)"
+        "--seconds", type=_seconds, default=0.5, help="how long each test reads (default 0.5)"
     )
     parser.add_argument(
-        "--build-timeout", type=float, default=60, help="the same for the factory (default 60)"
+        "--timeout", type=_seconds, default=15, help="seconds after which a sample hangs (default 15)"
+    )
+    parser.add_argument(
+        "--build-timeout", type=_seconds, default=60, help="the same for the factory (default 60)"
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        findings, rates = isolated(arguments.build_timeout, _examine, arguments)
+        result = isolated(arguments.build_timeout, _examine, arguments)
     except Mishap as mishap:
-        if str(mishap).startswith("raised batchwell.DataError: " + arguments.factory.rpartition(":")[0]):
-            raise batchwell.DataError(str(mishap).partition(": ")[2]) from None
-        findings, rates = (
-            [Finding("fault", "factory", f"{arguments.factory} {mishap}", "Run it by itself.")],
-            [],
-        )
+        result = [Finding("fault", "factory", f"{arguments.factory} {mishap}", "Run it by itself.")], []
+    if isinstance(result, BadTarget):
+        raise result
+    findings, rates = result
     has_fault = any(finding.severity == "fault" for finding in findings)
     if arguments.json:
         print(
@@ -60,7 +62,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _examine(arguments: argparse.Namespace) -> Any:
-    subject = _subject(load_factory(arguments.factory), arguments)
+    try:
+        made = load_factory(arguments.factory)
+        subject = subject_of(made, arguments.factory, arguments.seconds, arguments.timeout)
+    except BadTarget as error:
+        yield from (None, error)
+        return
+    use_one_thread()  # a forked probe would wait for ever for the threads of a pool that the factory used
+    warnings.simplefilter("ignore", batchwell.BatchwellWarning)  # the first probe reports them, once
     yield  # from here on each probe has its own time limit
     patience = _START_UP + 4 * arguments.timeout + 8 * arguments.seconds
 
@@ -87,26 +96,10 @@ def _examine(arguments: argparse.Namespace) -> Any:
     yield findings, rates
 
 
-def _subject(made: Any, arguments: argparse.Namespace) -> Subject:
-    method = multiprocessing.get_start_method()
-    if isinstance(made, data.DataLoader):
-        dataset = made.dataset
-        method = made.multiprocessing_context.get_start_method() if made.multiprocessing_context else method
-        settings: dict[str, Any] = {"collate_fn": made.collate_fn, "worker_init_fn": made.worker_init_fn}
-        if isinstance(dataset, data.IterableDataset):
-            settings.update(batch_size=made.batch_size, drop_last=made.drop_last)
-        elif made.batch_sampler is None:
-            settings.update(batch_size=None, sampler=made.sampler)
-        else:
-            settings.update(batch_sampler=made.batch_sampler)
-    elif hasattr(made, "__getitem__"):
-        dataset, settings = made, {"batch_size": _BATCH_SIZE, "worker_init_fn": None}
-        settings.update({} if isinstance(made, data.IterableDataset) or not len(made) else {"shuffle": True})
-    else:
-        raise batchwell.DataError(
-            f"{arguments.factory} gave a {type(made).__name__}, not a dataset or a loader"
-        )
-    return Subject(dataset, settings, method, arguments.seconds, arguments.timeout)
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= _LONGEST:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most {_LONGEST:,}")
+    return float(text)
 
 
 def _print(findings: list[Finding], rates: list[dict[str, Any]]) -> None:

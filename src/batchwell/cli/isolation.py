@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import inspect
 import multiprocessing
@@ -11,6 +12,8 @@ import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
+
+_TIDYING = 1.0  # seconds for a process that has answered to end by itself
 
 
 class Mishap(Exception):
@@ -22,7 +25,9 @@ def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> A
     method = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
     context: Any = multiprocessing.get_context(method)
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_answer, args=(sender, seconds, function, arguments))
+    # One process group holds all that is started from here, nested calls included, so that it can be ended.
+    leads = hasattr(os, "setpgrp") and multiprocessing.parent_process() is None
+    process = context.Process(target=_answer, args=(sender, leads, seconds, function, arguments))
     process.start()
     sender.close()
     try:
@@ -31,13 +36,17 @@ def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> A
         while (answer := receiver.recv()) is None:
             pass
         succeeded, value = answer
+        process.join(_TIDYING)
     except EOFError:
-        process.join(5)
+        process.join(_TIDYING)
         code = process.exitcode or 0
         raise Mishap(
             f"crashed with {signal.Signals(-code).name if code < 0 else f'exit code {code}'}"
         ) from None
     finally:
+        if leads:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # nothing is left of its group
+                os.killpg(process.pid, signal.SIGTERM)  # such as the server of a multiprocessing.Manager
         process.kill()
         process.join()
         receiver.close()
@@ -46,7 +55,13 @@ def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> A
     return value
 
 
-def _answer(sender: Any, seconds: float, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+def _answer(
+    sender: Any, leads: bool, seconds: float, function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> None:
+    if leads:
+        os.setpgrp()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=sender.close)  # or a surviving child would hide a crash
     multiprocessing.set_start_method(None, force=True)  # the user's code sees the platform's default
     os.dup2(2, 1)  # what the user's code prints must not mix with the report
     sys.stdout = sys.stderr

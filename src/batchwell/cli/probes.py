@@ -11,19 +11,17 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import data
 
 import batchwell
 from batchwell.base.limits import usable_cores
+from batchwell.cli.check_batches import are_equal, first_nan
+from batchwell.cli.check_subject import Subject, epochs
 from batchwell.workers.inherited_files import held_objects
-from batchwell.workers.messages import describe_sample
 from batchwell.workers.shipping import Shipment
 
 _COMPARED_BATCHES = 8
@@ -42,32 +40,6 @@ class Finding(NamedTuple):
     fix: str
 
 
-@dataclass(frozen=True)
-class Subject:
-    dataset: Any
-    arguments: dict[str, Any]
-    """How the user's loader batches, in terms that torch's loader takes too."""
-    start_method: str
-    seconds: float
-    timeout: float
-
-    @property
-    def is_stream(self) -> bool:
-        return isinstance(self.dataset, data.IterableDataset)
-
-    def loader(self, workers: int, **changes: Any) -> batchwell.DataLoader[Any]:
-        patience = {"sample_timeout": self.timeout, "retries": 0} if workers else {}
-        options: dict[str, Any] = {**self.arguments, **patience, "num_workers": workers, "seed": 0, **changes}
-        return batchwell.DataLoader(self.dataset, **options)
-
-    def for_a_while(self, batches: Any, least: int = 2) -> Iterator[Any]:
-        deadline = time.monotonic() + self.seconds
-        for count, batch in enumerate(batches, 1):
-            yield batch
-            if count >= least and time.monotonic() > deadline:
-                return
-
-
 def samples(subject: Subject) -> list[Finding]:
     findings: dict[str, Finding] = {}
     loader = subject.loader(1)
@@ -75,7 +47,7 @@ def samples(subject: Subject) -> list[Finding]:
         warnings.simplefilter("always", batchwell.BatchwellWarning)
         try:
             for batch in subject.for_a_while(loader):
-                if "nan" not in findings and (found := _first_nan(subject, loader, batch)):
+                if "nan" not in findings and (found := first_nan(loader, batch)):
                     findings["nan"] = Finding("fault", "nan", found, "Repair or drop such samples.")
         except Exception as error:
             findings["error"] = _failure(error)
@@ -96,8 +68,8 @@ def generators(subject: Subject) -> list[Finding]:
         return {place: _state(item) for place, item in chosen if not isinstance(item, random.SystemRandom)}
 
     before = states()
-    for _ in itertools.islice(subject.loader(0), 2 if before else 0):
-        pass
+    if before:
+        subject.read_here(2)
     severity = "advice" if subject.arguments["worker_init_fn"] else "fault"  # it may seed them anew
     return [
         Finding(
@@ -118,18 +90,19 @@ def workers(subject: Subject) -> list[Finding]:
             itertools.islice(subject.loader(2, batch_size=None, drop_last=False, collate_fn=None), 16)
         )
         pairs = list(zip(first[::2], first[1::2], strict=False))
-        if not pairs or not all(_equal(*pair) for pair in pairs) or _equal(first[0], first[-1]):
+        if not pairs or not all(are_equal(*pair) for pair in pairs) or are_equal(first[0], first[-1]):
             return []
         message = "Both workers give the same samples, so each sample comes once per worker."
         return [
             Finding("fault", "workers", message, "Split the stream by torch.utils.data.get_worker_info().")
         ]
+    subject = subject.with_fixed_order(_COMPARED_BATCHES)
     forked = list(subject.for_a_while(itertools.islice(subject.loader(2), _COMPARED_BATCHES)))
     alone = subject.loader(0)
-    if subject.arguments["worker_init_fn"] is not None:
-        return []  # the dataset may not be meant to work without it
+    if subject.may_need_a_worker:
+        return []
     for theirs, ours in zip(forked, alone, strict=False):
-        if not _equal(theirs, ours):
+        if not are_equal(theirs, ours):
             assert alone.last_batch is not None
             message = (
                 f"With the same seed, samples {alone.last_batch.indices} differ between 2 workers and none."
@@ -164,11 +137,11 @@ def memory(subject: Subject) -> list[Finding]:
         for place in long
     ]
     loader, sizes = subject.loader(1, persistent_workers=True), []
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    batches = epochs(loader)
     for _ in range(3):  # the first interval is warming up
         for _ in subject.for_a_while(batches):
             pass
-        sizes.append(_private_bytes(*loader.stats().worker_memory))
+        sizes.append(sum(map(_private_bytes, loader.stats().worker_memory)))
     if not long and min(sizes[1] - sizes[0], sizes[2] - sizes[1]) > _GROWTH:
         message = (
             f"A worker's own memory keeps growing: {' to '.join(f'{size >> 20}' for size in sizes)} MiB."
@@ -181,8 +154,7 @@ def memory(subject: Subject) -> list[Finding]:
 
 def hdf5(subject: Subject) -> list[Finding]:
     wastes: dict[str, float] = {}
-    batches = iter(subject.loader(0))
-    next(batches, None)  # the dataset may import h5py only now
+    subject.read_here(1)  # the dataset may import h5py only now
     if (h5py := sys.modules.get("h5py")) is None:
         return []
     read = h5py.Dataset.__getitem__
@@ -194,7 +166,7 @@ def hdf5(subject: Subject) -> list[Finding]:
         return read(dataset, selection, *rest, **more)
 
     h5py.Dataset.__getitem__ = watched
-    next(iter(subject.loader(0)), None)
+    subject.read_here(1)
     fix = "Read it through batchwell.hdf5.Rows or hdf5.File, or copy it with `batchwell rechunk`."
     return [
         Finding(
@@ -225,10 +197,10 @@ def worker_counts() -> list[int]:
 
 def rate(subject: Subject, loader_class: Any, count: int) -> float:
     """Batches per second after the first."""
-    loader = loader_class(
-        subject.dataset, num_workers=count, persistent_workers=count > 0, **subject.arguments
+    options = subject.arguments | (subject.tolerance if loader_class is batchwell.DataLoader else {})
+    batches = epochs(
+        loader_class(subject.dataset, num_workers=count, persistent_workers=count > 0, **options)
     )
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
     next(batches)
     start = time.perf_counter()
     return sum(1 for _ in subject.for_a_while(batches)) / (time.perf_counter() - start)
@@ -247,51 +219,6 @@ def _failure(error: Exception) -> Finding:
 
 def _headline(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
-
-
-def _leaves(item: Any, place: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    held = (
-        item
-        if isinstance(item, Mapping)
-        else dict(enumerate(item))
-        if isinstance(item, list | tuple)
-        else None
-    )
-    if held is None and not isinstance(item, torch.Tensor | type):
-        held = getattr(item, "__dict__", None) or None
-    if held is None or depth > 32:
-        yield place, item
-    else:
-        for key, part in held.items():
-            yield from _leaves(part, f"{place}[{key!r}]", depth + 1)
-
-
-def _first_nan(subject: Subject, loader: Any, batch: Any) -> str | None:
-    indices = loader.last_batch.indices
-    for place, leaf in _leaves(batch, "batch"):
-        if isinstance(leaf, float | np.floating) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"):
-            leaf = torch.from_numpy(np.array(leaf, np.float64))
-        if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and (bad := leaf.isnan()).any():
-            if indices is None or not bad.ndim or len(bad) != len(indices):
-                return f"{place} holds NaN, in batch {loader.last_batch.step} (samples {indices})."
-            index = indices[int(bad.nonzero()[0, 0])]
-            return f"{place} holds NaN, in {describe_sample(subject.dataset, index)}."
-    return None
-
-
-def _equal(one: Any, other: Any) -> bool:
-    def content(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            flat = leaf.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format).view(-1)
-            return leaf.shape, flat.view(torch.uint8).numpy().tobytes()
-        return (
-            (leaf.shape, leaf.tobytes())
-            if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
-            else repr(leaf)
-        )
-
-    first, second = ([(place, content(leaf)) for place, leaf in _leaves(each, "")] for each in (one, other))
-    return first == second
 
 
 def _state(generator: Any) -> bytes:
