@@ -8,6 +8,7 @@ import pytest
 import batchwell
 from batchwell import DataError
 from batchwell.cli import image_sources
+from batchwell.cli.main import main
 from testdata.images import encoded, photo, write_folder
 from testdata.lmdb import write_lmdb
 
@@ -52,11 +53,30 @@ def test_verifying_decodes_every_sample_and_names_the_bad_one(damaged):
     assert bad == [5]
 
 
-def test_records_that_are_not_images_are_not_decoded(tmp_path):
+def test_records_that_are_not_images_are_not_decoded(tmp_path, capsys):
     path = write_lmdb(tmp_path / "db", {b"\x1b[2J": b"BMW", b"\xff": b"text"})
     facts = image_sources.describe(path)
-    assert facts["bad"] == [] and "decode" not in facts["code"] and "\x1b" not in image_sources.render(facts)
+    assert facts["bad"] == [] and "decode" not in facts["code"]
+    assert main(["inspect", str(path)]) == 0 and "\x1b" not in capsys.readouterr().out
     assert list(image_sources.open_for_verify(path)) == [0, 1]
+
+
+def test_a_list_may_have_its_root_elsewhere(tmp_path, capsys):
+    root, listed = str(write_folder(tmp_path / "pictures")), str(tmp_path / "train.txt")
+    (tmp_path / "train.txt").write_text("ant/0.jpg 0\nbee/0.jpg 1\n")
+    assert main(["inspect", listed]) == 0 and "--root" in capsys.readouterr().out
+    assert main(["inspect", listed, "--root", root]) == 0 and f"root={root!r}" in capsys.readouterr().out
+    assert main(["verify", listed, "--root", root]) == 0
+    assert main(["verify", root, "--root", root]) == 2
+
+
+def test_a_truncated_lmdb_is_damage_and_an_unchosen_database_is_not(tmp_path, capsys):
+    path = str(write_lmdb(tmp_path / "db", PICTURES, subdir=False, database=b"train"))
+    assert [main(["verify", path]), main(["verify", path, "--database=train"])] == [2, 0]
+    capsys.readouterr()
+    os.truncate(path, 10_000)
+    assert main(["verify", path, "--json"]) == 1
+    assert "truncated" in json.loads(capsys.readouterr().out)["damaged"][0]["error"]
 
 
 def test_warnings_become_notes(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from pathlib import Path
 
 from batchwell import DataError
@@ -11,8 +12,22 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".nc")
 
 
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--root", help="a list: where its relative paths start (default: its folder)")
+    parser.add_argument("--database", help="an LMDB: the named database to read")
+
+
 def hdf5_files(path: Path) -> list[str]:
     """The HDF5 files that `path` stands for; an empty list if `image_sources` reads it."""
+    try:
+        return _hdf5_files(path)
+    except DataError:
+        raise
+    except OSError as error:
+        raise DataError(f"{error.filename or path}: {error.strerror}") from None
+
+
+def _hdf5_files(path: Path) -> list[str]:
     if not path.exists():
         raise DataError(f"{path}: no such file or folder")
     if path.is_file() and (path.suffix.lower() in _SUFFIXES or _has_signature(path)):
@@ -27,20 +42,10 @@ def hdf5_files(path: Path) -> list[str]:
     return []
 
 
-def printable(text: str) -> str:
-    """Names come from the file, and must not be able to steer the terminal."""
-    return "".join(
-        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
-    )
-
-
 def _has_signature(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            for offset in (0, *(512 << doublings for doublings in range(24))):  # after any user block
-                file.seek(offset)
-                if file.read(len(_SIGNATURE)) == _SIGNATURE:
-                    return True
-    except OSError as error:
-        raise DataError(f"{path}: {error.strerror}") from None
+    with path.open("rb") as file:
+        for offset in (0, *(512 << doublings for doublings in range(24))):  # after any user block
+            file.seek(offset)
+            if file.read(len(_SIGNATURE)) == _SIGNATURE:
+                return True
     return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import io
+import operator
 import os
 import statistics
 import time
@@ -23,6 +24,12 @@ _LOOKED_AT = 64
 _LIST_ENDINGS = (".txt", ".csv", ".tsv", ".lst", ".list")
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _LARGE_SIDE = 1500
+# The source of each kind of data, and its argument that the command line can set.
+_KINDS = {
+    "LMDB": ("lmdb.Records", "database"),
+    "image folder": ("images.Folder", None),
+    "image list": ("images.List", "root"),
+}
 
 
 def recognise(path: Path) -> bool:
@@ -38,19 +45,20 @@ def recognise(path: Path) -> bool:
     return bool(start) and b"\0" not in start
 
 
-def describe(path: Path) -> dict[str, Any]:
+def describe(path: Path, **options: str | None) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", BatchwellWarning)
-        kind, source = _open(path)
+        kind, source, given = _open(path, options)
     rows = _spread(len(source))
     holds_images = _holds_images(source)
-    call = {"LMDB": "lmdb.Records", "image folder": "images.Folder", "image list": "images.List"}[kind]
-    decode = ", decode=batchwell.images.decode" if kind == "LMDB" and holds_images else ""
+    words = [repr(str(path)), *(f"{name}={value!r}" for name, value in given.items())]
+    if kind == "LMDB" and holds_images:
+        words.append("decode=batchwell.images.decode")
     facts: dict[str, Any] = {
         "kind": kind,
         "path": str(path),
         "samples": len(source),
-        "code": f"dataset = batchwell.{call}({str(path)!r}{decode})",
+        "code": f"dataset = batchwell.{_KINDS[kind][0]}({', '.join(words)})",
         "notes": [str(warning.message) for warning in caught if warning.category is BatchwellWarning],
         "looked_at": len(rows),
         **_label_facts(source),
@@ -61,6 +69,8 @@ def describe(path: Path) -> dict[str, Any]:
     else:
         facts["first"] = [source.sample_name(0)]
     facts.update(_sample_facts(source, rows, holds_images))
+    if kind == "image list" and not any(os.path.exists(source.sample_name(row)) for row in rows):
+        facts["notes"].append("None of these files exists. Say where the list's paths start with --root.")
     if facts.get("median_width", 0) * facts.get("median_height", 0) > _LARGE_SIDE**2:
         facts["notes"].append("The images are large. A copy resized once would load several times faster.")
     return facts
@@ -94,11 +104,11 @@ def render(facts: dict[str, Any]) -> str:
         lines.append("            batchwell verify lists them all")
     lines += [f"Note: {note}" for note in facts["notes"]]
     lines += ["Load it with:", f"  {facts['code']}"]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(lines)
 
 
-def open_for_verify(path: Path) -> Source:
-    source = _open(path)[1]
+def open_for_verify(path: Path, **options: str | None) -> Source:
+    source = _open(path, options)[1]
     if isinstance(source, batchwell.lmdb.Records) and _holds_images(source):
         source.decode = batchwell.images.decode
     return _ReadAndDrop(source)
@@ -119,13 +129,15 @@ class _ReadAndDrop(Source):
         return self.source.sample_name(index)
 
 
-def _open(path: Path) -> tuple[str, Any]:
+def _open(path: Path, options: dict[str, str | None]) -> tuple[str, Any, dict[str, str]]:
+    """The kind of data at `path`, its source, and those of `options` that were given."""
     named_so = (path / "data.mdb").exists() if path.is_dir() else path.suffix.lower() in (".mdb", ".lmdb")
-    if named_so or is_lmdb(str(path)):
-        return "LMDB", batchwell.lmdb.Records(path)
-    if path.is_dir():
-        return "image folder", batchwell.images.Folder(path)
-    return "image list", batchwell.images.List(path)
+    kind = "LMDB" if named_so or is_lmdb(str(path)) else "image folder" if path.is_dir() else "image list"
+    call, option = _KINDS[kind]
+    given = {name: value for name, value in options.items() if value is not None}
+    if others := given.keys() - {option}:
+        raise DataError(f"{path}: --{min(others)} does not apply to an {kind}")
+    return kind, operator.attrgetter(call)(batchwell)(path, **given), given
 
 
 def _spread(length: int) -> list[int]:
@@ -186,8 +198,3 @@ def _sample_facts(source: Any, rows: list[int], holds_images: bool) -> dict[str,
             statistics.median_low, zip(*shapes, strict=True)
         )
     return facts
-
-
-def _printable(line: str) -> str:
-    """Names come from the data, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)

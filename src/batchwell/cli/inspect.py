@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from batchwell import DataError
 from batchwell.cli import image_sources
-from batchwell.cli.data_kinds import hdf5_files, printable
+from batchwell.cli.data_kinds import add_source_options, hdf5_files
+from batchwell.cli.terminal import printable
 
 _MOST_SHOWN = 40
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path", type=Path, metavar="PATH", help="an HDF5 file, LMDB, image folder or image list"
     )
+    add_source_options(parser)
     parser.add_argument("--json", action="store_true", help="print the facts as JSON")
     parser.add_argument(
         "--axis", type=int, help="HDF5: the axis that runs over samples (default: 0; MATLAB: -1)"
@@ -35,7 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise DataError(f"{arguments.path} is a folder of HDF5 files: inspect one, such as {files[0]}")
         facts, render = describe_file(files[0], arguments.axis), _render
     else:
-        facts, render = image_sources.describe(arguments.path), image_sources.render
+        facts = image_sources.describe(arguments.path, root=arguments.root, database=arguments.database)
+        render = image_sources.render
     print(json.dumps(facts, indent=1) if arguments.json else printable(render(facts)))
     return 0
 

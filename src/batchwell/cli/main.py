@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from batchwell import DataError, __version__
+from batchwell.cli.terminal import printable
 
 # Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(command.run(arguments))
     except (DataError, ModuleNotFoundError) as error:
-        print(f"batchwell {arguments.command}: {error}", file=sys.stderr)
+        print(printable(f"batchwell {arguments.command}: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

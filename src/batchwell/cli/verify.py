@@ -13,7 +13,9 @@ from tqdm import tqdm
 import batchwell
 from batchwell.base.limits import usable_cores
 from batchwell.cli import image_sources
-from batchwell.cli.data_kinds import hdf5_files, printable
+from batchwell.cli.data_kinds import add_source_options, hdf5_files
+from batchwell.cli.terminal import printable
+from batchwell.lmdb.data_file import is_damage
 
 _MOST_SHOWN = 200
 
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="an HDF5 file or a folder of them, an LMDB, image folder or image list",
     )
+    add_source_options(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
         "--workers", type=_positive, default=usable_cores(), help="default: one for each core"
@@ -43,9 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         damage = [*scan.damage, *(each for piece in found for each in piece), *failed]
         checked, unit = scan.datasets, "datasets"
     else:
-        source = image_sources.open_for_verify(arguments.path)
-        damage = _read_all(source, arguments, "sample")[1]
-        checked, unit = len(source), "samples"
+        damage, checked = _verify_samples(arguments)
+        unit = "samples"
 
     if arguments.json:
         damaged = [{"name": name, "error": error} for name, error in damage]
@@ -63,6 +65,18 @@ def run(arguments: argparse.Namespace) -> int:
         verdict = f"damaged in {len(damage):,} place{'s' * (len(damage) > 1)}" if damage else "no damage"
         print(printable(f"{arguments.path}: {verdict}; {unit} read: {checked:,}"))
     return 1 if damage else 0
+
+
+def _verify_samples(arguments: argparse.Namespace) -> tuple[list[tuple[str, str]], int]:
+    try:
+        source = image_sources.open_for_verify(
+            arguments.path, root=arguments.root, database=arguments.database
+        )
+    except batchwell.DataError as error:
+        if not is_damage(error):
+            raise
+        return [(str(arguments.path), str(error))], 0
+    return _read_all(source, arguments, "sample")[1], len(source)
 
 
 def _read_all(

@@ -18,6 +18,7 @@ from batchwell.base.errors import DataError
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _META = struct.Struct("<II16xIH42x48sQQ")
 _ENCRYPTED = 0x2000
+_DAMAGED = ": truncated or damaged LMDB: "
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,11 @@ def is_lmdb(path: str) -> bool:
         return False
     with open(data_file_of(path), "rb") as file:
         return _header_size(file.read(32)) is not None
+
+
+def is_damage(error: DataError) -> bool:
+    """Whether `error` says that an LMDB is not whole, rather than that it was asked for in the wrong way."""
+    return _DAMAGED in str(error)
 
 
 class DataFile:
@@ -82,7 +88,7 @@ class DataFile:
         return os.fstat(self._opened()).st_mtime_ns
 
     def damaged(self, cause: str) -> DataError:
-        return DataError(f"{self.path}: truncated or damaged LMDB: {cause}")
+        return DataError(f"{self.path}{_DAMAGED}{cause}")
 
     def _opened(self) -> int:
         if self._descriptor is None:
@@ -94,10 +100,11 @@ class DataFile:
         return self._descriptor
 
     def _read_meta(self) -> None:
-        header = _header_size(self.read(0, min(self.size, 32)))
+        if self.size < 32:
+            raise self.damaged(f"it has {self.size} bytes")
+        header = _header_size(self.read(0, 32))
         if header is None:
-            cause = "is empty" if not self.size else "is not an LMDB of a 64-bit little-endian machine"
-            raise DataError(f"{self.path} {cause}")
+            raise DataError(f"{self.path} is not an LMDB of a 64-bit little-endian machine")
         _, self.version, self.page_size, flags, *_ = _META.unpack(self.read(header, _META.size))
         if self.version not in _FORMATS or _FORMATS[self.version].header != header:
             raise DataError(
