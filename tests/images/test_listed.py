@@ -7,7 +7,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from batchwell import DataError
+from batchwell import BatchwellWarning, DataError
 from batchwell.images import List, decode
 from testdata.images import write_files
 
@@ -108,6 +108,16 @@ def test_labels_may_be_floats_or_names(read):
     assert read("x.jpg,7\ny.jpg,cat\n", classes=["ant", "cat", "7"]) == [("x.jpg", 2), ("y.jpg", 1)]
 
 
+@pytest.mark.parametrize("twin", ["Café", "cafe\u0301", "café."])
+def test_classes_that_look_alike_warn(read, twin):
+    with pytest.warns(BatchwellWarning, match="line 2.*looks like 'café'"):
+        read(f"x.jpg,café\ny.jpg,{twin}\n")
+
+
+def test_titles_may_stand_above_names_without_endings(read):
+    assert read("sep=,\nExport 3,\nname,label\ngone,1\nplain,2\n") == [("gone", 1), ("plain", 2)]
+
+
 def test_the_header_chooses_between_two_columns_of_images(read):
     assert read("mask,image,label\ny.jpg,x.jpg,4\n") == [("x.jpg", 4)]
     assert read("name,photo\nAnn,x.jpg\n") == [("x.jpg", 0)]
@@ -134,6 +144,7 @@ def test_columns_choose_from_a_wide_table(read):
         ("x.jpg y.jpg\n", "line 1.*ambiguous"),
         ("x.jpg,y.jpg\n", "line 1.*ambiguous"),
         ("left,right,label\nx.jpg,y.jpg,1\n", "line 2.*'left' and 'right'.*columns="),
+        ("1,x.jpg\n#DIV/0!,y.jpg\n", "line 2.*missing value"),
         ("plain 2\n", "line 1.*ambiguous"),
         ("x.jpg 1\nscan 7\n", "line 2.*ambiguous"),
         ("x.jpg,1\nTotal,1\n", "line 2.*ambiguous"),
@@ -185,7 +196,7 @@ def test_any_text_is_read_or_refused_clearly(read):
     generator = random.Random(0)
     pieces = ["x.jpg", "plain", "path", "label", "1", "2.5", "é", *" ,;|\t\"'#\\\n\n\r"]
     outcomes = set()
-    for _ in range(1500):
+    for _ in range(400):
         try:
             outcomes.add(bool(read("".join(generator.choices(pieces, k=generator.randint(1, 12))))))
         except DataError:

@@ -27,6 +27,7 @@ from batchwell.base.list_text import MAX_LINE, is_undecoded, legacy_reading, tex
 
 _HEAD = 100  # lines in which the first sample must be recognised
 _BLANK = re.compile(r"[\s,;|\"]*")
+_COMMENT = re.compile(r'[ \t"]*#(?!N/A|[A-Z/0]+[!?])')  # not a spreadsheet's error, such as #REF!
 _SEPARATOR = re.compile(r"[\s,;|]")
 _WORD = r"[^\s,;|\"'#\\\udc80-\udcff]{1,4096}"
 
@@ -113,7 +114,7 @@ def _content_lines(path: str, first: int, text: str, exists: Exists) -> Iterator
             raise DataError(f"{path}, line {number}: longer than {MAX_LINE:,} characters")
         if _BLANK.fullmatch(line):
             continue
-        if line.lstrip(' \t"').startswith("#"):  # a comment, unless it starts with the name of something
+        if _COMMENT.match(line):  # a comment, unless it starts with the name of something
             ends = [match.start() for match in _SEPARATOR.finditer(line + " ")]
             if not any(exists(line[:end].strip(' \t"')) for end in ends[:20]):
                 continue

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.base.errors import DataError
+from batchwell.base.errors import DataError, warn
 from batchwell.base.flat_arrays import FlatArray
 from batchwell.base.list_text import is_undecoded
 
@@ -62,6 +63,7 @@ class LabelColumn:
             self._refuse_doubtful_labels()
             if not NUMBER.fullmatch(next(iter(self._codes))):
                 classes = class_numbers(sorted(self._codes))
+                self._warn_of_twins()
         values: npt.NDArray[Any]
         if classes is not None:
             for label in self._codes:
@@ -99,6 +101,16 @@ class LabelColumn:
             limit = 2**63 if _INTEGER.fullmatch(label) else np.inf
             if is_number and (len(label) > 400 or abs(float(label)) >= limit):
                 raise self._error(label, "is too large")
+
+    def _warn_of_twins(self) -> None:
+        """Not an error: "a" and "A" are two classes of handwriting."""
+        spellings: dict[str, str] = {}
+        for label in self._codes:
+            twin = spellings.setdefault(normalize("NFKC", label).casefold().rstrip("."), label)
+            if twin != label:
+                error = self._error(label, f"looks like {twin[:80]!r}, but is another class.")
+                warn(f"{error} If that is meant, list the classes in classes=.")
+                return
 
     def _error(self, label: str, problem: str) -> DataError:
         line = self._first_lines[self._codes[label]]

@@ -84,14 +84,10 @@ def find_layout(
             continue
         separator, fields, name_column = _likeliest(readings, exists, f"{path}, line {number}")
         has_extensions = ENDS_AS_IMAGE.search(fields[name_column]) is not None
-        above = [text for _, text in head[:position]]
-        if any(_may_be_data(text, separator, has_extensions) for text in above):
-            number = next(n for n, text in head if _may_be_data(text, separator, has_extensions))
-            above = [text for n, text in head if n < number]
-        header = above[-1] if above else None
+        number, header = _start(head[: position + 1], separator, has_extensions)
         if separator == SPACES and columns is not None:
             separator, fields = ALL_SPACES, split(line, ALL_SPACES)
-        titles = split(header.lstrip("#"), separator) if header else []
+        titles = split(header, separator) if header else []
         width = max(len(fields), len(titles) if separator not in (SPACES, WHOLE_LINE) else 0)
         try:
             if columns is None:
@@ -145,10 +141,20 @@ def _likeliest(
     return min(existing or readings, key=lambda reading: reading[2])
 
 
+def _start(lines: Sequence[tuple[int, str]], separator: str, has_extensions: bool) -> tuple[int, str | None]:
+    """The number of the first sample's line, and the header. `lines` end with the first one recognised."""
+    is_data = [*(_may_be_data(text, separator, has_extensions) for _, text in lines[:-1]), True]
+    if not has_extensions and False in is_data:  # any words could be a key, but not above a header
+        first = len(is_data) - is_data[::-1].index(False)
+    else:
+        first = is_data.index(True)
+    return lines[first][0], lines[first - 1][1] if first else None
+
+
 def _may_be_data(line: str, separator: str, has_extensions: bool) -> bool:
     """Whether a line above the first recognised sample could be a sample too, and not a title or header."""
     fields = split(line, separator)
-    if line.startswith("#") or not fields or fields in (["0"], ["0", "1"]) or _PANDAS_HEADER.fullmatch(line):
+    if not fields or fields in (["0"], ["0", "1"]) or _PANDAS_HEADER.fullmatch(line):
         return False
     if not has_extensions:
         words = [word for word in map(_plain, fields) if len(word) > 1]  # a lone "y" may be a class
