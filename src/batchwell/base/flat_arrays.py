@@ -74,5 +74,5 @@ def checked_index(index: int, length: int) -> int:
     """`index` within `range(length)`, counting from the end if negative, as a list would take it."""
     index = operator.index(index)
     if not -length <= index < length:
-        raise IndexError(f"index {index} is out of range for {length} samples")
+        raise IndexError(f"index {index} is out of range for a length of {length}")
     return index % length

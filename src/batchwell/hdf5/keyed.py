@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import operator
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
@@ -12,12 +11,12 @@ import numpy as np
 import torch
 
 from batchwell.base.errors import DataError
+from batchwell.base.flat_arrays import checked_index
 from batchwell.base.source import BatchRequest, Source
 from batchwell.hdf5.catalog import Catalog, CatalogBuilder, cached_catalog, with_progress
 from batchwell.hdf5.files import AnyPath, FileVersion, absolute, opened, release
 from batchwell.hdf5.library import blaming, decoded, encoded, h5py, open_h5
 from batchwell.hdf5.reader import ContiguousReader, Reader
-from batchwell.hdf5.selection import checked_index
 from batchwell.hdf5.survey import Survey, joined
 from batchwell.hdf5.values import NUMBERS, as_sample, checked_cast, collates_as_tensor, sample_type
 
@@ -99,7 +98,7 @@ class Keyed(Source):
 
     def _index_of(self, key: int | str) -> int:
         if not isinstance(key, str | bytes):
-            return checked_index(operator.index(key), len(self))
+            return checked_index(key, len(self))
         if (index := self._keys.find(key)) is None:
             raise KeyError(f"{self.path} has no key {key!r} in {self.group}")
         return index

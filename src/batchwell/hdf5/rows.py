@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import default_collate
 
 from batchwell.base.errors import DataError
+from batchwell.base.flat_arrays import checked_index
 from batchwell.base.source import BatchRequest, Source
 from batchwell.hdf5.cache import Numbers, cache_size, claim_warning
 from batchwell.hdf5.catalog import CatalogBuilder, cached_catalog, with_progress
@@ -22,7 +23,6 @@ from batchwell.hdf5.chunks import WASTEFUL, warn_of_waste
 from batchwell.hdf5.column import Column, Picks
 from batchwell.hdf5.files import AnyPath, FileVersion, absolute, release
 from batchwell.hdf5.library import h5py, open_h5
-from batchwell.hdf5.selection import checked_index
 from batchwell.hdf5.survey import Survey, joined
 from batchwell.hdf5.values import checked_cast, collates_as_tensor
 
@@ -117,12 +117,12 @@ class Rows(Source):
     def _read_together(self, indices: Sequence[int]) -> list[Any]:
         if not len(indices):
             return []
-        picks = self._picks(np.array([checked_index(operator.index(each), len(self)) for each in indices]))
+        picks = self._picks(np.array([checked_index(each, len(self)) for each in indices]))
         fields = [column.samples(picks) for column in self._columns]
         return [self._pack(values) for values in zip(*fields, strict=True)]
 
     def _locate(self, index: int) -> tuple[int, int]:
-        index = checked_index(operator.index(index), len(self))
+        index = checked_index(index, len(self))
         place = bisect.bisect_right(self._starts, index) - 1
         return int(self._files[place]), index - self._starts[place]
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from batchwell.base.flat_arrays import checked_index
+
 Axis = range | npt.NDArray[np.int64]
 """Positions within one axis: a rising range, or an array in any order and with repeats."""
 
@@ -42,12 +44,6 @@ def parse(key: Any, shape: Sequence[int]) -> tuple[Selection, tuple[int, ...]] |
         axes.append(positions)
         result.append(len(positions))
     return tuple(axes), tuple(result)
-
-
-def checked_index(index: int, extent: int) -> int:
-    if not -extent <= index < extent:
-        raise IndexError(f"index {index} is out of range for a length of {extent}")
-    return index % extent
 
 
 def along(axis: int, positions: Axis, shape: Sequence[int]) -> Selection:
