@@ -65,7 +65,10 @@ def stage_times():
         stages = {
             "read the file": (read_file, paths),
             "read the header": (as_picture, files),
-            "decode the crop, first time (check to the end)": (lambda part: pixels_of(part, borrow=True), first),
+            "decode the crop, first time (check to the end)": (
+                lambda part: pixels_of(part, borrow=True),
+                first,
+            ),
             "decode the crop, later": (lambda part: pixels_of(part, borrow=True), later),
             "resize": (lambda crop: resized(crop, (224, 224), "bilinear"), crops),
             "RandAugment(2, 9)": (lambda image: rand_augment._apply(image, np.empty), small),

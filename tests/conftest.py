@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -7,6 +8,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+multiprocessing.set_start_method("fork", force=True)  # tests of the other methods name them
 
 
 @pytest.fixture(scope="session", autouse=True)

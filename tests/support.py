@@ -125,9 +125,14 @@ def indices_of(batches):
     return [index for batch in batches for index in batch[0].tolist()]
 
 
+ASK_FOR_FORK = "import multiprocessing; multiprocessing.set_start_method('fork', force=True)"
+
+
 def write_script(folder, code, name="script.py"):
     path = Path(folder, name)
-    path.write_text(textwrap.dedent(code))
+    # From Python 3.14 on, fork must be asked for. The first line is empty, so the others keep their numbers.
+    prelude = ASK_FOR_FORK if sys.version_info >= (3, 14) and code.startswith("\n") else ""
+    path.write_text(prelude + textwrap.dedent(code))
     return path
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.support import ASK_FOR_FORK, ROOT, run_python
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
@@ -15,6 +15,5 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     # The pages leave out the __main__ guard, which other start methods need.
-    prelude = "import multiprocessing; multiprocessing.set_start_method('fork')\n"
-    (tmp_path / "page.py").write_text(prelude + "\n".join(EXAMPLE.findall(page.read_text())))
+    (tmp_path / "page.py").write_text("\n".join([ASK_FOR_FORK, *EXAMPLE.findall(page.read_text())]))
     run_python("page.py", cwd=tmp_path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import multiprocessing
 import textwrap
 import warnings
 from typing import Any
@@ -62,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _examine(arguments: argparse.Namespace) -> Any:
+    # The user's code sees the platform's default. The probes still fork, which takes no time.
+    multiprocessing.set_start_method(None, force=True)
     try:
         made = load_factory(arguments.factory)
         subject = subject_of(made, arguments.factory, arguments.seconds, arguments.timeout)

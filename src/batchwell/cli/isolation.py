@@ -62,7 +62,6 @@ def _answer(
         os.setpgrp()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=sender.close)  # or a surviving child would hide a crash
-    multiprocessing.set_start_method(None, force=True)  # the user's code sees the platform's default
     os.dup2(2, 1)  # what the user's code prints must not mix with the report
     sys.stdout = sys.stderr
     faulthandler.enable(2)

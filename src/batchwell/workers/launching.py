@@ -28,6 +28,10 @@ _TEMPLATE_PATIENCE = 60.0
 _EXIT_PATIENCE = 1.0
 
 
+class ForkServerEnded(Exception):
+    pass
+
+
 class Launcher(Protocol):
     def start(self, worker: int, ties: Ties) -> None: ...
 
@@ -111,14 +115,19 @@ class _Spawner(_Processes):
         self._shipment = Shipment(recipe)
 
     def start(self, worker: int, ties: Ties) -> None:
+        has_server = self._context.get_start_method() == "forkserver"
         if os.name == "posix":  # these must not start while signals are held, as they would keep them so
             resource_tracker.ensure_running()
-            if self._context.get_start_method() == "forkserver":
+            if has_server:
                 forkserver.ensure_running()
-        with settling.job_signals_held():
-            self.launch(
-                worker, ties, _run_spawned, settling.signals_handled_here(), family_file(), self._shipment
-            )
+        arguments = (settling.signals_handled_here(), family_file(), self._shipment)
+        try:
+            with settling.job_signals_held():
+                self.launch(worker, ties, _run_spawned, *arguments)
+        except (EOFError, ConnectionError) as error:
+            if has_server:
+                raise ForkServerEnded from error
+            raise
 
 
 class _Template:

@@ -18,6 +18,7 @@ HELD_LOCK = (
     "A worker was killed earlier in this run. If it held a lock that this code waits for, that lock stays "
     "held for ever: remove the lock, or use one that the system releases, such as fcntl.flock."
 )
+_ADD_GUARD = 'Put that code under `if __name__ == "__main__":`.'
 _ADVICE_BY_SYMPTOM = {
     "MDB_READERS_FULL": "LMDB has run out of reader slots. Open the database with readonly=True, lock=False, "
     "or use batchwell.lmdb.Records.",
@@ -99,7 +100,14 @@ def unguarded_main_advice(failure: Failure, origin: str) -> str:
         return ""
     return (
         "A spawned worker imports the main script, and there it ran into the loop over the loader:\n"
-        f'{origin}Put that code under `if __name__ == "__main__":`.'
+        f"{origin}{_ADD_GUARD}"
+    )
+
+
+def dead_fork_server(origin: str) -> str:
+    return (
+        "multiprocessing's fork server ended before it could start a worker. It imports the main script "
+        f"first, and fails if it runs into the loop over the loader there:\n{origin}{_ADD_GUARD}"
     )
 
 

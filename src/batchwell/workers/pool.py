@@ -17,8 +17,8 @@ from batchwell.base.limits import oom_kills
 from batchwell.transport.channel import Channel
 from batchwell.transport.unpacker import Unpacker
 from batchwell.workers.child import Ties
-from batchwell.workers.launching import Launcher, make_launcher, private_socket_pair
-from batchwell.workers.messages import main_script_line
+from batchwell.workers.launching import ForkServerEnded, Launcher, make_launcher, private_socket_pair
+from batchwell.workers.messages import dead_fork_server, main_script_line
 from batchwell.workers.status import Status, clock, is_stopped, resident_bytes
 from batchwell.workers.task import IDLE, STARTING, Failure, Recipe, Result
 
@@ -93,8 +93,10 @@ class Pool:
         try:
             for number in range(recipe.num_workers):
                 self.workers.append(Worker(number, self._launcher))
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, ForkServerEnded):
+                raise RuntimeError(dead_fork_server(self.origin)) from None
             raise
         live_pools.add(self)
 
