@@ -265,3 +265,14 @@ def test_a_small_or_absent_dev_shm_and_256_descriptors_are_enough(tmp_path, moun
     run_python(
         write_script(tmp_path, CRAMPED), prefix=["unshare", "-m", "sh", "-c", f'{mount} && exec "$@"', "-"]
     )
+
+
+def test_slots_are_shared_in_a_python_without_memfd_create(tmp_path):
+    code = """
+        import os
+        vars(os).pop("memfd_create", None)  # as in conda's builds
+        import torch, batchwell
+        (batch,) = batchwell.DataLoader([torch.ones(1 << 20)], num_workers=1)
+        print(open("/proc/self/maps").read())
+    """
+    assert "batchwell-slot" in run_python(write_script(tmp_path, code), BATCHWELL_NO_MEMFD=0).stdout

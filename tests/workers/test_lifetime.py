@@ -165,7 +165,8 @@ def test_a_notebook_kernel_can_spawn_with_its_own_classes_and_be_interrupted(tmp
     try:
         client.wait_for_ready(60)
         define = """
-import time, batchwell
+import multiprocessing, time, batchwell
+multiprocessing.set_start_method("fork")
 class Squares:
     def __len__(self): return 6
     def __getitem__(self, index): return time.sleep(self.delay) or index * index

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import tempfile
@@ -12,6 +13,9 @@ from typing import Any
 
 if sys.platform == "win32":
     import msvcrt
+
+_libc: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+_CLOSE_ON_EXEC = 1
 
 
 def has_memfd() -> bool:
@@ -32,7 +36,7 @@ class SharedFile:
 
     def __init__(self, purpose: str, fd: int | None = None) -> None:
         if fd is None and has_memfd():
-            fd = os.memfd_create(f"batchwell-{purpose}")
+            fd = _create_memfd(purpose)
         elif fd is None:
             with tempfile.TemporaryFile(prefix=f"batchwell-{purpose}-") as file:
                 fd = os.dup(file.fileno())
@@ -78,9 +82,17 @@ def _attach(purpose: str, handle: Any) -> SharedFile:
     return SharedFile(purpose, fd)
 
 
+def _create_memfd(purpose: str) -> int:
+    # Through the C library, since Python as conda builds it has no os.memfd_create.
+    fd: int = _libc.memfd_create(f"batchwell-{purpose}".encode(), _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), f"cannot make shared memory: {os.strerror(ctypes.get_errno())}")
+    return fd
+
+
 def _probe_memfd() -> bool:
     try:
-        os.close(os.memfd_create("batchwell-probe"))
+        os.close(_create_memfd("probe"))
     except (AttributeError, OSError):  # another system, or a sandbox that forbids the call
         return False
     return True
