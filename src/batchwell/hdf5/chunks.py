@@ -79,7 +79,7 @@ class Chunks:
         offsets, lengths, masks = self.table[numbers].T.tolist()
         if any(masks) or out.nbytes > 8 * _GROUP_BYTES:
             return False
-        return inflate_into(disk.read(self._reader.place.home, offsets, lengths), self.size, out)
+        return inflate_into(disk.read_in_turn(self._reader.place.home, offsets, lengths), self.size, out)
 
     def decoded_into(self, cache: ChunkCache, numbers: Numbers) -> Iterator[tuple[int, Buffer]]:
         """(place in `numbers`, plain bytes) for chunks that the cache lacked; they are in it afterwards."""

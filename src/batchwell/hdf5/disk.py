@@ -6,7 +6,7 @@ import contextlib
 import operator
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,20 +44,26 @@ def gather(version: FileVersion, offsets: Offsets, length: int, out: npt.NDArray
 
 def read(version: FileVersion, offsets: list[int], lengths: list[int]) -> list[Any]:
     """The bytes of each range. One that runs past the end of the file comes back short."""
+    return list(read_in_turn(version, offsets, lengths))
+
+
+def read_in_turn(version: FileVersion, offsets: list[int], lengths: list[int]) -> Iterator[Any]:
+    """The same, each when it is asked for: one that is used at once is still in the processor's cache."""
     file = opened(version)
     fd, count = file.fd, len(offsets)
     if count == 1:
-        return [os.pread(fd, lengths[0], offsets[0])]
+        yield os.pread(fd, lengths[0], offsets[0])
+        return
     waits, start, total = _device_waits(), min(offsets), sum(lengths)
     span = max(map(operator.add, offsets, lengths)) - start
     if span <= total + 256 * count and total < _LONG_PIECE * count:  # short neighbours: one read
         whole = memoryview(os.pread(fd, span, start))
-        return [whole[at - start : at - start + size] for at, size in zip(offsets, lengths, strict=True)]
+        yield from (whole[at - start : at - start + size] for at, size in zip(offsets, lengths, strict=True))
+        return
     if file.is_cold:
         _announce(fd, zip(offsets, lengths, strict=True))
-    pieces = list(map(os.pread, [fd] * count, lengths, offsets))
+    yield from map(os.pread, [fd] * count, lengths, offsets)
     file.is_cold = _device_waits() > waits
-    return pieces
 
 
 def announce(version: FileVersion, ranges: Offsets) -> None:
