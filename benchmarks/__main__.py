@@ -41,6 +41,8 @@ def print_row(name, result):
     print(name)
     for contender, figures in result["contenders"].items():
         print(f"  {contender:28} {figures['rate']:14,.1f} samples/s {figures['cpu_us']:12,.2f} µs CPU each")
+    if "floor" in result:
+        print(f"  {'floor':28} {result['floor']:14,.1f} samples/s")
     if "ratio" in result:
         low, high = result["spread"]
         verdict = "met" if result["ratio"] >= result["target"] else "MISSED"

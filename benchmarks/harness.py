@@ -13,6 +13,7 @@ import time
 
 import numpy as np
 import psutil
+import torch
 
 from benchmarks import workloads
 
@@ -40,10 +41,12 @@ def measure_row(workload, folder, rounds, only=None):
         max(settings, key=lambda name: timed(name, workload.seconds / 2)) if settings[1:] else settings[0]
         for settings in families.values()
     ]
-    runs = {name: [] for name in chosen}
+    runs, floors = {name: [] for name in chosen}, []
     for number in range(rounds):
         for name in chosen if number % 2 == 0 else reversed(chosen):
             runs[name].append(timed(name, workload.seconds))
+        if workload.floor:
+            floors.append(in_fresh_process(_floor_rate, workload.name, folder))
     contenders = {
         name: {
             "rates": [round(rate, 1) for rate, _ in results],
@@ -52,7 +55,8 @@ def measure_row(workload, folder, rounds, only=None):
         }
         for name, results in runs.items()
     }
-    return {"target": workload.target, "contenders": contenders, **_ratios(workload, contenders)}
+    floor = {"floor": statistics.median(floors)} if floors else {}
+    return {"target": workload.target, "contenders": contenders, **floor, **_ratios(workload, contenders)}
 
 
 def in_fresh_process(function, *arguments):
@@ -121,6 +125,27 @@ def _rate(row, name, folder, seconds):
         if elapsed >= seconds and (batches >= 24 or elapsed >= 4 * seconds):
             break
     return samples / elapsed, (_cpu_seconds() - cpu) / samples * 1e6
+
+
+def _floor_rate(row, folder):
+    """Samples per second of one process for each core, which hand nothing over."""
+    torch.set_num_threads(1)
+    work, rates = all_workloads()[row].floor(folder), multiprocessing.SimpleQueue()
+    cores = len(os.sched_getaffinity(0))
+    together = multiprocessing.Barrier(cores)
+
+    def run(number):
+        for _ in range(20 * number + 5):  # warms up, and keeps the processes from reading the same samples
+            work()
+        together.wait()
+        start, samples = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < 1:
+            samples += work()
+        rates.put(samples / elapsed)
+
+    for number in range(cores):
+        multiprocessing.Process(target=run, args=(number,)).start()
+    return sum(rates.get() for _ in range(cores))
 
 
 def _sample_count(batch):

@@ -36,6 +36,20 @@ def table(results, extra):
         lines.append(
             [row, *(cell(result, name) for name in ("batchwell", *extra, *families)), cpu, ratio, target]
         )
+    return as_markdown(lines)
+
+
+def floor_table(results):
+    lines = [["row", "floor", "batchwell reaches", "a loader at the floor would have", "target"], ["---"] * 5]
+    for row, result in results.items():
+        rates = {name: each["rate"] for name, each in result["contenders"].items()}
+        ours, floor = next(rates[name] for name in rates if name.startswith("batchwell/")), result["floor"]
+        most = f"{figure(floor / rates[result['against']])}x"
+        lines.append([row, figure(floor), f"{ours / floor:.0%}", most, f"{result['target']:g}x"])
+    return as_markdown(lines)
+
+
+def as_markdown(lines):
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
@@ -64,6 +78,7 @@ def main():
         "own": table(own, {"batchwell+seed": "with `seed=`"}),
         "alone": table(alone, {}),
         "sources": table(sources, {"batchwell-first-epoch": "first epoch"}),
+        "floors": floor_table({row: result for row, result in results.items() if "floor" in result}),
     }
     page = (DOCS / "performance.md").read_text()
     for name, text in tables.items():

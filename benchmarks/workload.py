@@ -35,6 +35,8 @@ class Workload:
     """
     against: str | None = None
     """The family that the target refers to; None for the fastest peer."""
+    floor: Callable[[Path], Callable[[], int]] | None = None
+    """One of `floors`. It is run on every core at once."""
     prepare: Callable[[Path], None] = lambda folder: None
     """Writes the row's files. Called once for a folder."""
     missing: Callable[[], str | None] = lambda: None

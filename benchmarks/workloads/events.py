@@ -1,9 +1,11 @@
 """Windows of half a million events to voxel grids, against h5py and whole-array torch operations."""
 
 import os
+from functools import partial
 
 import numpy as np
 
+from benchmarks import floors
 from benchmarks.peers import ours, peers
 from benchmarks.workload import Workload, leaves
 
@@ -60,6 +62,7 @@ WORKLOADS = [
         batch_size=2,
         target=4,
         contenders={**ours(windows, 2), **peers(H5pyWindows, 2)},
+        floor=partial(floors.decompressing_events, WINDOWS),
         prepare=write,
         fingerprint=some_cells,
         checked_batches=1,

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from benchmarks import floors
 from benchmarks.peers import ours, peers
 from benchmarks.workload import Workload
 from testdata import third_party
@@ -105,7 +106,7 @@ def row(name, batch_size, target, our_dataset, their_dataset, prepare, **options
 
 
 WORKLOADS = [
-    row("rows-plain", 256, 40, rows, H5pyRows, write_plain),
+    row("rows-plain", 256, 40, rows, H5pyRows, write_plain, floor=partial(floors.copying_rows, 256)),
     row(
         "rows-gzip",
         64,
@@ -113,6 +114,7 @@ WORKLOADS = [
         rows,
         H5pyRows,
         partial(write_patches, chunks=(1, 3, 64, 64)),
+        floor=floors.inflating_rows,
         missing=without_photos,
     ),
     row(
@@ -122,8 +124,9 @@ WORKLOADS = [
         rows,
         H5pyRows,
         partial(write_patches, chunks=True),
+        floor=partial(floors.copying_rows, 16),
         missing=without_photos,
         checked_batches=1,
     ),
-    row("keyed", 4, 2.5, keyed, H5pyKeyed, write_keyed, missing=without_photos),
+    row("keyed", 4, 2.5, keyed, H5pyKeyed, write_keyed, floor=floors.inflating_keys, missing=without_photos),
 ]

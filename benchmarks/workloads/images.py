@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from benchmarks import floors
 from benchmarks.peers import ours, peers
 from benchmarks.workload import Workload
 from testdata import third_party
@@ -169,6 +170,7 @@ def row(name, target, rand_augment):
         BATCH,
         target,
         contenders,
+        floor=partial(floors.entropy_decoding, photo_paths),
         missing=missing_photos,
         fingerprint=picture_statistics,
         checked_batches=9,

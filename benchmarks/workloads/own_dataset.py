@@ -1,7 +1,10 @@
 """The user's own Dataset, with only the import changed."""
 
+from functools import partial
+
 import torch
 
+from benchmarks import floors
 from benchmarks.peers import batchwell_loader, contender, peers, torch_loader
 from benchmarks.workload import Workload
 
@@ -61,8 +64,9 @@ def rows(name, make_dataset, batch_size, target, collate=None):
         "batchwell+seed/2 workers": using(batchwell_loader, 2, seed=0),
     }
     alone = {"batchwell/0 workers": using(batchwell_loader, 0), "torch/0 workers": using(torch_loader, 0)}
+    floor = partial(floors.indexing, make_dataset, batch_size)
     return [
-        Workload(name, batch_size, target, {**ours, **others}, against="torch"),
+        Workload(name, batch_size, target, {**ours, **others}, against="torch", floor=floor),
         Workload(f"{name}-0", batch_size, 0.9, alone, against="torch", seconds=1.0),
     ]
 
