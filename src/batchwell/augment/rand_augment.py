@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.augment import batched_kernels, kernels
+from batchwell.augment import batched_kernels, kernels, loops
 from batchwell.augment.picture import as_picture, pixels_of, planes_of
 from batchwell.augment.policies import POLICIES
 from batchwell.augment.step import Empty, Step, interpolation_name
@@ -71,7 +71,8 @@ class RandAugment(Step):
 
     def _apply(self, image: Any, empty: Empty) -> Pixels:
         pixels = pixels_of(as_picture(image), borrow=True)
-        planes = planes_of(pixels).copy()
+        planes = np.empty(planes_of(pixels).shape, np.uint8)
+        loops.copy(planes_of(pixels), planes)
         fill = self._fill_for(len(planes))
         for choice in self._draw(rng()):
             planes = self._operate(planes, choice, fill)

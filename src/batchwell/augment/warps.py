@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 import torch
 
+from batchwell.augment import loops
 from batchwell.images.orientation import Pixels
 
 Matrix = tuple[float, float, float, float, float, float]
@@ -28,23 +28,16 @@ MATRICES: dict[str, Callable[[float, int, int], Matrix]] = {
     "translate_y": lambda amount, height, width: (1, 0, 0, 0, 1, -amount),
     "rotate": _rotation,
 }
-_LARGEST_REMEMBERED = 384 * 384
 
 
 def warp_planes(planes: Pixels, matrix: Matrix, interpolation: str, fill: tuple[int, ...]) -> Pixels:
     """For one uint8 image, channels first, with one `fill` per channel."""
-    channels, height, width = planes.shape
     if matrix[:2] + matrix[3:5] == (1, 0, 0, 1) and matrix[2] % 1 == matrix[5] % 1 == 0:
         return _shifted(planes, int(matrix[2]), int(matrix[5]), fill)
     if interpolation != "nearest":
         return warp_batch(torch.from_numpy(planes)[None], matrix, interpolation, fill)[0].numpy()
-    # One magnitude has six such warps, and most pipelines one size.
-    sources = (_remembered if height * width <= _LARGEST_REMEMBERED else _sources)(matrix, height, width)
-    padded = np.empty((channels, height * width + 1), np.uint8)
-    padded[:, :-1], padded[:, -1] = planes.reshape(channels, -1), fill
     result = np.empty(planes.shape, np.uint8)
-    for plane, source in zip(result, padded, strict=True):
-        source.take(sources, out=plane, mode="clip")
+    loops.warp_nearest(planes, tuple(map(np.float32, matrix)), np.array(fill, np.uint8), result)
     return result
 
 
@@ -87,10 +80,3 @@ def _nearest(matrix: Matrix, height: int, width: int, device: torch.device) -> t
     x, y = (points.floor_().long() for points in _points(matrix, height, width, device))
     outside = (x < 0) | (x >= width) | (y < 0) | (y >= height)
     return y.mul_(width).add_(x).masked_fill_(outside, height * width)
-
-
-def _sources(matrix: Matrix, height: int, width: int) -> Pixels:
-    return _nearest(matrix, height, width, torch.device("cpu")).numpy()
-
-
-_remembered = lru_cache(maxsize=20)(_sources)

@@ -1,0 +1,120 @@
+"""RandAugment's compiled loops, over uint8 channels x height x width. Each fills its last argument."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchwell.base.compiled import compiled, helper, numba, pointer_at, read_only
+
+_Planes, _Out, _Float = read_only(numba.uint8, 3), numba.uint8[:, :, ::1], numba.float32
+_BLACK, _WHITE, _HALF = np.float32(0), np.float32(255), np.float32(0.5)
+
+
+@helper
+def _to_byte(value: Any) -> Any:
+    return np.uint8(np.int32(min(max(value, _BLACK), _WHITE)))
+
+
+@helper
+def _copy_row(address: int, step: int, row: Any) -> None:
+    pixels = pointer_at(address)
+    for x in range(len(row)):
+        row[x] = pixels[x * step]
+
+
+@compiled(numba.void(read_only(numba.uint8, 3, "A"), _Out))
+def copy(planes: Any, out: Any) -> None:
+    plane, line, step = planes.strides
+    for channel in range(len(out)):
+        for y in range(out.shape[1]):
+            address = np.intp(planes.ctypes.data) + channel * plane + y * line
+            # A constant step lets the compiler use vector instructions.
+            if step == 1:
+                _copy_row(address, 1, out[channel, y])
+            elif step == -1:
+                _copy_row(address, -1, out[channel, y])
+            else:
+                _copy_row(address, step, out[channel, y])
+
+
+@compiled(numba.void(_Planes, _Float, _Float, _Out))
+def scale(planes: Any, factor: float, offset: float, out: Any) -> None:
+    source, target = planes.ravel(), out.ravel()
+    for at in range(len(source)):
+        target[at] = _to_byte(np.float32(source[at]) * factor + offset)
+
+
+@compiled(numba.void(_Planes, numba.types.UniTuple(_Float, 3), _Float, _Float, _Float, _Out))
+def saturate(planes: Any, weights: Any, factor: float, amount: float, rounding: float, out: Any) -> None:
+    """Each value times `factor`, less `amount` times its pixel's grey."""
+    red, green, blue = planes[0].ravel(), planes[1].ravel(), planes[2].ravel()
+    for channel in range(3):
+        source, target = planes[channel].ravel(), out[channel].ravel()
+        for at in range(len(source)):
+            grey = (
+                np.float32(red[at]) * weights[0]
+                + np.float32(green[at]) * weights[1]
+                + np.float32(blue[at]) * weights[2]
+            )
+            target[at] = _to_byte(np.float32(source[at]) * factor + (rounding - amount * grey))
+
+
+@compiled(numba.void(_Planes, _Float, _Float, _Out))
+def sharpen(planes: Any, thirteenth: float, rounding: float, out: Any) -> None:
+    """Away from a 3 x 3 average whose centre counts five times, mirrored about the outermost pixels."""
+    channels, height, width = planes.shape
+    sums = np.empty(width + 2, np.int16)
+    lefts, middles, rights = sums[:-2], sums[1:-1], sums[2:]
+    for channel in range(channels):
+        for y in range(height):
+            above = planes[channel, y - 1 if y else min(1, height - 1)]
+            below = planes[channel, y + 1 if y + 1 < height else max(y - 1, 0)]
+            row, target = planes[channel, y], out[channel, y]
+            for x in range(width):
+                middles[x] = above[x] + row[x] + below[x]
+            sums[0], sums[-1] = middles[min(1, width - 1)], middles[max(width - 2, 0)]
+            for x in range(width):
+                detail = np.int32(9 * np.int32(row[x]) - lefts[x] - middles[x] - rights[x])
+                target[x] = _to_byte(np.float32(detail) * thirteenth + np.float32(row[x]) + rounding)
+
+
+@compiled(numba.void(_Planes, numba.int64[:, ::1]))
+def count_levels(planes: Any, counts: Any) -> None:
+    """Adds to channels x 256 `counts`."""
+    for channel in range(len(planes)):
+        source = planes[channel].ravel()
+        banks = np.zeros((4, 256), np.int64)  # equal neighbours would wait for each other in one
+        for at in range(len(source)):
+            banks[at & 3, source[at]] += 1
+        for level in range(256):
+            counts[channel, level] += banks[0, level] + banks[1, level] + banks[2, level] + banks[3, level]
+
+
+@compiled(numba.void(_Planes, read_only(numba.uint8, 2), _Out))
+def look_up(planes: Any, tables: Any, out: Any) -> None:
+    for channel in range(len(planes)):
+        source, table, target = planes[channel].ravel(), tables[channel], out[channel].ravel()
+        for at in range(len(source)):
+            target[at] = table[source[at]]
+
+
+@compiled(numba.void(_Planes, numba.types.UniTuple(_Float, 6), read_only(numba.uint8, 1), _Out))
+def warp_nearest(planes: Any, matrix: Any, fill: Any, out: Any) -> None:
+    """With the arithmetic of the batched form, so that both choose the same pixels."""
+    channels, height, width = planes.shape
+    a, b, c, d, e, f = matrix
+    places = np.empty(width, np.intp)
+    for y in range(height):
+        centre = np.float32(y) + _HALF
+        start_x, start_y = b * centre + c, e * centre + f
+        for x in range(width):
+            centre = np.float32(np.int32(x)) + _HALF
+            from_x, from_y = a * centre + start_x, d * centre + start_y
+            inside = (from_x >= _BLACK) & (from_x < width) & (from_y >= _BLACK) & (from_y < height)
+            places[x] = np.intp(np.int32(from_y)) * width + np.int32(from_x) if inside else -1
+        for channel in range(channels):
+            source, target = planes[channel].ravel(), out[channel, y]
+            for x in range(width):
+                target[x] = source[np.uintp(places[x])] if places[x] >= 0 else fill[channel]
