@@ -276,3 +276,14 @@ def test_slots_are_shared_in_a_python_without_memfd_create(tmp_path):
         print(open("/proc/self/maps").read())
     """
     assert "batchwell-slot" in run_python(write_script(tmp_path, code), BATCHWELL_NO_MEMFD=0).stdout
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_unlike_arrays_collate_or_fail_as_with_torch(workers):
+    mixed = [np.full((200, 100), 3, np.int32), np.full((200, 100), 0.5), np.ones((200, 100), bool)]
+    assert_same(
+        next(iter(DataLoader(mixed, 3, num_workers=workers))), torch.utils.data.default_collate(mixed)
+    )
+    for shapes in ([(4,), (3,), (5,)], [(2, 6), (2, 3), (2, 9)], [(1,), ()]):
+        with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
+            list(DataLoader([np.ones(shape) for shape in shapes], 3, num_workers=workers))

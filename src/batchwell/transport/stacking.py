@@ -16,6 +16,7 @@ from batchwell.base import torch_private
 
 Allocate = Callable[[tuple[int, ...], Any], Any]
 _WORTH_CHECKING = 1 << 20  # below this, one more copy costs less than looking at every sample
+_FEW = 16  # samples, for which torch's own way is as quick
 _TORCH_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"]))
 
 
@@ -64,7 +65,7 @@ def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 
 
 def _stack_ints(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    if len(batch) > 16:
+    if len(batch) > _FEW:
         with contextlib.suppress(TypeError, OverflowError):  # not all are ints of 64 bits
             return torch.frombuffer(
                 array.array("q", batch), dtype=torch.int64
@@ -74,18 +75,21 @@ def _stack_ints(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 
 def _stack_arrays(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     shape, dtype = batch[0].shape, batch[0].dtype
-    alike = dtype in _TORCH_DTYPES and all(
-        type(each) is np.ndarray and each.shape == shape and each.dtype == dtype for each in batch
-    )
-    if not alike or not shape or 0 in shape:
-        return torch_private.stock_collate_arrays(batch, collate_fn_map=collate_fn_map)
+    if dtype in _TORCH_DTYPES and shape and 0 not in shape and set(map(type, batch)) == {np.ndarray}:
+        with contextlib.suppress(TypeError, ValueError):  # the dtypes or the later axes differ
+            if set(map(len, batch)) == {shape[0]}:
+                return _concatenated(batch, (len(batch), *shape), dtype)
+    return torch_private.stock_collate_arrays(batch, collate_fn_map=collate_fn_map)
+
+
+def _concatenated(batch: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
     if _target.allocate is None:
-        stacked = torch.empty((len(batch), *shape), dtype=getattr(torch, dtype.name), device="cpu")
+        stacked = torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
         out = stacked.detach().numpy()
     else:
-        out = _target.allocate((len(batch), *shape), dtype)
+        out = _target.allocate(shape, dtype)
         stacked = torch.from_numpy(out)
-    np.concatenate(batch, out=out.reshape(-1, *shape[1:]))
+    np.concatenate(batch, out=out.reshape(-1, *shape[2:]), casting="no")
     return stacked
 
 
