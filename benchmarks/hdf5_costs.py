@@ -85,9 +85,9 @@ def growth():
         ("keys", 10_000, _open_keys),
         ("files", 200, _open_files),
     ]:
-        small, large = (
-            in_fresh_process(_index_and_read, opener, _made(kind, size)) for size in (count, 10 * count)
-        )
+        folders = [_made(kind, size) for size in (count, 10 * count)]
+        rounds = [[in_fresh_process(_index_and_read, opener, each) for each in folders] for _ in range(5)]
+        small, large = np.median(rounds, axis=0)
         print(
             f"  {count:,} to {10 * count:,} {kind}: indexing {small[0]:.2f} to {large[0]:.2f} s "
             f"({large[0] / small[0]:.1f}x), from the saved index {large[1]:.2f} s; "

@@ -2,7 +2,6 @@
 
 import compileall
 import contextlib
-import gc
 import itertools
 import multiprocessing
 import os
@@ -18,7 +17,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.harness import in_fresh_process
+from benchmarks.__main__ import prepared_folder
+from benchmarks.harness import all_workloads, in_fresh_process
 from benchmarks.workloads import own_dataset
 
 
@@ -147,37 +147,19 @@ def peak_shared_memory(loaders, batch_bytes, max_memory):
     return max(peaks) - before
 
 
-def trainer_cpu(row, batch_size):
+def trainer_cpu(row):
     """Seconds per batch in the training process, and in the workers."""
-    collate = own_dataset.as_list if row == "many" else None
-    dataset = getattr(own_dataset, row)(None)
-    loader = loader_class("batchwell")(dataset, batch_size, True, num_workers=2, collate_fn=collate, seed=0)
-    batches = iter(loader)
+    workload = all_workloads()[row]
+    loader = workload.contenders["batchwell/2 workers"](prepared_folder(workload), True)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
     sum(1 for _ in itertools.islice(batches, 20))
     workers = [psutil.Process(pid) for pid in loader.stats().worker_memory]
     own, theirs = -time.process_time(), -sum(sum(each.cpu_times()[:2]) for each in workers)
-    count = sum(1 for _ in itertools.islice(batches, 600))
+    deadline = time.perf_counter() + 3
+    count = sum(1 for _ in itertools.takewhile(lambda _: time.perf_counter() < deadline, batches)) + 1
     return (own + time.process_time()) / count, (
         theirs + sum(sum(each.cpu_times()[:2]) for each in workers)
     ) / count
-
-
-def tiny_floor():
-    """Samples per second of two processes that only index and stack the tensors, and hand nothing over."""
-    dataset, rates = own_dataset.tiny(None), multiprocessing.SimpleQueue()
-
-    def work():
-        torch.set_num_threads(1)
-        batches = torch.randint(len(dataset), (1500, 256)).tolist()
-        gc.freeze()
-        start = time.perf_counter()
-        for indices in batches:
-            torch.stack(next(zip(*[dataset[index] for index in indices], strict=True)))
-        rates.put(1500 * 256 / (time.perf_counter() - start))
-
-    for _ in range(2):
-        multiprocessing.Process(target=work).start()
-    return rates.get() + rates.get()
 
 
 def import_seconds():
@@ -215,13 +197,14 @@ def main():
             f"{loaders} loaders, batches of {size / 1e6:.0f} MB, "
             f"max_memory {limit / 1e6:.0f} MB each: peak {peak / 1e6:.0f} MB"
         )
-    for row, batch_size in (("big", 64), ("many", 4), ("tiny", 256)):
-        own, theirs = in_fresh_process(trainer_cpu, row, batch_size)
+    for row in ("big", "many", "tiny-tensors", "rows-gzip", "images"):
+        if all_workloads()[row].missing():
+            continue
+        own, theirs = in_fresh_process(trainer_cpu, row)
         print(
             f"CPU per batch, {row}: trainer {own * 1e6:.0f} µs, "
             f"workers {theirs * 1e6:.0f} µs, ratio {theirs / own:.0f}"
         )
-    print(f"floor of tiny-tensors, with no loader: {median(tiny_floor):,.0f} samples/s")
 
 
 if __name__ == "__main__":
