@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import WeightedRandomSampler
+from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from batchwell import BatchwellWarning, DataLoader
 from tests.support import Noise, indices_of
 
 COST = {"sum": sum, "padded": lambda sizes: len(sizes) * max(sizes)}
+SIZES = np.random.default_rng(0).integers(1, 100, 300)
 
 
 def budgeted(sizes, budget, batch_size=1, shuffle=True, **options):
@@ -128,7 +129,7 @@ def test_a_replacement_fits_the_budget():
 @pytest.mark.parametrize("measure", COST)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_equal_epochs_have_one_length_and_the_same_samples(measure, weighted):
-    sizes = np.random.default_rng(0).integers(1, 100, 300)
+    sizes = SIZES
     order = {"sampler": WeightedRandomSampler([1] * 300, 300), "shuffle": None} if weighted else {}
     free, equal = (
         budgeted(sizes, 160, budget_measure=measure, equal_epochs=each, **order) for each in (False, True)
@@ -145,9 +146,42 @@ def test_equal_epochs_have_one_length_and_the_same_samples(measure, weighted):
 
 @pytest.mark.parametrize("resumed_equal", [True, False])
 def test_an_equal_epoch_resumes_with_its_own_batches(resumed_equal):
-    sizes = np.random.default_rng(0).integers(1, 100, 300)
+    sizes = SIZES
     loader, resumed = (budgeted(sizes, 160, equal_epochs=each) for each in (True, resumed_equal))
     batches = iter(loader)
     next(batches)
     resumed.load_state_dict(loader.state_dict())
+    assert len(resumed) == len(loader)
     assert list(resumed) == list(batches)
+
+
+def test_equal_epochs_do_not_use_up_a_sampler():
+    loader = budgeted(SIZES, 160, shuffle=None, sampler=iter(range(300)), equal_epochs=True)
+    assert list(itertools.chain(*loader)) == list(range(300))
+
+
+def test_the_equal_length_does_not_depend_on_where_a_sampler_stands():
+    class ByEpoch:
+        def __init__(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(np.random.default_rng(self.epoch).permutation(300).tolist())
+
+    samplers = list(map(ByEpoch, range(6)))
+    assert (
+        len({len(budgeted(SIZES, 160, shuffle=None, sampler=each, equal_epochs=True)) for each in samplers})
+        == 1
+    )
+    assert [each.epoch for each in samplers] == list(range(6))
+
+
+def test_a_trainer_that_changes_a_length_already_read_gives_a_warning():
+    loader = budgeted(SIZES, 160)
+    with pytest.warns(BatchwellWarning, match=rf"len\(loader\) was {len(loader)}, .* equal_epochs=True"):
+        eval("len(loader)", {"__name__": "lightning.pytorch.loops", "loader": loader})
+
+
+def test_a_budget_over_a_distributed_sampler_gives_a_warning():
+    with pytest.warns(BatchwellWarning, match="shard=True"):
+        budgeted(SIZES, 160, shuffle=None, sampler=DistributedSampler(range(300), 2, 0))

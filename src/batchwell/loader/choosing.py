@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils import data
 
+from batchwell.base.errors import warn
 from batchwell.loader.frameworks import is_being_rebuilt
 from batchwell.loader.ordering import Order
 from batchwell.loader.sampler_draws import sampler_chain
@@ -107,6 +108,11 @@ def _budget(order: Order, options: dict[str, Any]) -> Budget:
     if order.batch_size is None:
         raise ValueError(
             "batch_budget makes the batches, so it cannot go with batch_sampler or batch_size=None"
+        )
+    if order.distributed_sampler is not None:
+        warn(
+            "With batch_budget and a DistributedSampler, ranks get different numbers of batches, which hangs "
+            "distributed training. Use shard=True in place of the sampler."
         )
     limit = options["batch_budget"]
     cap = order.batch_size if order.batch_size > 1 else None

@@ -192,9 +192,17 @@ class DataLoader(torch_private.LoaderBase[Sample]):
     def __len__(self) -> int:
         if self._own_order is None or self._own_order is not self._current_order():
             return super().__len__()
-        if self._own_order.budget and self._options["equal_epochs"] is None and is_asked_by_trainer():
-            self._own_order.make_epochs_equal()
-        length = self._own_order.count_steps(self._place_for_length())
+        order = self._own_order
+        is_fixed = order.budget and self._options["equal_epochs"] is None and is_asked_by_trainer()
+        if is_fixed:
+            order.make_epochs_equal()
+        length = order.count_steps(self._place_for_length())
+        if is_fixed and self._ledger.passes == 0 and self._first_length not in (0, length):
+            warn(
+                f"len(loader) was {self._first_length}, but under this trainer every epoch has {length} "
+                "batches. If a schedule was built on the first figure, pass equal_epochs=True."
+            )
+            self._first_length = length
         self._first_length = self._first_length or length
         return length
 

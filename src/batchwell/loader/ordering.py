@@ -94,7 +94,7 @@ class Order:
 
     def count_steps(self, place: Place) -> int:
         if self.budget is not None:
-            return self.packing(place.epoch, self.budget.limits).count_steps(self.shard)
+            return self.packing(place.epoch, self._limits_at(place)).count_steps(self.shard)
         units = len(self.dataset if self.source is None else self.source)
         return self.shard.count_steps(units, self.batch_size or 1)
 
@@ -156,21 +156,34 @@ class Order:
         budget = self.budget
         if budget is None or budget.limits.least_batches:
             return
-        count = len(self.packing(0, budget.limits).ends)
+        if sampler_epoch := sampler_draws.epoch_of(self.sampler):  # a resumed run must find the same count
+            sampler_draws.put_epoch(self.sampler, 0)
+            self._packed = None
+        first = self.packing(0, budget.limits)
+        count = len(first.ends)
         if (self.shuffle or self.sampler is not None) and (budget.sizes != budget.sizes[:, :1]).any():
             count += math.ceil(
                 math.sqrt(count) * (_SHUFFLE_SPREAD if self.sampler is None else _SAMPLER_SPREAD)
             )
         budget.limits = replace(budget.limits, least_batches=count)
+        if sampler_epoch:
+            sampler_draws.put_epoch(self.sampler, sampler_epoch)
+        else:  # some samplers move on with each draw
+            self._packed = (0, budget.limits), first.split_to(count)
 
     def _seed(self) -> int:
         return self.seed or 0
 
+    def _limits_at(self, place: Place) -> Limits:
+        """Today's, but a resumed epoch keeps its own count of batches unless the budget has changed."""
+        assert self.budget is not None
+        then, now = place.packed_for or self.budget.limits, self.budget.limits
+        return then if (then.budgets, then.most_samples) == (now.budgets, now.most_samples) else now
+
     def _remaining_batches(self, place: Place) -> list[tuple[int, int]]:
         assert self.budget is not None
         packing = self.packing(place.epoch, place.packed_for or self.budget.limits)
-        then, now = place.packed_for or self.budget.limits, self.budget.limits
-        if (then.budgets, then.most_samples) == (now.budgets, now.most_samples):
+        if place.packed_for in (None, self._limits_at(place)):
             return packing.remaining(place.done)
         return self.budget.recut(packing, place.done)
 
