@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/constraints.txt
+# Most installed modules are never imported, so bytecode is written on first use. The tests start hundreds of
+# interpreters, which would each compile torch if it were not kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs bench chaos install-check
 
