@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import os
-import statistics
 import tempfile
 import time
 import warnings
@@ -85,9 +84,8 @@ def growth():
         ("keys", 10_000, _open_keys),
         ("files", 200, _open_files),
     ]:
-        folders = [_made(kind, size) for size in (count, 10 * count)]
-        rounds = [[in_fresh_process(_index_and_read, opener, each) for each in folders] for _ in range(5)]
-        small, large = np.median(rounds, axis=0)
+        calls = [(_index_and_read, opener, _made(kind, size)) for size in (count, 10 * count)]
+        small, large = medians(*calls, rounds=5)
         print(
             f"  {count:,} to {10 * count:,} {kind}: indexing {small[0]:.2f} to {large[0]:.2f} s "
             f"({large[0] / small[0]:.1f}x), from the saved index {large[1]:.2f} s; "
@@ -109,9 +107,8 @@ def folder_of(row):
     return prepared_folder(all_workloads()[row])
 
 
-def medians(*calls):
-    rounds = [[in_fresh_process(*call) for call in calls] for _ in range(ROUNDS)]
-    return map(statistics.median, zip(*rounds, strict=True))
+def medians(*calls, rounds=ROUNDS):
+    return np.median([[in_fresh_process(*call) for call in calls] for _ in range(rounds)], axis=0)
 
 
 def _first_epoch(folder):

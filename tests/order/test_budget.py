@@ -129,10 +129,9 @@ def test_a_replacement_fits_the_budget():
 @pytest.mark.parametrize("measure", COST)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_equal_epochs_have_one_length_and_the_same_samples(measure, weighted):
-    sizes = SIZES
     order = {"sampler": WeightedRandomSampler([1] * 300, 300), "shuffle": None} if weighted else {}
     free, equal = (
-        budgeted(sizes, 160, budget_measure=measure, equal_epochs=each, **order) for each in (False, True)
+        budgeted(SIZES, 160, budget_measure=measure, equal_epochs=each, **order) for each in (False, True)
     )
     length, free_lengths = len(equal), set()
     for _ in range(12):
@@ -140,14 +139,13 @@ def test_equal_epochs_have_one_length_and_the_same_samples(measure, weighted):
         free_lengths.add(len(expected))
         assert len(batches) == length == len(equal)
         assert list(itertools.chain(*batches)) == list(itertools.chain(*expected))
-        assert all(COST[measure](sizes[batch]) <= 160 for batch in batches)
+        assert all(COST[measure](SIZES[batch]) <= 160 for batch in batches)
     assert len(free_lengths) > 1
 
 
 @pytest.mark.parametrize("resumed_equal", [True, False])
 def test_an_equal_epoch_resumes_with_its_own_batches(resumed_equal):
-    sizes = SIZES
-    loader, resumed = (budgeted(sizes, 160, equal_epochs=each) for each in (True, resumed_equal))
+    loader, resumed = (budgeted(SIZES, 160, equal_epochs=each) for each in (True, resumed_equal))
     batches = iter(loader)
     next(batches)
     resumed.load_state_dict(loader.state_dict())

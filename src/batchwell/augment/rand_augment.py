@@ -71,8 +71,9 @@ class RandAugment(Step):
 
     def _apply(self, image: Any, empty: Empty) -> Pixels:
         pixels = pixels_of(as_picture(image), borrow=True)
-        planes = np.empty(planes_of(pixels).shape, np.uint8)
-        loops.copy(planes_of(pixels), planes)
+        borrowed = planes_of(pixels)
+        planes = np.empty(borrowed.shape, np.uint8)
+        loops.copy(borrowed, planes)
         fill = self._fill_for(len(planes))
         for choice in self._draw(rng()):
             planes = self._operate(planes, choice, fill)
