@@ -37,8 +37,8 @@ def stage_times():
     from PIL import Image
 
     from batchwell import augment as A
+    from batchwell.augment.cpu.resampling import resized
     from batchwell.augment.picture import as_picture, cropped, pixels_of
-    from batchwell.augment.resampling import resized
     from batchwell.base.scope import WHOLE_BATCH, BatchScope
     from batchwell.base.source import BatchRequest
     from batchwell.images.decoding import read_file

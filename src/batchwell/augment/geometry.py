@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from batchwell.augment.cpu.resampling import INTERPOLATIONS, resized
 from batchwell.augment.picture import Picture, as_picture, cropped, pixels_of
-from batchwell.augment.resampling import INTERPOLATIONS, resized
 from batchwell.augment.step import Empty, Step, interpolation_name
 from batchwell.base.scope import rng
 from batchwell.images.orientation import Box

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True, slots=True)
 class Operation:
     kernel: str
-    """Its name in `kernels.KERNELS`, `batched_kernels.KERNELS` or `warps.MATRICES`."""
+    """Its name in `colours.KERNELS`, `torch_colours.KERNELS` or `warps.MATRICES`."""
     weakest: float = 0.0
     strongest: float = 0.0
     """The amounts at the first and the last magnitude bin."""

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.augment import batched_kernels, kernels, loops
+from batchwell.augment.cpu import colours, loops
+from batchwell.augment.cpu.warps import MATRICES, Matrix, warp_batch, warp_planes
+from batchwell.augment.gpu import torch_colours
 from batchwell.augment.picture import as_picture, pixels_of, planes_of
 from batchwell.augment.policies import POLICIES
 from batchwell.augment.step import Empty, Step, interpolation_name
-from batchwell.augment.warps import MATRICES, Matrix, warp_batch, warp_planes
 from batchwell.base.scope import rng
 from batchwell.images.orientation import Pixels
 
@@ -94,7 +95,7 @@ class RandAugment(Step):
         amount = -amount if choice[1] else amount
         is_batch = isinstance(images, torch.Tensor)
         if operation.kernel not in MATRICES:
-            table = batched_kernels.KERNELS if is_batch else kernels.KERNELS
+            table = torch_colours.KERNELS if is_batch else colours.KERNELS
             return table[operation.kernel](images, amount, policy.rounding)
         matrix = self._matrix(operation.kernel, amount, *images.shape[-2:])
         is_whole_shift = all(float(entry).is_integer() for entry in matrix)

@@ -1,1 +1,1 @@
-"""`DataLoader`, `Mix`, the hand-over to the device, and statistics."""
+"""`DataLoader`, `Mix`, their options and their statistics."""

@@ -11,8 +11,8 @@ import torch
 
 from batchwell.base import generators, torch_private
 from batchwell.base.scope import WHOLE_BATCH, BatchScope, derive_seed
-from batchwell.loader.cuda_copy import SlotCopy
-from batchwell.loader.moving import move_batch
+from batchwell.device.cuda_stage import SlotCopy
+from batchwell.transport.nesting import move_batch
 from batchwell.transport.unpacker import Lease
 from batchwell.workers.jobs import Job
 

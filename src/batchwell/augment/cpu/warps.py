@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from batchwell.augment import loops
+from batchwell.augment.cpu import loops
 from batchwell.images.orientation import Pixels
 
 Matrix = tuple[float, float, float, float, float, float]

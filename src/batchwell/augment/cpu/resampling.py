@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
+from batchwell.augment.cpu.resize_kernel import resize
 from batchwell.augment.picture import JpegPart, Picture, pixels_of
-from batchwell.augment.resize_kernel import resize
 from batchwell.base.encoded import MAX_PIXELS
 from batchwell.images.orientation import Box, Pixels, contiguous_copy
 

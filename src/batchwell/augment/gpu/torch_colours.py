@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from batchwell.augment.kernels import GREY_WEIGHTS, kept_bits_mask
+from batchwell.augment.cpu.colours import GREY_WEIGHTS, kept_bits_mask
 
 
 def _color(images: Tensor, amount: float, rounding: float) -> Tensor:

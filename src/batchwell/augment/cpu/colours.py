@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.augment import loops
+from batchwell.augment.cpu import loops
 from batchwell.images.orientation import Pixels
 
 GREY_WEIGHTS = (0.299, 0.587, 0.114)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from batchwell.base.mapping import PAGE, Mapping, Span
-from batchwell.loader.moving import move_batch
+from batchwell.transport.nesting import move_batch
 from batchwell.transport.unpacker import Lease, Slot
 
 

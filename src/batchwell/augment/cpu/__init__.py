@@ -1,0 +1,1 @@
+"""Carrying out a plan on the CPU, one picture at a time."""

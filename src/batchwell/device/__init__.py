@@ -1,0 +1,1 @@
+"""A finished batch onto its device, one step ahead of the training loop."""
