@@ -42,7 +42,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.test: pyproject.toml requirements/test.txt | $(BIN)/python
-	$(PIP) --editable ".[all,demo]" --requirement requirements/test.txt
+	$(PIP) --editable ".[all,demo,gpu]" --requirement requirements/test.txt
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test requirements/bench.txt

@@ -137,7 +137,12 @@ def write_script(folder, code, name="script.py"):
 
 
 def environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in extra.items()}}
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(paths),
+        **{name: str(value) for name, value in extra.items()},
+    }
 
 
 def run_python(*arguments, check=True, prefix=(), cwd=None, input=None, **variables):

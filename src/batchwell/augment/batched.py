@@ -12,14 +12,18 @@ from torch import Tensor
 
 from batchwell.augment.compose import Compose
 from batchwell.augment.geometry import RandomHorizontalFlip
-from batchwell.augment.normalize import Normalize, scale_and_offset
-from batchwell.augment.rand_augment import Choice, RandAugment
+from batchwell.augment.gpu import execution
+from batchwell.augment.gpu.form import Form
+from batchwell.augment.gpu.translation import translate_tensor
+from batchwell.augment.normalize import Normalize
+from batchwell.augment.plan import Plan
+from batchwell.augment.rand_augment import RandAugment
 from batchwell.augment.step import is_ours
-from batchwell.base.scope import rng
+from batchwell.base.scope import one_generator
 
 
 class Batched:
-    """Runs `steps` on a uint8 batch with torch operations, on whichever device holds it.
+    """Runs `steps` on a uint8 batch on whichever device holds it, with the kernels of `transform_on`.
 
     Each image gets its own draws. The batch may be a tensor, or lists, tuples and dicts around tensors:
     every uint8 tensor with four axes is taken for images, or only those under `field`, a key or a position.
@@ -36,17 +40,17 @@ class Batched:
             raise ValueError("Normalize must be the last step: the others work on uint8")
 
     def __call__(self, batch: Any) -> Any:
-        generator = rng()
         found: list[Tensor] = []
 
         def transformed(images: Tensor) -> Tensor:
             found.append(images)
-            return self._run(images, generator)
+            return self._run(images)
 
-        if self.field is None:
-            batch = _map_images(batch, transformed)
-        else:
-            batch = _replaced(batch, {self.field: _map_images(batch[self.field], transformed)})
+        with one_generator():
+            if self.field is None:
+                batch = _map_images(batch, transformed)
+            else:
+                batch = _replaced(batch, {self.field: _map_images(batch[self.field], transformed)})
         if not found:
             raise TypeError(
                 "Batched found no uint8 tensor with four axes; leave Normalize out of the dataset"
@@ -61,48 +65,32 @@ class Batched:
     def __repr__(self) -> str:
         return f"Batched({self.steps!r})"
 
-    def _run(self, images: Tensor, generator: np.random.Generator) -> Tensor:
-        shape = tuple(images.shape)
-        images = images if self.channels_first else images.permute(0, 3, 1, 2)
-        if images.shape[1] > 4:
+    def _run(self, images: Tensor) -> Tensor:
+        count, *picture_shape = images.shape
+        if self.channels_first:
+            channels, height, width = picture_shape
+        else:
+            height, width, channels = picture_shape
+        if channels > 4:
+            shape = tuple(images.shape)
             raise ValueError(f"a batch of shape {shape} needs channels_first={not self.channels_first}")
-        random_steps = [step for step in self.steps if not isinstance(step, Normalize)]
+        blank = np.broadcast_to(np.uint8(0), (height, width, channels))  # draws depend on the shape alone
+        start = Plan(blank, blank.shape)
         # On the CPU and image by image: the draws are those of the per-sample forms, on every device.
-        draws = [[step._draw(generator) for step in random_steps] for _ in range(len(images))]
-        images = images.clone(memory_format=torch.contiguous_format)
-        for position, step in enumerate(random_steps):
-            run = _flip if isinstance(step, RandomHorizontalFlip) else _rand_augment
-            images = run(step, images, [image_draws[position] for image_draws in draws])
-        if len(random_steps) < len(self.steps):
-            last = self.steps[-1]
-            scale, offset = _to_device(scale_and_offset(last.mean, last.std, images.shape[1]), images)
-            return torch.mul(images, scale).add_(offset)
-        return images if self.channels_first else images.permute(0, 2, 3, 1).contiguous()
+        plans = [self._drawn(start) for _ in range(count)]
+        if self.steps and isinstance(self.steps[-1], Normalize):
+            form = Form.of(self.steps[-1]._extend(start))._replace(batch_shape=(count,))
+        else:
+            form = Form(
+                (count,), tuple(picture_shape), torch.uint8, self.channels_first, not self.channels_first
+            )
+        program = translate_tensor(form, plans, images, self.channels_first)
+        return execution.run_without_engines(program, images.device, execution.kernels_for(images.device))[0]
 
-
-def _flip(step: Any, images: Tensor, flipped: list[bool]) -> Tensor:
-    return torch.where(_to_device(np.array(flipped, bool), images).view(-1, 1, 1, 1), images.flip(3), images)
-
-
-def _rand_augment(step: Any, images: Tensor, draws: list[list[Choice]]) -> Tensor:
-    """Each round sorts the images by their operation, so that an operation runs once on all that drew it."""
-    fill = step._fill_for(images.shape[1])
-    for choices in zip(*draws, strict=True):
-        groups: dict[Choice, list[int]] = {}
-        for row, choice in enumerate(choices):
-            groups.setdefault(choice, []).append(row)
-        order = _to_device(np.concatenate(list(groups.values())).astype(np.int64), images)
-        parts = images[order].split([len(rows) for rows in groups.values()])
-        images[order] = torch.cat(
-            [step._operate(part, choice, fill) for part, choice in zip(parts, groups, strict=True)]
-        )
-    return images
-
-
-def _to_device(values: Any, like: Tensor) -> Tensor:
-    tensor = torch.from_numpy(values)
-    # A copy from unpinned memory would wait for all the work that is queued on the GPU.
-    return tensor.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else tensor.to(like.device)
+    def _drawn(self, plan: Plan) -> Plan:
+        for step in self.steps:
+            plan = step._extend(plan)
+        return plan
 
 
 def _flattened(steps: Iterable[Any]) -> list[Any]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from batchwell.augment.picture import as_picture, is_encoded, pixels_of
-from batchwell.augment.step import Empty, Step, finished, is_ours
+from batchwell.augment.cpu.execution import result_of
+from batchwell.augment.picture import is_encoded
+from batchwell.augment.plan import Plan
+from batchwell.augment.step import Ending, Step, finished, is_ours
 from batchwell.images.pillow_formats import Image
 
 Transform = Callable[[Any], Any]
@@ -24,19 +26,21 @@ class Compose(Step):
     def __init__(self, steps: Iterable[Transform]) -> None:
         self.steps = _callables(steps)
 
-    @property
-    def runs_user_code(self) -> bool:
-        return not is_ours(self) or _any_user_code(self.steps)
-
-    def _apply(self, image: Any, empty: Empty) -> Any:
+    def _apply(self, image: Any, ending: Ending) -> Any:
         if not self.steps or not is_ours(self.steps[0]):
             image = _opened(image)
         for step in self.steps[:-1]:
-            image = _run(step, image, np.empty)
-        return _run(self.steps[-1], image, empty) if self.steps else image
+            image = _run(step, image, result_of)
+        return _run(self.steps[-1], image, ending) if self.steps else image
 
     def _ends_in_tensors(self) -> bool:
         return bool(self.steps) and _all_end_in_tensors(self.steps[-1:])
+
+    def _foreign_steps(self) -> Iterator[Any]:
+        return _foreign_among(self.steps)
+
+    def _result_count(self) -> int:
+        return _results_of(self.steps[-1:]) or 1
 
 
 class Views(Step):
@@ -53,22 +57,24 @@ class Views(Step):
         if not self.transforms:
             raise ValueError("Views needs at least one view")
 
-    @property
-    def runs_user_code(self) -> bool:
-        return not is_ours(self) or _any_user_code(self.transforms)
-
-    def _apply(self, image: Any, empty: Empty) -> tuple[Any, ...]:
-        pixels = pixels_of(as_picture(image))
-        return tuple(finished(_run(transform, pixels, empty)) for transform in self.transforms)
+    def _apply(self, image: Any, ending: Ending) -> tuple[Any, ...]:
+        start = Plan.of(image).shared()
+        return tuple(finished(_run(transform, start, ending), ending) for transform in self.transforms)
 
     def _ends_in_tensors(self) -> bool:
         return _all_end_in_tensors(self.transforms)
 
+    def _foreign_steps(self) -> Iterator[Any]:
+        return _foreign_among(self.transforms)
 
-def _run(step: Any, image: Any, empty: Empty) -> Any:
+    def _result_count(self) -> int:
+        return _results_of(self.transforms)
+
+
+def _run(step: Any, image: Any, ending: Ending) -> Any:
     if is_ours(step):
-        return step._apply(image, empty)
-    image = finished(image)
+        return step._apply(image, ending)
+    image = finished(image, result_of)
     if not _wants_pil(step) or not isinstance(image, np.ndarray) or image.dtype != np.uint8:
         return step(image)
     result = step(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
@@ -84,7 +90,7 @@ def _wants_pil(step: Any) -> bool:
 
 
 def _opened(image: Any) -> Any:
-    return as_picture(image) if is_encoded(image) or isinstance(image, Image.Image) else image
+    return Plan.of(image) if is_encoded(image) or isinstance(image, Image.Image) else image
 
 
 def _callables(steps: Iterable[Transform]) -> list[Transform]:
@@ -95,8 +101,16 @@ def _callables(steps: Iterable[Transform]) -> list[Transform]:
     return steps
 
 
-def _any_user_code(steps: list[Any]) -> bool:
-    return any(not is_ours(step) or step.runs_user_code for step in steps)
+def _foreign_among(steps: list[Any]) -> Iterator[Any]:
+    for step in steps:
+        if is_ours(step):
+            yield from step._foreign_steps()
+        else:
+            yield step
+
+
+def _results_of(steps: list[Any]) -> int:
+    return sum(step._result_count() if is_ours(step) else 1 for step in steps)
 
 
 def _all_end_in_tensors(steps: list[Any]) -> bool:

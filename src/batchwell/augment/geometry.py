@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.augment.cpu.resampling import INTERPOLATIONS, resized
-from batchwell.augment.picture import Picture, as_picture, cropped, pixels_of
-from batchwell.augment.step import Empty, Step, interpolation_name
+from batchwell.augment.cpu.resampling import INTERPOLATIONS
+from batchwell.augment.plan import Crop, Mirror, Pad, Plan, Scale
+from batchwell.augment.step import Step, interpolation_name
 from batchwell.base.scope import rng
 from batchwell.images.orientation import Box
 
@@ -35,9 +35,8 @@ class RandomResizedCrop(Step):
         if self.ratio[0] == 0:
             raise ValueError("ratio must be above 0")
 
-    def _apply(self, image: Any, empty: Empty) -> Picture:
-        picture = as_picture(image)
-        return resized(cropped(picture, self._draw(*picture.shape[:2])), self.size, self.interpolation)
+    def _extend(self, plan: Plan) -> Plan:
+        return plan.then(Crop(self._draw(*plan.size))).then(Scale(self.size, self.interpolation))
 
     def _draw(self, full_height: int, full_width: int) -> Box:
         down, across, *draws = rng().random(2 + 2 * _ATTEMPTS).tolist()
@@ -62,13 +61,12 @@ class Resize(Step):
         self.size = pair if np.size(size) == 2 else pair[0]
         self.interpolation = interpolation_name(interpolation, INTERPOLATIONS)
 
-    def _apply(self, image: Any, empty: Empty) -> Picture:
-        picture = as_picture(image)
+    def _extend(self, plan: Plan) -> Plan:
         size = self.size
         if isinstance(size, int):
-            height, width = picture.shape[:2]
+            height, width = plan.size
             size = (size, size * width // height) if height <= width else (size * height // width, size)
-        return resized(picture, size, self.interpolation)
+        return plan.then(Scale(size, self.interpolation))
 
 
 class CenterCrop(Step):
@@ -77,14 +75,14 @@ class CenterCrop(Step):
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = _size(size)
 
-    def _apply(self, image: Any, empty: Empty) -> Picture:
-        picture = as_picture(image)
-        spare = [have - want for have, want in zip(picture.shape, self.size, strict=False)]
-        if min(spare) < 0:
-            padding = [(-each // 2, (1 - each) // 2) if each < 0 else (0, 0) for each in spare]
-            picture = np.pad(pixels_of(picture), padding + [(0, 0)] * (len(picture.shape) - 2))
-        top, left = (round(max(each, 0) / 2) for each in spare)
-        return cropped(picture, Box(top, left, *self.size))
+    def _extend(self, plan: Plan) -> Plan:
+        (height, width), (new_height, new_width) = plan.size, self.size
+        kept_height, kept_width = min(height, new_height), min(width, new_width)
+        top, left = round((height - kept_height) / 2), round((width - kept_width) / 2)
+        plan = plan.then(Crop(Box(top, left, kept_height, kept_width)))
+        if plan.size == self.size:
+            return plan
+        return plan.then(Pad(self.size, (new_height - kept_height) // 2, (new_width - kept_width) // 2))
 
 
 class RandomHorizontalFlip(Step):
@@ -95,12 +93,8 @@ class RandomHorizontalFlip(Step):
             raise ValueError(f"p must be between 0 and 1, not {p!r}")
         self.p = p
 
-    def _apply(self, image: Any, empty: Empty) -> Picture:
-        picture = as_picture(image)
-        return pixels_of(picture)[:, ::-1] if self._draw(rng()) else picture
-
-    def _draw(self, generator: np.random.Generator) -> bool:
-        return generator.random() < self.p
+    def _extend(self, plan: Plan) -> Plan:
+        return plan.then(Mirror()) if rng().random() < self.p else plan
 
 
 def _size(size: int | Sequence[int]) -> tuple[int, int]:

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+
+from batchwell.augment.plan import Matrix
 
 
 @dataclass(frozen=True, slots=True)
-class Operation:
+class Entry:
+    """One of the operations that a policy chooses from."""
+
     kernel: str
-    """Its name in `colours.KERNELS`, `torch_colours.KERNELS` or `warps.MATRICES`."""
+    """Its name in `MATRICES`, or else in `cpu.colours.KERNELS`."""
     weakest: float = 0.0
     strongest: float = 0.0
     """The amounts at the first and the last magnitude bin."""
     signed: bool = False
+    is_whole: bool = False
+    """Whether its amount is rounded to an integer."""
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    operations: dict[str, Operation]
+    operations: dict[str, Entry]
     max_translate: float
     translate_is_relative: bool
     whole_pixel_translation: bool
@@ -27,22 +35,36 @@ class Policy:
     """Added to a result before it is cut down to an integer."""
 
 
+def _rotation(degrees: float, height: int, width: int) -> Matrix:
+    cos, sin, x, y = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), width / 2, height / 2
+    return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
+
+
+MATRICES: dict[str, Callable[[float, int, int], Matrix]] = {
+    "shear_x": lambda amount, height, width: (1, -amount, 0, 0, 1, 0),
+    "shear_y": lambda amount, height, width: (1, 0, 0, -amount, 1, 0),
+    "translate_x": lambda amount, height, width: (1, 0, -amount, 0, 1, 0),
+    "translate_y": lambda amount, height, width: (1, 0, 0, 0, 1, -amount),
+    "rotate": _rotation,
+}
+
+
 _TORCHVISION = Policy(
     {
-        "identity": Operation("identity"),
-        "shear_x": Operation("shear_x", 0, -0.3, signed=True),
-        "shear_y": Operation("shear_y", 0, -0.3, signed=True),
-        "translate_x": Operation("translate_x", 0, 1, signed=True),  # times the largest translation
-        "translate_y": Operation("translate_y", 0, 1, signed=True),
-        "rotate": Operation("rotate", 0, 30, signed=True),
-        "brightness": Operation("brightness", 0, 0.9, signed=True),  # the factor is 1 + amount
-        "color": Operation("color", 0, 0.9, signed=True),
-        "contrast": Operation("contrast", 0, 0.9, signed=True),
-        "sharpness": Operation("sharpen_inside", 0, 0.9, signed=True),
-        "posterize": Operation("posterize", 8, 4),  # bits kept
-        "solarize": Operation("solarize", 255, 0),
-        "auto_contrast": Operation("auto_contrast"),
-        "equalize": Operation("equalize_as_pillow"),
+        "identity": Entry("identity"),
+        "shear_x": Entry("shear_x", 0, -0.3, signed=True),
+        "shear_y": Entry("shear_y", 0, -0.3, signed=True),
+        "translate_x": Entry("translate_x", 0, 1, signed=True),  # times the largest translation
+        "translate_y": Entry("translate_y", 0, 1, signed=True),
+        "rotate": Entry("rotate", 0, 30, signed=True),
+        "brightness": Entry("brightness", 0, 0.9, signed=True),  # the factor is 1 + amount
+        "color": Entry("color", 0, 0.9, signed=True),
+        "contrast": Entry("contrast", 0, 0.9, signed=True),
+        "sharpness": Entry("sharpen_inside", 0, 0.9, signed=True),
+        "posterize": Entry("posterize", 8, 4, is_whole=True),  # bits kept
+        "solarize": Entry("solarize", 255, 0),
+        "auto_contrast": Entry("auto_contrast"),
+        "equalize": Entry("equalize_as_pillow"),
     },
     max_translate=150 / 331,
     translate_is_relative=True,
@@ -55,11 +77,11 @@ _TORCHVISION = Policy(
 _DALI = Policy(
     {
         **_TORCHVISION.operations,
-        "shear_x": Operation("shear_x", 0, 0.3, signed=True),
-        "shear_y": Operation("shear_y", 0, 0.3, signed=True),
-        "sharpness": Operation("sharpen", 0, 0.9, signed=True),
-        "solarize": Operation("solarize", 256, 0),
-        "equalize": Operation("equalize_as_opencv"),
+        "shear_x": Entry("shear_x", 0, 0.3, signed=True),
+        "shear_y": Entry("shear_y", 0, 0.3, signed=True),
+        "sharpness": Entry("sharpen", 0, 0.9, signed=True),
+        "solarize": Entry("solarize", 256, 0),
+        "equalize": Entry("equalize_as_opencv"),
     },
     max_translate=100,
     translate_is_relative=False,
@@ -73,12 +95,12 @@ _DALI_NON_MONOTONIC = replace(
     _DALI,
     operations={
         **_DALI.operations,
-        "brightness": Operation("brightness", -0.9, 0.9),
-        "color": Operation("color", -0.9, 0.9),
-        "contrast": Operation("contrast", -0.9, 0.9),
-        "sharpness": Operation("sharpen", -0.9, 0.9),
-        "posterize": Operation("posterize", 0, 4),
-        "solarize": Operation("solarize", 0, 256),
+        "brightness": Entry("brightness", -0.9, 0.9),
+        "color": Entry("color", -0.9, 0.9),
+        "contrast": Entry("contrast", -0.9, 0.9),
+        "sharpness": Entry("sharpen", -0.9, 0.9),
+        "posterize": Entry("posterize", 0, 4, is_whole=True),
+        "solarize": Entry("solarize", 0, 256),
     },
 )
 

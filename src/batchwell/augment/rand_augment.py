@@ -8,16 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from batchwell.augment.cpu import colours, loops
-from batchwell.augment.cpu.warps import MATRICES, Matrix, warp_batch, warp_planes
-from batchwell.augment.gpu import torch_colours
-from batchwell.augment.picture import as_picture, pixels_of, planes_of
-from batchwell.augment.policies import POLICIES
-from batchwell.augment.step import Empty, Step, interpolation_name
+from batchwell.augment.plan import Matrix, Plan, Recolour, Warp
+from batchwell.augment.policies import MATRICES, POLICIES
+from batchwell.augment.step import Step, interpolation_name
 from batchwell.base.scope import rng
-from batchwell.images.orientation import Pixels
 
 Choice = tuple[str, bool]
 """The name of an operation, and whether its amount is negated."""
@@ -70,15 +65,11 @@ class RandAugment(Step):
         if not self._names:
             raise ValueError("every operation is excluded")
 
-    def _apply(self, image: Any, empty: Empty) -> Pixels:
-        pixels = pixels_of(as_picture(image), borrow=True)
-        borrowed = planes_of(pixels)
-        planes = np.empty(borrowed.shape, np.uint8)
-        loops.copy(borrowed, planes)
-        fill = self._fill_for(len(planes))
+    def _extend(self, plan: Plan) -> Plan:
+        fill = self._fill_for(plan.channels)
         for choice in self._draw(rng()):
-            planes = self._operate(planes, choice, fill)
-        return planes[0] if pixels.ndim == 2 else planes.transpose(1, 2, 0)
+            plan = plan.then(self._operation(choice, plan.size, fill))
+        return plan
 
     def _draw(self, generator: np.random.Generator) -> list[Choice]:
         operations = POLICIES[self.variant].operations
@@ -86,21 +77,21 @@ class RandAugment(Step):
         choices = ((self._names[int(which * len(self._names))], sign < 0.5) for which, sign in draws)
         return [(name, negated and operations[name].signed) for name, negated in choices]
 
-    def _operate(self, images: Any, choice: Choice, fill: tuple[int, ...]) -> Any:
-        """One operation on an array of planes, or on a tensor of several images."""
+    def _operation(self, choice: Choice, size: tuple[int, int], fill: tuple[int, ...]) -> Warp | Recolour:
+        name, is_negated = choice
         policy = POLICIES[self.variant]
-        operation = policy.operations[choice[0]]
-        span = operation.strongest - operation.weakest
-        amount = operation.weakest + span * self.magnitude / max(self.num_magnitude_bins - 1, 1)
-        amount = -amount if choice[1] else amount
-        is_batch = isinstance(images, torch.Tensor)
-        if operation.kernel not in MATRICES:
-            table = torch_colours.KERNELS if is_batch else colours.KERNELS
-            return table[operation.kernel](images, amount, policy.rounding)
-        matrix = self._matrix(operation.kernel, amount, *images.shape[-2:])
-        is_whole_shift = all(float(entry).is_integer() for entry in matrix)
-        interpolation = "nearest" if is_whole_shift else self.interpolation
-        return (warp_batch if is_batch else warp_planes)(images, matrix, interpolation, fill)
+        entry = policy.operations[name]
+        span = entry.strongest - entry.weakest
+        amount = entry.weakest + span * self.magnitude / max(self.num_magnitude_bins - 1, 1)
+        if is_negated:
+            amount = -amount
+        if entry.is_whole:
+            amount = round(amount)
+        if entry.kernel not in MATRICES:
+            return Recolour(entry.kernel, amount, policy.rounding)
+        matrix = self._matrix(entry.kernel, amount, *size)
+        is_whole_shift = all(number % 1 == 0 for number in matrix)
+        return Warp(matrix, "nearest" if is_whole_shift else self.interpolation, fill)
 
     def _matrix(self, kernel: str, amount: float, height: int, width: int) -> Matrix:
         if kernel.startswith("translate"):

@@ -1,4 +1,4 @@
-"""The base of every transform, and how one fills a whole batch in place."""
+"""The base of every transform. It makes the draws, and then has the CPU or a GPU carry them out."""
 
 from __future__ import annotations
 
@@ -6,21 +6,30 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
-import torch
+from torch.utils.data import default_collate
 
-from batchwell.augment.picture import JpegPart, private_pixels
-from batchwell.base.scope import transforming
+from batchwell.augment.cpu.columns import Columns
+from batchwell.augment.cpu.execution import result_of
+from batchwell.augment.gpu.deferral import GpuDeferral, running_deferral
+from batchwell.augment.gpu.placeholder import Placeholder, misuse
+from batchwell.augment.picture import private_pixels
+from batchwell.augment.plan import Plan
+from batchwell.base.scope import running_scope, transforming
 from batchwell.base.source import BatchRequest
-from batchwell.images.orientation import Pixels
 
-Empty = Callable[[tuple[int, ...], Any], Pixels]
+Ending = Callable[[Plan], Any]
+"""What becomes of a complete plan: pixels, a tensor or a placeholder."""
 
 
 class Step:
     """Called with encoded bytes, a uint8 array (height x width x channels) or a PIL image."""
 
     def __call__(self, image: Any) -> Any:
-        return finished(self._apply(image, np.empty))
+        deferral = self._checked_deferral()
+        ending = result_of if deferral is None else deferral.ending
+        if isinstance(image, Placeholder):  # of an earlier call, which has counted it
+            return finished(self._apply(image.continued(), ending), ending)
+        return self._result(image, ending)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
@@ -33,26 +42,66 @@ class Step:
 
     @property
     def runs_user_code(self) -> bool:
-        return not is_ours(self)
+        return not is_ours(self) or any(True for _ in self._foreign_steps())
 
     def fill_batch(self, request: BatchRequest, read: Callable[[int], Any]) -> Any | None:
         """The collated results for `read(index)`, each written straight into the batch. None declines."""
-        if not is_ours(self) or not self._ends_in_tensors() or not len(request.indices):
+        if not is_ours(self) or not len(request.indices):
             return None
-        columns = _Columns(request)
+        deferral = self._checked_deferral()
+        if deferral is not None and not self.runs_user_code:
+            return default_collate(self._each(request, read, lambda row: deferral.placeholder_for))
+        if deferral is not None or not self._ends_in_tensors():
+            return None
+        columns = Columns(request)
+        return columns.collated(self._each(request, read, columns.ending_in)[0])
+
+    def _extend(self, plan: Plan) -> Plan:
+        """`plan` with this step's operations added. All draws are made here, from `rng()`."""
+        raise NotImplementedError
+
+    def _apply(self, image: Any, ending: Ending) -> Any:
+        """A plan that the next step can extend. Steps that hold others may give finished results instead."""
+        return self._extend(Plan.of(image))
+
+    def _ends_in_tensors(self) -> bool:
+        """Whether every result is that of a `Normalize`."""
+        return False
+
+    def _foreign_steps(self) -> Iterator[Any]:
+        """Those within this one that are not batchwell's."""
+        return iter(())
+
+    def _result_count(self) -> int:
+        return 1
+
+    def _each(
+        self, request: BatchRequest, read: Callable[[int], Any], ending_in: Callable[[int], Ending]
+    ) -> list[Any]:
+        results = []
         for row, index in request.samples():
             image = read(index)
             with transforming():
-                result = self._apply(image, columns.empty_in(row))
-        return _collated(result, iter(columns.arrays))
+                results.append(self._result(image, ending_in(row)))
+        return results
 
-    def _apply(self, image: Any, empty: Empty) -> Any:
-        """The result, perhaps a view or still undecoded. A resulting tensor lies in memory from `empty`."""
-        raise NotImplementedError
+    def _result(self, image: Any, ending: Ending) -> Any:
+        scope = running_scope()
+        counted = 0 if scope is None else scope.pictures
+        result = finished(self._apply(image, ending), ending)
+        if scope is not None:
+            scope.pictures = counted + self._result_count()  # not what a foreign step has called on the way
+        return result
 
-    def _ends_in_tensors(self) -> bool:
-        """Whether all that `_apply` returns lies in memory from `empty`, in the order it was asked for."""
-        return False
+    def _checked_deferral(self) -> GpuDeferral | None:
+        deferral = running_deferral()
+        if deferral is not None and deferral.is_required:
+            for step in self._foreign_steps():
+                raise misuse(
+                    f"The step {step!r} has no GPU form. Leave it out, move it into batch_transform=, or "
+                    'pass transform_on="auto", which runs it and the steps before it on the CPU.'
+                )
+        return deferral
 
 
 def is_ours(step: Any) -> bool:
@@ -60,9 +109,12 @@ def is_ours(step: Any) -> bool:
     return isinstance(step, Step) and type(step).__call__ is Step.__call__
 
 
-def finished(result: Any) -> Any:
+def finished(result: Any, ending: Ending) -> Any:
+    """Pixels from a foreign step are copied, as it may have given a view of the caller's image."""
+    if isinstance(result, Plan):
+        return ending(result)
     is_pixels = isinstance(result, np.ndarray) and result.ndim in (2, 3) and result.size
-    return private_pixels(result) if is_pixels or isinstance(result, JpegPart) else result
+    return private_pixels(result) if is_pixels else result
 
 
 def interpolation_name(interpolation: Any, known: Collection[str]) -> str:
@@ -70,34 +122,3 @@ def interpolation_name(interpolation: Any, known: Collection[str]) -> str:
     if name not in known:
         raise ValueError(f"interpolation must be one of {', '.join(known)}, not {interpolation!r}")
     return str(name)
-
-
-class _Columns:
-    """One batch array for each tensor that a sample consists of."""
-
-    def __init__(self, request: BatchRequest) -> None:
-        self._request = request
-        self.arrays: list[Pixels] = []
-
-    def empty_in(self, row: int) -> Empty:
-        existing = iter(self.arrays[:])
-
-        def empty(shape: tuple[int, ...], dtype: Any) -> Pixels:
-            column = next(existing, None)
-            if column is None:
-                column = self._request.empty((len(self._request.indices), *shape), dtype)
-                self.arrays.append(column)
-            if column.shape[1:] != shape:
-                raise RuntimeError(
-                    f"images of shapes {column.shape[1:]} and {shape} cannot share a batch; "
-                    "crop or resize them to one size"
-                )
-            return column[row]  # type: ignore[no-any-return]
-
-        return empty
-
-
-def _collated(sample: Any, columns: Iterator[Pixels]) -> Any:
-    if isinstance(sample, tuple):
-        return [_collated(view, columns) for view in sample]
-    return torch.from_numpy(next(columns))

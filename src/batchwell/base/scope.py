@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from batchwell.base.offload import Deferral
 
 WHOLE_BATCH = -1  # the cursor's value while code runs for a batch and not for one sample
 
@@ -27,6 +30,23 @@ def rng() -> np.random.Generator:
     return scope.generator()
 
 
+@contextlib.contextmanager
+def one_generator() -> Iterator[None]:
+    """Within it, every call of `rng()` returns the same generator, also outside batchwell's loader."""
+    if _running.scope is not None:
+        yield
+        return
+    scope = BatchScope((), (), [WHOLE_BATCH])
+    scope._generators[WHOLE_BATCH] = rng()
+    with scope:
+        yield
+
+
+def running_scope() -> BatchScope | None:
+    """That of the batch which this thread is making."""
+    return _running.scope
+
+
 def derive_seed(*parts: int | str) -> int:
     """128 well-mixed bits from `parts`, the same on every platform. Stored orders depend on this."""
     text = ",".join(map(str, parts))
@@ -36,12 +56,27 @@ def derive_seed(*parts: int | str) -> int:
 class BatchScope:
     """Entered while one batch is made. `cursor[0]` is the row that is running, or negative."""
 
-    __slots__ = ("_generators", "_outer", "cursor", "in_transform", "key", "positions", "transform_seconds")
+    __slots__ = (
+        "_generators",
+        "_outer",
+        "cursor",
+        "deferral",
+        "in_transform",
+        "key",
+        "pictures",
+        "positions",
+        "transform_seconds",
+    )
 
-    def __init__(self, key: tuple[int, ...], positions: Sequence[int], cursor: Any) -> None:
+    def __init__(
+        self, key: tuple[int, ...], positions: Sequence[int], cursor: Any, deferral: Deferral | None = None
+    ) -> None:
         self.key = key
         self.positions = positions
         self.cursor = cursor
+        self.deferral = deferral
+        self.pictures = 0
+        """How many results `augment`'s pipelines have given."""
         self.in_transform = False
         self.transform_seconds = 0.0
         self._generators: dict[int, np.random.Generator] = {}
@@ -66,6 +101,7 @@ class BatchScope:
     def rewind(self) -> None:
         """Start every generator afresh, so that reading a sample again repeats its draws."""
         self._generators.clear()
+        self.pictures = 0
 
 
 class transforming:

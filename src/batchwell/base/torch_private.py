@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _utils, grap
 from batchwell.base.errors import warn
 
 Sample = TypeVar("Sample", covariant=True)
+Subclass = TypeVar("Subclass", bound=torch.Tensor)
+_CPU = torch.device("cpu")
 
 collate: Callable[..., Any] = _utils.collate.collate
 """The recursion behind `default_collate`, which takes a table of functions by type."""
@@ -88,6 +90,11 @@ def is_plain_subclass(kind: type[torch.Tensor]) -> bool:
     return not any(
         hook in vars(base) for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)] for hook in hooks
     )
+
+
+def tensor_without_values(kind: type[Subclass], shape: tuple[int, ...], dtype: torch.dtype) -> Subclass:
+    """An instance of a Tensor subclass that has no memory, and gets every operation on it dispatched."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=_CPU)
 
 
 def is_datapipe(dataset: Any) -> bool:

@@ -1,82 +1,156 @@
-"""One transfer of a whole slot to a CUDA device, on a side stream, straight from pinned shared memory."""
+"""Batches onto a CUDA device, on streams of our own, so that `next()` never waits for a training step."""
 
 from __future__ import annotations
 
-import os
-import weakref
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
-from batchwell.base.mapping import PAGE, Mapping, Span
-from batchwell.transport.nesting import move_batch
-from batchwell.transport.unpacker import Lease, Slot
+from batchwell.base import torch_private
+from batchwell.base.offload import Offload, Refusal
+from batchwell.device import cuda, pinned_slots
+from batchwell.device.stage import helper_threads, is_movable, moved, outcome_of
+from batchwell.transport.nesting import replace_within
+from batchwell.transport.unpacker import Lease
+
+_DECODING_LANES = 2  # so that the JPEG engines have work while the host prepares the next batch
+_OWN_THREADS_STREAM = -1  # its number; the lanes' count up from 0
 
 
-class SlotCopy:
-    """Holds the lease until the copy has ended, so that no worker can write into the slot meanwhile."""
+class CudaStage:
+    """Each batch runs through a lane: on a thread if a worker made it, and otherwise within `start`."""
 
-    _finished: Any = None
+    def __init__(self, device: torch.device, offload: Offload | None, has_workers: bool) -> None:
+        self._device = device
+        self._offload = offload
+        self._lane_count = _DECODING_LANES if offload is not None and has_workers else 1
+        self.ahead = self._lane_count if has_workers else 0
+        self._idle_lanes: queue.SimpleQueue[_Lane] | None = None
+        self._threads: ThreadPoolExecutor | None = None
+        self._pins_slots = True
 
-    def __init__(self, lease: Lease, stream: Any, pin: bool) -> None:
-        self._lease = lease
-        self._pid = os.getpid()
-        self._places: dict[int, tuple[torch.Tensor, int, int]] = {}
-        with torch.cuda.stream(stream):
-            if pin and lease.slot is not None:
-                _pin(lease.slot, lease.size)
-            host = torch.from_numpy(np.asarray(Span(lease, lease.address, lease.size)))
-            self._copy = host.to(stream.device, non_blocking=True)
-            self._finished = stream.record_event()
+    def start(self, batch: Any, reuse: bool) -> Future[_Copy]:
+        if self._idle_lanes is None:
+            self._open()  # only now, so that workers are forked before CUDA starts
+        if self._threads is None:
+            return outcome_of(lambda: self._through_lane(_Copy(batch)))
+        opened = outcome_of(lambda: _Copy(batch.open(reuse)))  # here, as an unpacker serves one thread
+        return self._threads.submit(lambda: self._from_slot(opened.result(), batch, reuse))
 
-    def finish(self, reuse: bool) -> Any:
-        """The batch, whose tensors are views of the copy."""
-        self._finished.synchronize()  # it began a step ago, and does not wait for the training stream
-        device = self._copy.device
-        self._copy.record_stream(torch.cuda.current_stream(device))
+    def finish(self, ticket: Future[_Copy]) -> Any:
+        copy = ticket.result()
+        for tensor in copy.new_tensors:
+            cuda.hand_over(tensor)
+        if not copy.has_leftovers or isinstance(copy.batch, Refusal):
+            return copy.batch
+        with _CopiesAside(cuda.side_stream(self._device, _OWN_THREADS_STREAM)):
+            return moved(copy.batch, self._device)
+
+    def close(self) -> None:
+        if self._threads is not None:
+            self._threads.shutdown()
+        self._threads = self._idle_lanes = None
+
+    def _open(self) -> None:
+        self._device = cuda.with_index(self._device)
+        lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
+        for number in range(self._lane_count):
+            lanes.put(_Lane(cuda.side_stream(self._device, number), self._offload))
+        self._threads = helper_threads(self._lane_count, self._device) if self.ahead else None
+        self._idle_lanes = lanes
+
+    def _from_slot(self, copy: _Copy, lease: Lease, reuse: bool) -> _Copy:
+        """Holds the lease until the GPU has read the slot, so that no worker can write into it meanwhile."""
+        slot = lease.slot
+        if slot is None or not lease.has_views:
+            return self._through_lane(copy)
+        if not self._pins_slots or not reuse:
+            pinned_slots.unpin(slot)
+        elif not pinned_slots.pin(slot, lease.size, self._device):
+            self._pins_slots = False
         try:
-            return move_batch(self._lease.open(self, reuse), device, self._on_device)
+            return self._through_lane(copy)
         finally:
-            self._places.clear()
+            if lease.has_views:
+                # The loop gets part of the slot: an array, or a tensor in an object that moves itself. From
+                # pinned memory, a non_blocking copy of that could still run when a worker reuses the slot.
+                self._pins_slots = False
+                pinned_slots.unpin(slot)
 
-    def tensor(self, offset: int, size: int, dtype: torch.dtype, shape: Any, strides: Any) -> Any:
-        tensor = self._lease.tensor(offset, size, dtype, shape, strides)
-        self._places[id(tensor)] = tensor, offset, size
-        return tensor
-
-    def array(self, offset: int, size: int, dtype: Any, shape: Any) -> Any:
-        return self._lease.array(offset, size, dtype, shape)
-
-    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        _, offset, size = self._places.get(id(tensor), (None, 0, 0))
-        if not size or tensor.requires_grad or tensor.__dict__:
-            return tensor.to(self._copy.device)
-        flat = self._copy[offset : offset + size].view(tensor.dtype)
-        flat = flat.clone() if 16 * size < self._copy.numel() else flat  # a kept label must not keep it all
-        return flat.as_strided(tensor.shape, tensor.stride()).detach()
-
-    def __del__(self) -> None:
-        if self._finished is not None and self._pid == os.getpid():
-            self._finished.synchronize()
+    def _through_lane(self, copy: _Copy) -> _Copy:
+        assert self._idle_lanes is not None
+        lane = self._idle_lanes.get()
+        try:
+            lane.run(copy)
+        finally:
+            self._idle_lanes.put(lane)
+        return copy
 
 
-def _pin(slot: Slot, size: int) -> None:
-    """Only the part in use, as pinning makes every page resident."""
-    pinned, unpin = _pinned.get(slot, (0, None))
-    if size > pinned:
-        if unpin is not None:
-            unpin()
-        size = min(-(-(size + size // 8 * bool(pinned)) // PAGE) * PAGE, slot.memory.size)
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(slot.memory.address, size, 0))
-        unpin = weakref.finalize(slot, _unpin, slot.memory, os.getpid())
-        unpin.atexit = False
-        _pinned[slot] = size, unpin
+@dataclass(slots=True)
+class _Copy:
+    """One batch on its way. Nothing else refers to it, so its host tensors die when it is replaced."""
+
+    batch: Any
+    new_tensors: list[torch.Tensor] = field(default_factory=list)
+    has_leftovers: bool = False
+    """Whether it holds something that has to be moved on the training loop's own thread."""
 
 
-def _unpin(memory: Mapping, pid: int) -> None:
-    if pid == os.getpid():
-        torch.cuda.cudart().cudaHostUnregister(memory.address)
+class _Lane:
+    """A stream, and what finishes pictures on it. One thread uses it at a time."""
+
+    def __init__(self, stream: cuda.SideStream, offload: Offload | None) -> None:
+        self._stream = stream
+        self._finisher = None if offload is None else offload.finisher(stream)
+
+    def run(self, copy: _Copy) -> None:
+        def on_device(item: Any) -> Any:
+            if not _is_plain_host_tensor(item):
+                copy.has_leftovers = True
+                return item
+            copy.new_tensors.append(self._stream.copy(item))
+            return copy.new_tensors[-1]
+
+        try:
+            with self._stream.current():
+                batch = replace_within(copy.batch, is_movable, on_device)
+                finished = (batch, []) if self._finisher is None else self._finisher.finish(batch)
+        finally:
+            self._stream.wait()
+        if isinstance(finished, Refusal):
+            copy.batch = finished
+        else:
+            copy.batch, pictures = finished
+            copy.new_tensors += pictures
 
 
-_pinned: weakref.WeakKeyDictionary[Slot, tuple[int, Any]] = weakref.WeakKeyDictionary()
+class _CopiesAside(TorchFunctionMode):
+    """Within it, an object's own `to` copies its tensors on `stream`, not behind the training step."""
+
+    def __init__(self, stream: cuda.SideStream) -> None:
+        self._stream = stream
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_copy = function in (torch.Tensor.to, torch.Tensor.cuda) and _is_plain_host_tensor(args[0])
+        if not is_copy:
+            return function(*args, **(kwargs or {}))
+        with self._stream.current():
+            result = function(*args, **(kwargs or {}))
+        self._stream.wait()
+        cuda.hand_over(result)
+        return result
+
+
+def _is_plain_host_tensor(item: Any) -> bool:
+    """Others are made of parts that `hand_over` cannot reach, or were made on the training stream."""
+    if not isinstance(item, torch.Tensor) or not torch_private.is_plain_subclass(type(item)):
+        return False
+    return item.is_cpu and item.layout is torch.strided and not item.is_nested and not item.is_quantized

@@ -48,6 +48,8 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         max_memory: bytes for batches in flight. Default: a share of the memory limit.
         device: where tensors arrive.
         batch_transform: called on each batch in the training process, after the move to `device`.
+        transform_on: where `augment`'s pipelines decode and run: "cpu", "gpu" for `device`, or "auto" for
+            `device` as far as they can.
     """
 
     __module__ = "batchwell"
@@ -87,6 +89,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         max_memory: int | None = None,
         device: torch.device | str | int | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
+        transform_on: Literal["cpu", "gpu", "auto"] = "cpu",
     ) -> None:
         arguments = locals()
         options = {name: arguments[name] for name in OUR_OPTIONS}
@@ -164,7 +167,7 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         if order is None or order.budget is None:
             raise ValueError("largest_batch() needs sizes= and batch_budget=")
         indices = order.budget.fullest(order.packing(self.next_epoch, order.budget.limits))
-        names = ("on_error", "device", "batch_transform")
+        names = ("on_error", "device", "batch_transform", "transform_on")
         options = {name: self._options[name] for name in names}
         alone: DataLoader[Any] = DataLoader(
             self.dataset, batch_sampler=[indices], collate_fn=self.collate_fn, seed=self._seed, **options

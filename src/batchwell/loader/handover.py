@@ -1,74 +1,87 @@
-"""From a finished job to the batch that the loop gets: opened, pinned or moved, and transformed."""
+"""From a finished job to the batch that the loop gets: the choice of a stage, and `batch_transform`."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from batchwell.base import generators, torch_private
+from batchwell.base.errors import warn
+from batchwell.base.offload import Offload, PictureCounts
 from batchwell.base.scope import WHOLE_BATCH, BatchScope, derive_seed
-from batchwell.device.cuda_stage import SlotCopy
-from batchwell.transport.nesting import move_batch
-from batchwell.transport.unpacker import Lease
-from batchwell.workers.jobs import Job
+from batchwell.base.wrappers import unwrap
+from batchwell.device import cuda
+from batchwell.device.cuda_stage import CudaStage
+from batchwell.device.stage import PinningStage, PlainStage, Stage
+from batchwell.loader.settings import Settings
 
 
-class Handover:
-    def __init__(
-        self, device: Any, pin_memory: bool, transform: Callable[[Any], Any] | None, seeded: bool
-    ) -> None:
-        self._device = None if device is None else torch.device(device)
-        self._pins = pin_memory and device is None and torch_private.can_pin()
-        self._transform = transform
-        self._seeded = seeded
-        self._stream: Any = None
-        self._pinner: futures.ThreadPoolExecutor | None = None
-        self.works_ahead = self._pins or self._device is not None
-
-    def stage(self, job: Job, reuse: bool) -> None:
-        """Begin the copy of a batch, which can then run while the loop trains on the one before."""
-        if job.staged is not None or job.result is None or not job.result.has_batch:
-            return
-        batch = job.result.take_batch()
-        from_worker = isinstance(batch, Lease)
-        if self._device is not None and self._device.type == "cuda" and from_worker:
-            self._stream = self._stream or torch.cuda.Stream(self._device)
-            copy = SlotCopy(batch, self._stream, pin=reuse)
-            job.staged = lambda: copy.finish(reuse)
-        elif self._pins and from_worker:
-            job.staged = self._pinning_thread().submit(torch_private.pin, batch.open(reuse=reuse)).result
-        else:
-            job.staged = lambda: self._moved(batch.open(reuse=reuse) if from_worker else batch)
-
-    def finish(self, job: Job, reuse: bool, key: tuple[int, ...], positions: Sequence[int]) -> Any:
-        self.stage(job, reuse)
-        batch, job.staged = job.staged(), None
-        if self._transform is None:
-            return batch
-        key = (*key, derive_seed("batch_transform"))
-        with contextlib.ExitStack() as scopes:
-            if self._seeded:
-                scopes.enter_context(generators.generators_put_back())
-                generators.seed_generators(derive_seed(*key, *positions[:1]))
-            scopes.enter_context(BatchScope(key, positions, [WHOLE_BATCH]))
-            return self._transform(batch)
-
-    def _moved(self, batch: Any) -> Any:
-        if (device := self._device) is not None:
-            return move_batch(batch, device, lambda tensor: tensor.to(device))
-        return torch_private.pin(batch) if self._pins else batch
-
-    def _pinning_thread(self) -> futures.ThreadPoolExecutor:
-        if self._pinner is None:
-            index = torch.cuda.current_device() if torch.cuda.is_available() else -1
-            self._pinner = futures.ThreadPoolExecutor(1, "batchwell-pin", _prepare_thread, (index,))
-        return self._pinner
+def choose_offload(settings: Settings) -> Offload | None:
+    """How `augment`'s pictures are finished on the GPU, or None where they are made on the CPU."""
+    if settings.transform_on == "cpu":
+        return None
+    is_required = settings.transform_on == "gpu"
+    device = None if settings.device is None else torch.device(settings.device)
+    if device is None or not cuda.is_cuda(device):
+        if is_required:
+            raise ValueError(f'transform_on="gpu" needs device="cuda", not device={settings.device!r}')
+        return None
+    try:
+        module = importlib.import_module("batchwell.augment.gpu.offload")
+    except ModuleNotFoundError:
+        if is_required:
+            raise
+        return None  # without the libraries of `augment`, the dataset has no pipeline
+    # A batch of a stream cannot be made again, as it must be when the engines fail on one of its files.
+    uses_engines = not isinstance(settings.dataset, IterableDataset)
+    if uses_engines:
+        device = cuda.with_index(device)
+        with cuda.context_of(device):
+            uses_engines = module.has_engines(device)
+    offload: Offload = module.GpuOffload(is_required, uses_engines)
+    return offload
 
 
-def _prepare_thread(device_index: int) -> None:
-    if device_index >= 0:
-        torch.cuda.set_device(device_index)  # or pinning would open a context on device 0
+def choose_stage(settings: Settings, offload: Offload | None) -> Stage:
+    has_workers = settings.num_workers > 0
+    if settings.device is None:
+        pins = settings.pin_memory and torch_private.can_pin()
+        return PinningStage() if pins and has_workers else PlainStage(None, pins)
+    device = torch.device(settings.device)
+    if cuda.is_cuda(device):
+        return CudaStage(device, offload, has_workers)
+    return PlainStage(device, pins=False)
+
+
+def warn_if_nothing_was_deferred(dataset: Any, pictures: PictureCounts) -> None:
+    """No error, since later batches may hold pictures where the first had none."""
+    if pictures.gpu or pictures.mixed:
+        return
+    transform = getattr(unwrap(dataset)[1], "transform", None)
+    culprit = "" if transform is None else f" The dataset's transform is {transform!r}."
+    warn(
+        'transform_on="gpu" had no effect on the first batch, which holds no result of a pipeline from '
+        f"batchwell.augment. Only those run on the GPU.{culprit}"
+    )
+
+
+def transformed(
+    batch: Any,
+    transform: Callable[[Any], Any],
+    is_seeded: bool,
+    key: tuple[int, ...],
+    positions: Sequence[int],
+) -> Any:
+    """`transform(batch)`, with draws that depend on the batch's place alone."""
+    key = (*key, derive_seed("batch_transform"))
+    with contextlib.ExitStack() as scopes:
+        if is_seeded:
+            scopes.enter_context(generators.generators_put_back())
+            generators.seed_generators(derive_seed(*key, *positions[:1]))
+        scopes.enter_context(BatchScope(key, positions, [WHOLE_BATCH]))
+        return transform(batch)

@@ -8,8 +8,10 @@ from typing import Any
 
 from batchwell.base import torch_private
 from batchwell.base.errors import warn
+from batchwell.base.offload import Refusal
 from batchwell.base.wrappers import sample_name
-from batchwell.loader.handover import Handover
+from batchwell.device.stage import Stage
+from batchwell.loader import handover
 from batchwell.loader.ordering import Order
 from batchwell.loader.passes import MapPass, Seeding, StreamPass
 from batchwell.loader.progress import Ledger, Place
@@ -37,6 +39,7 @@ class LoaderIterator(torch_private.IteratorBase):
         self._pid = os.getpid()
         self._handed_over: float | None = None
         self._recipe: Recipe
+        self._stage: Stage | None = None
         self.restart(loader)
 
     def restart(self, loader: Any) -> None:
@@ -47,15 +50,20 @@ class LoaderIterator(torch_private.IteratorBase):
         self._batched = loader.batch_sampler is not None
         if self._allowance is None and settings.num_workers:
             self._allowance = Allowance(settings.max_memory)
-        self._handover = Handover(
-            settings.device, settings.pin_memory, settings.batch_transform, self._seed is not None
-        )
+        self._offload = handover.choose_offload(settings)
+        if self.pool is not None and self._offload != self._recipe.offload:
+            self.close()  # these workers prepare pictures for another stage
+        if self._stage is not None:
+            self._stage.close()
+        self._stage = handover.choose_stage(settings, self._offload)
         self._ledger.passes += 1
         self._number = self._ledger.passes
         self._begin()
 
     def close(self) -> None:
         self._driver = None
+        if self._stage is not None:
+            self._stage.close()
         if self.pool is not None:
             self.note_memory()
             pool, self.pool = self.pool, None
@@ -134,6 +142,7 @@ class LoaderIterator(torch_private.IteratorBase):
                 settings.num_workers,
                 self._pass.base_seed,
                 group_ranks(),
+                self._offload,
             )
             ledger.kept_base_seed = self._pass.base_seed
         if self.pool is not None:
@@ -203,10 +212,15 @@ class LoaderIterator(torch_private.IteratorBase):
                 return None, self._abandon(self._error_for(halt.args[0], None, halt.args[1]))
             if job is None:
                 self._finish()
+                break
+            start = clock()
+            batch = self._through_stage(job) if job.has_batch else None
+            if isinstance(batch, Refusal):
+                self._run_again(job, batch)
             elif (error := self._judge(job)) is not None:
                 return None, error
-            elif job.result is not None and job.result.has_batch:
-                return self._deliver(job), None
+            elif job.has_batch:
+                return self._deliver(job, batch, start), None
             else:
                 self._record(job)  # every sample was skipped
         return None, StopIteration()
@@ -221,19 +235,42 @@ class LoaderIterator(torch_private.IteratorBase):
                 self.close()  # these workers have read from the stream already
             self._begin()
 
-    def _deliver(self, job: Job) -> Any:
-        assert job.result is not None and self._driver is not None
-        start = clock()
-        reuse = not isinstance(self._driver, drivers.PoolDriver) or self._driver.may_reuse_slots
-        batch = self._handover.finish(job, reuse, *self._pass.draw_inputs(job))
-        if self._handover.works_ahead and (following := self._driver.peek()) is not None:
-            self._handover.stage(following, reuse)
+    def _through_stage(self, job: Job) -> Any:
+        """The job's batch on its device, or a `Refusal`. The next ones then travel while the loop trains."""
+        assert self._stage is not None and self._driver is not None
+        self._start_stage(job)
+        ticket, job.ticket = job.ticket, None
+        batch = self._stage.finish(ticket)
+        if self._stage.ahead:
+            for following in self._driver.finished_among_next(self._stage.ahead):
+                self._start_stage(following)
+        return batch
+
+    def _start_stage(self, job: Job) -> None:
+        assert self._stage is not None
+        if job.ticket is None and job.result is not None and job.result.has_batch:
+            reuse = not isinstance(self._driver, drivers.PoolDriver) or self._driver.may_reuse_slots
+            job.ticket = self._stage.start(job.result.take_batch(), reuse)
+
+    def _run_again(self, job: Job, refusal: Refusal) -> None:
+        """A worker decodes what the engines failed on, so that a bad file takes the usual path."""
+        assert isinstance(self._driver, drivers.PoolDriver | drivers.InlineDriver)  # streams use no engines
+        job.refused(refusal)
+        self._driver.take_back(job)
+
+    def _deliver(self, job: Job, batch: Any, start: float) -> Any:
+        assert job.result is not None
+        if (transform := self._settings.batch_transform) is not None:
+            is_seeded = self._seed is not None
+            batch = handover.transformed(batch, transform, is_seeded, *self._pass.draw_inputs(job))
         info = self._record(job)
         self._pass.place.step += 1
         if self._number == self._ledger.passes:
             self._ledger.last_batch = info
         self._tally.count_batch(job.result, job.step and job.step.indices)
         self._tally.handover += clock() - start
+        if self._settings.transform_on == "gpu" and self._tally.batches == 1:
+            handover.warn_if_nothing_was_deferred(self._settings.dataset, self._tally.pictures)
         return batch
 
     def _record(self, job: Job) -> Any:

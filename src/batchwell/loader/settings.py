@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from batchwell.base.limits import local_ranks, usable_cores
+from batchwell.device import cuda
 from batchwell.loader.ranks import resolve_shard
 
 OUR_OPTIONS = {
@@ -28,6 +29,7 @@ OUR_OPTIONS = {
     "max_memory": None,
     "device": None,
     "batch_transform": None,
+    "transform_on": "cpu",
 }
 FIXED_OPTIONS = ("seed", "shard", "tail", "sizes", "batch_budget", "budget_measure", "equal_epochs")
 _MOST_AUTOMATIC_WORKERS = 32  # beyond this, memory and start-up time cost more than the workers bring
@@ -57,6 +59,7 @@ class Settings:
     retries: int
     sample_timeout: float | None
     max_memory: int | None
+    transform_on: str
 
     @classmethod
     def of(cls, loader: Any) -> Settings:
@@ -108,6 +111,12 @@ def check_options(dataset: Any, options: dict[str, Any]) -> None:
     demand("max_memory", is_number("max_memory", numbers.Real, 1), "a positive number of bytes")
     transform = options["batch_transform"]
     demand("batch_transform", transform is None or callable(transform), "callable")
+    demand("transform_on", options["transform_on"] in ("cpu", "gpu", "auto"), '"cpu", "gpu" or "auto"')
+    if options["transform_on"] == "gpu" and not cuda.is_available():
+        raise RuntimeError(
+            'transform_on="gpu" needs a CUDA device, and torch finds none. With transform_on="auto", '
+            "pictures are made on the CPU where there is no GPU."
+        )
     resolve_shard(options["shard"])
     if options["device"] is not None:
         torch.device(options["device"])

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from batchwell.base.limits import local_ranks, usable_cores
+from batchwell.base.offload import PictureCounts
 from batchwell.base.wrappers import sample_name
 from batchwell.workers.task import Result
 
 _SLOWEST_KEPT = 5
 _ERRORS_KEPT = 100_000
 _NEGLIGIBLE_WAIT = 0.05
+_NO_PICTURES = PictureCounts()
 
 
 class SampleError(NamedTuple):
@@ -52,6 +54,8 @@ class Stats:
     num_workers: int
     worker_memory: dict[int, int]
     """Resident bytes by process id, of the running workers or else of the last ones."""
+    pictures: PictureCounts = _NO_PICTURES
+    """Results of `augment`'s pipelines: made on the `gpu`, begun by a worker (`mixed`), made on the `cpu`."""
 
     @property
     def wait_fraction(self) -> float:
@@ -73,6 +77,11 @@ class Stats:
             "collating": "return fewer or smaller arrays per sample, or simplify collate_fn",
             "hand-over": "send fewer, smaller objects (uint8, arrays rather than lists)",
         }
+        if self.pictures.cpu:
+            remedies["transforming"] = "use cheaper transforms, or run them on a GPU with transform_on="
+        if self.pictures.gpu or self.pictures.mixed:
+            remedies["transforming"] = "store pictures as baseline JPEGs, and use only steps with a GPU form"
+            remedies["hand-over"] = "the GPU is the limit, so store smaller pictures"
         return f"Training waits for data, mostly for {stage}: {remedies[stage]}."
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
@@ -83,6 +92,7 @@ class Stats:
         flat["errors"] = len(self.errors)
         flat["slowest_sample_seconds"] = self.slowest[0].seconds if self.slowest else 0.0
         flat["worker_memory_bytes"] = max(self.worker_memory.values(), default=0)
+        flat.update({f"pictures_{way}": count for way, count in self.pictures._asdict().items()})
         return {prefix + name: value for name, value in flat.items()}
 
     def __str__(self) -> str:
@@ -91,6 +101,9 @@ class Stats:
             f"waited    {self.wait_seconds:.2f} s, {self.wait_fraction:.0%} of the loop's time",
             "work      " + ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in self._stages().items()),
         ]
+        if any(self.pictures):
+            gpu, mixed, cpu = self.pictures
+            lines.append(f"pictures  {gpu:,} on the GPU, {mixed:,} begun by a worker, {cpu:,} on the CPU")
         if self.slowest:
             slow = (f"{_label(each)} {each.seconds * 1000:,.1f} ms" for each in self.slowest[:3])
             lines.append("slowest   " + ", ".join(slow))
@@ -126,6 +139,7 @@ class Tally:
     collate: float = 0.0
     handover: float = 0.0
     restarts: int = 0
+    pictures: PictureCounts = _NO_PICTURES
     errors: deque[SampleError] = field(default_factory=lambda: deque(maxlen=_ERRORS_KEPT))
     worker_memory: dict[int, int] = field(default_factory=dict)
     _slowest: list[tuple[float, int, Any]] = field(default_factory=list)
@@ -140,6 +154,8 @@ class Tally:
         self.transform += result.transform_seconds
         self.collate += result.collate_seconds
         self.handover += result.pack_seconds
+        if result.pictures is not None:
+            self.pictures = self.pictures.plus(result.pictures)
         if result.slowest is not None and (
             len(self._slowest) < _SLOWEST_KEPT or result.slowest[0] > self._slowest[0][0]
         ):
@@ -163,6 +179,7 @@ class Tally:
             sorted(slowest, key=lambda each: -each.seconds),
             num_workers,
             dict(self.worker_memory),
+            self.pictures,
         )
 
     def _note_slow(self, seconds: float, index: Any) -> None:

@@ -1,4 +1,4 @@
-"""Moving the tensors of a nested batch to a device. Everything else stays as it is."""
+"""Replacing things inside a nested batch, without changing the batch itself."""
 
 from __future__ import annotations
 
@@ -12,51 +12,79 @@ import numpy as np
 import torch
 
 MOST_DEPTH = 64
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, types.ModuleType, enum.Enum)
+_NEVER_TARGETS = (
+    str,
+    bytes,
+    int,
+    float,
+    type(None),
+    np.ndarray,
+    np.generic,
+    type,
+    types.ModuleType,
+    enum.Enum,
+)
 
 
-def move_batch(batch: Any, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A copy of `batch` with `move` applied to its tensors. An object with its own `to` moves itself."""
-    visited: dict[int, tuple[Any, Any]] = {}
+def replace_within(batch: Any, is_target: Callable[[Any], bool], replace: Callable[[Any], Any]) -> Any:
+    """`batch` with `replace(item)` in the place of each target. Only what holds a target is copied.
 
-    def visit(item: Any, depth: int) -> Any:
-        if isinstance(item, _LEAVES):
+    Lists, tuples, mappings and the attributes of other objects are searched.
+    """
+    return _Search(is_target, replace).visit(batch, 0)
+
+
+class _Search:
+    # Nested functions that call each other would form a cycle, which keeps the batch alive.
+
+    def __init__(self, is_target: Callable[[Any], bool], replace: Callable[[Any], Any]) -> None:
+        self._is_target = is_target
+        self._replace = replace
+        self._visited: dict[int, tuple[Any, Any]] = {}  # the item too, so that its id is not used again
+
+    def visit(self, item: Any, depth: int) -> Any:
+        if isinstance(item, _NEVER_TARGETS):
             return item
-        if id(item) not in visited:
+        if id(item) not in self._visited:
             if depth > MOST_DEPTH:
                 raise ValueError(f"device= cannot move a batch that is nested more than {MOST_DEPTH} deep")
-            visited[id(item)] = item, item  # a reference back to it ends here
-            visited[id(item)] = item, rebuild(item, lambda part: visit(part, depth + 1))
-        return visited[id(item)][1]
+            self._visited[id(item)] = item, item  # a reference back to it ends here
+            self._visited[id(item)] = item, self._rebuilt(item, depth)
+        return self._visited[id(item)][1]
 
-    def rebuild(item: Any, inner: Callable[[Any], Any]) -> Any:
-        if isinstance(item, torch.Tensor):
-            return move(item)
-        if callable(getattr(type(item), "to", None)):
-            return item.to(device)
-        if isinstance(item, tuple):
-            return type(item)(*map(inner, item)) if hasattr(item, "_fields") else type(item)(map(inner, item))
-        if isinstance(item, list):
-            clone: Any = copy.copy(item)
-            clone[:] = map(inner, item)
-            return clone
-        held = item if isinstance(item, Mapping) else _attributes(item)
-        changed = {key: moved for key, part in held.items() if (moved := inner(part)) is not part}
-        if not changed:
-            return item
-        if isinstance(item, Mapping) and not isinstance(item, MutableMapping):
-            return type(item)({**item, **changed})  # type: ignore[call-arg]
-        clone = copy.copy(item)
-        for key, part in changed.items():
-            clone.__setitem__(key, part) if held is item else object.__setattr__(clone, key, part)
-        return clone
-
-    return visit(batch, 0)
+    def _rebuilt(self, item: Any, depth: int) -> Any:
+        if self._is_target(item):
+            return self._replace(item)
+        changes = {}
+        for key, part in _parts(item).items():
+            replacement = self.visit(part, depth + 1)
+            if replacement is not part:
+                changes[key] = replacement
+        return _changed(item, changes) if changes else item
 
 
-def _attributes(item: Any) -> dict[str, Any]:
-    if callable(item):
+def _parts(item: Any) -> Mapping[Any, Any]:
+    if isinstance(item, list | tuple):
+        return dict(enumerate(item))
+    if isinstance(item, Mapping):
+        return item
+    if callable(item) or isinstance(item, torch.Tensor):
         return {}
     slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
     named = {name: getattr(item, name) for name in slots if not name.startswith("__") and hasattr(item, name)}
     return {**getattr(item, "__dict__", {}), **named}
+
+
+def _changed(item: Any, changes: dict[Any, Any]) -> Any:
+    if isinstance(item, tuple):
+        parts = [changes.get(position, part) for position, part in enumerate(item)]
+        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+    if isinstance(item, Mapping) and not isinstance(item, MutableMapping):
+        return type(item)({**item, **changes})  # type: ignore[call-arg]
+    clone = copy.copy(item)
+    for key, part in changes.items():
+        if isinstance(item, list | MutableMapping):
+            clone[key] = part
+        else:
+            object.__setattr__(clone, key, part)  # also for a frozen dataclass
+    return clone

@@ -52,6 +52,8 @@ def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     first = batch[0]
     if first.is_nested or first.layout is not torch.strided:
         return torch_private.stock_collate_tensors(batch, collate_fn_map=collate_fn_map)
+    if getattr(first, "stacks_channels_last", False):  # as `augment.Normalize` marks its results
+        return _stack_tensors([picture.permute(1, 2, 0) for picture in batch]).permute(0, 3, 1, 2)
     allocate, kind = _target.allocate, type(first)
     size = first.numel() * first.element_size() * len(batch)
     if allocate is None or size < _WORTH_CHECKING or not first.is_cpu or first.is_quantized:

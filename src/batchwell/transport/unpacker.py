@@ -15,7 +15,7 @@ import torch
 
 from batchwell.base.mapping import Mapping, Span
 from batchwell.transport.parcel import FREE, HEADER, RETIRED, SMALL, Parcel
-from batchwell.transport.pickling import Memory, load_batch
+from batchwell.transport.pickling import load_batch
 
 _MOST_LENT = 8  # per worker; a batch that the loop holds for longer is being kept, and leaves the rotation
 _MOST_KEPT = 4096  # per process, far below vm.max_map_count; past it, batches are copied out instead
@@ -82,11 +82,16 @@ class Lease:
         self._content: Any = parcel.content if slot is None else slot.content
         self.address: int = slot.memory.address if slot else np.asarray(self._content).ctypes.data
 
-    def open(self, memory: Memory | None = None, reuse: bool = True) -> Any:
+    @property
+    def has_views(self) -> bool:
+        """Whether any array that lies in the slot is alive."""
+        return bool(self._alive)
+
+    def open(self, reuse: bool = True) -> Any:
         """The batch. Without `reuse`, the slot's memory goes back to the system instead of the worker."""
         self._forks = _forks[0]
         start = self._parcel.pickle_offset
-        batch = load_batch(self._content[start : self.size], memory or self)
+        batch = load_batch(self._content[start : self.size], self)
         if self.slot is not None and not reuse:
             self.retire()
         elif self._alive:

@@ -36,8 +36,8 @@ class Driver(Protocol):
     def take(self) -> Job | None:
         """The next finished job, or None after the last."""
 
-    def peek(self) -> Job | None:
-        """The job that `take` will give, if it is finished already."""
+    def finished_among_next(self, count: int) -> list[Job]:
+        """Of the `count` jobs that `take` will give next, those that are finished already."""
 
 
 class InlineDriver:
@@ -45,9 +45,11 @@ class InlineDriver:
         self._reader = BatchReader(recipe, Status(), generators.ALL if recipe.seeded else ())
         self._jobs = jobs
         self._policy = policy
+        self._taken_back: Job | None = None
 
     def take(self) -> Job | None:
-        job = next(self._jobs, None)
+        job = self._taken_back or next(self._jobs, None)
+        self._taken_back = None
         while job is not None and not job.is_finished:
             before = generators.GeneratorStates.capture() if self._reader.generators else None
             try:
@@ -57,8 +59,12 @@ class InlineDriver:
                     before.restore()
         return job
 
-    def peek(self) -> None:
-        return None
+    def take_back(self, job: Job) -> None:
+        """Run the job that was taken last again."""
+        self._taken_back = job
+
+    def finished_among_next(self, count: int) -> list[Job]:
+        return []
 
 
 class InlineStreamDriver:
@@ -82,8 +88,8 @@ class InlineStreamDriver:
             return None
         return Job(Pull(), result=result, fatal=result.failures[0] if result.failures else None)
 
-    def peek(self) -> None:
-        return None
+    def finished_among_next(self, count: int) -> list[Job]:
+        return []
 
 
 class PoolDriver:
@@ -132,9 +138,17 @@ class PoolDriver:
         self._is_sound = True
         return job
 
-    def peek(self) -> Job | None:
+    def take_back(self, job: Job) -> None:
+        """Run the job that was taken last again."""
+        assert isinstance(self._scheduler, Scheduler)
+        self._is_sound = False
+        self._scheduler.take_back(job)
+        self._dispatch()
+        self._is_sound = True
+
+    def finished_among_next(self, count: int) -> list[Job]:
         self._listen(0)
-        return self._scheduler.peek()
+        return self._scheduler.finished_among_next(count)
 
     @property
     def may_reuse_slots(self) -> bool:

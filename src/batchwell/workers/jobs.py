@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from batchwell.base.offload import Refusal
 from batchwell.workers.task import READING_BATCH, Failure, Result, Task
 
 _MOST_SUBSTITUTES = 100  # for one position; by then the dataset is at fault, not the sample
@@ -35,12 +36,17 @@ class Job:
     tolerated: list[Failure] = field(default_factory=list)
     """The samples that were skipped or replaced."""
     is_stand_in: bool = False
-    staged: Any = None
+    ticket: Any = None
+    """The device stage's, once it has started on the batch."""
     _strikes: Counter[Any] | None = None
 
     @property
     def is_finished(self) -> bool:
         return self.result is not None or self.fatal is not None
+
+    @property
+    def has_batch(self) -> bool:
+        return self.result is not None and self.result.has_batch
 
     def answered(self, result: Result, policy: Policy) -> None:
         """Afterwards the job is finished, or its task is to be run (again)."""
@@ -48,6 +54,11 @@ class Job:
             self._blame(result.failures, policy)
         if result.has_batch and self.fatal is None:
             self.result = result
+
+    def refused(self, refusal: Refusal) -> None:
+        """The JPEG engines failed on some of its files, so it is to be run again with a worker's decoder."""
+        self.task = self.task._replace(refusal=refusal.after(self.task.refusal))
+        self.result = None
 
     def killed_its_worker(self, failure: Failure, policy: Policy) -> None:
         """Counts against the sample that was running, or against the batch if none was."""

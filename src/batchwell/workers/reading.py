@@ -12,12 +12,13 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from batchwell.base.generators import seed_generators
-from batchwell.base.scope import BatchScope, derive_seed
+from batchwell.base.offload import Deferral, PictureCounts
+from batchwell.base.scope import BatchScope, derive_seed, transforming
 from batchwell.base.source import BatchRequest, Source
 from batchwell.base.wrappers import Indexed, unwrap
 from batchwell.transport.stacking import Allocate, collate_into
 from batchwell.workers.status import Status, clock
-from batchwell.workers.task import COLLATING, READING_BATCH, Failure, Recipe, Result, Task
+from batchwell.workers.task import COLLATING, READING_BATCH, SEALING, Failure, Recipe, Result, Task
 
 _SIGN_OF_LIFE_EVERY = 0.001
 
@@ -39,13 +40,24 @@ class BatchReader:
         self.generators = generators if not ours or self._leaf.runs_user_code else ()
 
     def read(self, task: Task, allocate: Allocate | None = None) -> Result:
+        offload = self._recipe.offload
+        if offload is None:
+            return self._attempt(task, allocate, None)
+        result = self._attempt(task, allocate, offload.begin(task.refusal))
+        if not offload.is_required and any(failure.cursor < 0 for failure in result.failures):
+            # A placeholder that collate_fn uses is decoded only there, too late to name its sample.
+            return self._attempt(task, allocate, None)
+        return result
+
+    def _attempt(self, task: Task, allocate: Allocate | None, deferral: Deferral | None) -> Result:
         result = Result()
         start = clock()
-        with BatchScope(task.key, task.positions, self.status.cursor) as scope:
+        with BatchScope(task.key, task.positions, self.status.cursor, deferral) as scope:
             if task.probe:
                 result.failures = self._try_singly(task, scope)
             if not result.failures:
                 self._read(task, scope, allocate, result)
+            seal(scope, self.status, allocate, result)
         result.transform_seconds = scope.transform_seconds
         result.read_seconds = clock() - start - scope.transform_seconds - result.collate_seconds
         result.samples = len(task.positions) - len(result.failures)
@@ -142,6 +154,26 @@ def collate(recipe: Recipe, status: Status, samples: Any, allocate: Allocate | N
     except Exception as error:
         result.failures.append(Failure("exception", COLLATING, error=error))
     result.collate_seconds = clock() - status.since[0]
+
+
+def seal(scope: BatchScope, status: Status, allocate: Allocate | None, result: Result) -> None:
+    """Gather the batch's placeholders, if pictures are finished on the GPU, and count its pictures."""
+    deferral = scope.deferral
+    if deferral is None:
+        result.pictures = PictureCounts(cpu=scope.pictures) if scope.pictures else None
+        return
+    error = deferral.misuse
+    if error is None and result.has_batch:
+        status.enter(SEALING)
+        try:
+            with transforming():
+                result.batch, deferred = deferral.seal(result.batch, allocate or np.empty)
+            result.pictures = deferred._replace(cpu=max(scope.pictures - sum(deferred), 0))
+        except Exception as raised:
+            error = raised
+    if error is not None:
+        result.batch, result.has_batch = None, False
+        result.failures = [Failure("exception", SEALING, error=error)]
 
 
 def batch_seed(task: Task) -> int:

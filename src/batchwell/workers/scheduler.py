@@ -69,9 +69,18 @@ class Scheduler:
             return self._arrived[0] if self._arrived else None
         return self._undelivered[0] if self._undelivered and self._undelivered[0].is_finished else None
 
+    def finished_among_next(self, count: int) -> list[Job]:
+        upcoming = self._undelivered if self._in_order else self._arrived
+        return [job for job in itertools.islice(upcoming, count) if job.is_finished]
+
     def deliver(self, job: Job) -> None:
         self._undelivered.remove(job)
         self._arrived.remove(job)
+
+    def take_back(self, job: Job) -> None:
+        """The job that was delivered last is to be run again, and keeps its turn."""
+        self._undelivered.insert(0, job)
+        self._waiting.add(job)
 
     def _settle(self, job: Job) -> None:
         if job.is_finished:
@@ -167,6 +176,11 @@ class StreamScheduler:
             if self._in_order:
                 break
         return None
+
+    def finished_among_next(self, count: int) -> list[Job]:
+        """Looks at one only: whose turn comes after it depends on which workers have ended."""
+        job = self.peek()
+        return [] if job is None else [job]
 
     def deliver(self, job: Job) -> None:
         self._lanes[job.worker].arrived.popleft()

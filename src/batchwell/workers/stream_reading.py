@@ -17,7 +17,7 @@ from batchwell.base.containers import pickle_compactly
 from batchwell.base.generators import GeneratorStates
 from batchwell.base.scope import BatchScope
 from batchwell.transport.stacking import Allocate
-from batchwell.workers.reading import collate
+from batchwell.workers.reading import collate, seal
 from batchwell.workers.status import Status, clock
 from batchwell.workers.task import Bookmark, Failure, Opening, Pull, Recipe, Result
 
@@ -84,7 +84,9 @@ class StreamReader:
                 self.open(pull.opening)
             count = self._opening.batch_size or 1
             positions = range(self._samples, self._samples + count)
-            with BatchScope((*self._opening.key, self._worker), positions, self._status.cursor) as scope:
+            key = (*self._opening.key, self._worker)
+            deferral = None if self._recipe.offload is None else self._recipe.offload.begin(None)
+            with BatchScope(key, positions, self._status.cursor, deferral) as scope:
                 samples = self._take(count)
                 if self._is_first and self._began_from_old_state():
                     scope.rewind()
@@ -92,6 +94,7 @@ class StreamReader:
                 if samples and not (self._ended and self._opening.drop_last):
                     unit = samples if self._recipe.batched else samples[0]
                     collate(self._recipe, self._status, unit, allocate, result)
+                seal(scope, self._status, allocate, result)
             result.transform_seconds = scope.transform_seconds
             result.bookmark = self._bookmark()
         except Exception as error:

@@ -7,16 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
+from batchwell.base.offload import Offload, PictureCounts, Refusal
 from batchwell.base.scope import WHOLE_BATCH
 
 # A worker's cursor is the row that it is reading, or one of these.
-READING_BATCH, COLLATING, SENDING, IDLE, STARTING = range(WHOLE_BATCH, WHOLE_BATCH - 5, -1)
+READING_BATCH, COLLATING, SENDING, IDLE, STARTING, SEALING = range(WHOLE_BATCH, WHOLE_BATCH - 6, -1)
 PHASES = {
     READING_BATCH: "while reading a whole batch",
     COLLATING: "in collate_fn",
     SENDING: "while handing over a batch",
     IDLE: "between batches",
     STARTING: "at start-up",
+    SEALING: "while preparing a batch for the GPU",
 }
 
 
@@ -35,6 +37,7 @@ class Recipe:
     base_seed: int = 0
     ranks: tuple[int, int] = (0, 1)
     """(rank, world size) of the process group, by which torch shards a DataPipe."""
+    offload: Offload | None = None
 
 
 class Task(NamedTuple):
@@ -45,6 +48,7 @@ class Task(NamedTuple):
     indices: Any
     probe: bool = False
     """Read the samples singly first, to find the one that makes a batched read fail."""
+    refusal: Refusal | None = None
 
 
 class Bookmark(NamedTuple):
@@ -112,6 +116,7 @@ class Result:
     bookmark: Bookmark | None = None
     declined: bool = False
     """Not started, because batches turned out too large to prefetch so many."""
+    pictures: PictureCounts | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Result, _RESULT_FIELDS(self)  # three times faster than the default for slots

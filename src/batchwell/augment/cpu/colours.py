@@ -16,7 +16,7 @@ _LEVELS = np.arange(256, dtype=np.float32)
 
 
 def kept_bits_mask(bits: float) -> int:
-    return 0xFF00 >> max(round(bits), 1) & 0xFF
+    return 0xFF00 >> max(int(bits), 1) & 0xFF
 
 
 def _brightness(planes: Pixels, amount: float, rounding: float) -> Pixels:

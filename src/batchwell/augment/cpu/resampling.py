@@ -8,7 +8,6 @@ import numpy as np
 
 from batchwell.augment.cpu.resize_kernel import resize
 from batchwell.augment.picture import JpegPart, Picture, pixels_of
-from batchwell.base.encoded import MAX_PIXELS
 from batchwell.images.orientation import Box, Pixels, contiguous_copy
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
@@ -19,11 +18,7 @@ Window = tuple[tuple[float, float], tuple[float, float]]
 _SPARE_RESOLUTION, _SMALLEST_SHRUNK_SIDE = 3, 128
 
 
-def resized(picture: Picture, size: tuple[int, int], interpolation: str) -> Picture:
-    if picture.shape[:2] == size:
-        return picture
-    if max(picture.shape[0], size[0]) * size[1] > MAX_PIXELS:
-        raise ValueError(f"resizing {picture.shape[:2]} to {size} needs more than {MAX_PIXELS:,} pixels")
+def resized(picture: Picture, size: tuple[int, int], interpolation: str) -> Pixels:
     if interpolation == "nearest":
         rows, columns = (
             (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(picture.shape, size, strict=False)

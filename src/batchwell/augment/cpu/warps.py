@@ -2,32 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-
 import numpy as np
 import torch
 
 from batchwell.augment.cpu import loops
+from batchwell.augment.plan import Matrix, Size
 from batchwell.images.orientation import Pixels
-
-Matrix = tuple[float, float, float, float, float, float]
-"""(a, b, c, d, e, f): the output's point (x, y) comes from (a x + b y + c, d x + e y + f) in the input.
-The first pixel's centre is (0.5, 0.5)."""
-
-
-def _rotation(degrees: float, height: int, width: int) -> Matrix:
-    cos, sin, x, y = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), width / 2, height / 2
-    return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
-
-
-MATRICES: dict[str, Callable[[float, int, int], Matrix]] = {
-    "shear_x": lambda amount, height, width: (1, -amount, 0, 0, 1, 0),
-    "shear_y": lambda amount, height, width: (1, 0, 0, -amount, 1, 0),
-    "translate_x": lambda amount, height, width: (1, 0, -amount, 0, 1, 0),
-    "translate_y": lambda amount, height, width: (1, 0, 0, 0, 1, -amount),
-    "rotate": _rotation,
-}
 
 
 def warp_planes(planes: Pixels, matrix: Matrix, interpolation: str, fill: tuple[int, ...]) -> Pixels:
@@ -35,27 +15,28 @@ def warp_planes(planes: Pixels, matrix: Matrix, interpolation: str, fill: tuple[
     if matrix[:2] + matrix[3:5] == (1, 0, 0, 1) and matrix[2] % 1 == matrix[5] % 1 == 0:
         return _shifted(planes, int(matrix[2]), int(matrix[5]), fill)
     if interpolation != "nearest":
-        return warp_batch(torch.from_numpy(planes)[None], matrix, interpolation, fill)[0].numpy()
+        size = planes.shape[1], planes.shape[2]
+        return warp_batch(torch.from_numpy(planes)[None], matrix, interpolation, fill, size)[0].numpy()
     result = np.empty(planes.shape, np.uint8)
     loops.warp_nearest(planes, tuple(map(np.float32, matrix)), np.array(fill, np.uint8), result)
     return result
 
 
 def warp_batch(
-    images: torch.Tensor, matrix: Matrix, interpolation: str, fill: tuple[int, ...]
+    images: torch.Tensor, matrix: Matrix, interpolation: str, fill: tuple[int, ...], size: Size
 ) -> torch.Tensor:
-    """For uint8 images x channels x height x width on any device."""
+    """For uint8 images x channels x height x width on any device. The result has `size`."""
     count, channels, height, width = images.shape
     colour = torch.stack([images.new_full((), value) for value in fill]).view(1, channels, 1, 1)
+    x, y = _points(matrix, *size, images.device)
     if interpolation == "nearest":
         padded = torch.cat([images.flatten(2), colour[..., 0].expand(count, -1, -1)], dim=2)
-        return padded[:, :, _nearest(matrix, height, width, images.device)]
-    x, y = _points(matrix, height, width, images.device)
+        return padded[:, :, _nearest(x, y, height, width)]
     grid = torch.stack([x.mul_(2 / width).sub_(1), y.mul_(2 / height).sub_(1)], dim=2)
     # The sampler pads with zeros, so the fill is taken off first. All planes share the one grid.
     planes = images.float().sub_(colour).reshape(1, -1, height, width)
     sampled = torch.nn.functional.grid_sample(planes, grid[None], "bilinear", align_corners=False)
-    return sampled.view(images.shape).add_(colour + 0.5).to(torch.uint8)
+    return sampled.view(count, channels, *size).add_(colour + 0.5).to(torch.uint8)
 
 
 def _shifted(planes: Pixels, x: int, y: int, fill: tuple[int, ...]) -> Pixels:
@@ -75,8 +56,8 @@ def _points(
     return a * x + (b * y + c), d * x + (e * y + f)
 
 
-def _nearest(matrix: Matrix, height: int, width: int, device: torch.device) -> torch.Tensor:
+def _nearest(x: torch.Tensor, y: torch.Tensor, height: int, width: int) -> torch.Tensor:
     """The flat position of each output pixel's source; one past the end where it lies outside."""
-    x, y = (points.floor_().long() for points in _points(matrix, height, width, device))
+    x, y = x.floor().long(), y.floor().long()
     outside = (x < 0) | (x >= width) | (y < 0) | (y >= height)
     return y.mul_(width).add_(x).masked_fill_(outside, height * width)

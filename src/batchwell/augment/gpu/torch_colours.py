@@ -1,4 +1,4 @@
-"""`kernels` in torch operations, for uint8 images x channels x height x width on any device.
+"""`cpu.colours` in torch operations, for uint8 images x channels x height x width on any device.
 
 Nothing here reads a value back from the device, which would make the training process wait for it.
 """
@@ -15,7 +15,7 @@ from batchwell.augment.cpu.colours import GREY_WEIGHTS, kept_bits_mask
 
 
 def _color(images: Tensor, amount: float, rounding: float) -> Tensor:
-    return _blend(images, _grey(images), amount, rounding) if images.shape[1] == 3 else images
+    return _blend(images, _grey(images), amount, rounding)
 
 
 def _contrast(images: Tensor, amount: float, rounding: float) -> Tensor:
@@ -95,7 +95,6 @@ def _to_bytes(values: Tensor) -> Tensor:
 
 
 KERNELS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
-    "identity": lambda images, amount, rounding: images,
     "brightness": lambda images, amount, rounding: _blend(images, 0.0, amount, rounding),
     "color": _color,
     "contrast": _contrast,

@@ -1,0 +1,67 @@
+"""uint8 planes to the tensor that a model takes, written straight into the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchwell.augment.plan import Output
+from batchwell.base.compiled import compiled, helper, numba, pointer_at, read_only
+from batchwell.images.orientation import Pixels
+
+Empty = Callable[[tuple[int, ...], Any], Pixels]
+"""Like `np.empty`."""
+STORED_AS = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: np.int16}
+"""NumPy has no bfloat16, so its bits are held as integers."""
+
+
+def normalized(planes: Pixels, output: Output, empty: Empty) -> torch.Tensor:
+    """A grey plane is repeated to as many channels as `output` has."""
+    channels, height, width = shape = (len(output.scale), *planes.shape[1:])
+    memory = empty((height, width, channels) if output.channels_last else shape, STORED_AS[output.dtype])
+    scale, offset = np.array([output.scale, output.offset], np.float32)
+    if output.dtype is torch.float32 and not output.channels_last:
+        _fill(planes, scale, offset, memory)
+        return torch.from_numpy(memory)
+    values = np.empty(shape, np.float32)
+    _fill(planes, scale, offset, values)
+    result = as_tensor(memory, output).copy_(torch.from_numpy(values))
+    if output.channels_last:
+        result.stacks_channels_last = True  # type: ignore[attr-defined]  # collation would undo the layout
+    return result
+
+
+def as_tensor(memory: Pixels, output: Output) -> torch.Tensor:
+    """What `normalized` has written, for one picture or for a batch of them."""
+    tensor = torch.from_numpy(memory).view(output.dtype)
+    return tensor.movedim(-1, -3) if output.channels_last else tensor
+
+
+@helper
+def _fill_row(address: int, step: int, scale: float, offset: float, row: Any) -> None:
+    pixels = pointer_at(address)
+    for x in range(len(row)):
+        row[x] = np.float32(pixels[x * step]) * scale + offset
+
+
+@compiled(
+    numba.void(read_only(numba.uint8, 3, "A"), *[read_only(numba.float32, 1)] * 2, numba.float32[:, :, ::1])
+)
+def _fill(planes: Any, scales: Any, offsets: Any, result: Any) -> None:
+    plane, line, step = planes.strides
+    for channel in range(len(result)):
+        scale, offset = scales[channel], offsets[channel]
+        for y in range(result.shape[1]):
+            address = np.intp(planes.ctypes.data) + channel % len(planes) * plane + y * line
+            # A constant step lets the compiler use vector instructions.
+            if step == 1:
+                _fill_row(address, 1, scale, offset, result[channel, y])
+            elif step == -1:
+                _fill_row(address, -1, scale, offset, result[channel, y])
+            elif step == 3:
+                _fill_row(address, 3, scale, offset, result[channel, y])
+            else:
+                _fill_row(address, step, scale, offset, result[channel, y])

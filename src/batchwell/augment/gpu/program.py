@@ -1,0 +1,140 @@
+"""What a worker tells the GPU to do for one batch: ragged buffers of files and pixels, and tables.
+
+All pictures lie in one block of device memory, the arena. A row of a table reads one picture there through a
+`View`, and writes a new one as planes. Cropping and mirroring only change the view, so they cost nothing.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from batchwell.augment.gpu.form import Form
+from batchwell.images.orientation import Box
+
+Table = npt.NDArray[np.float64]
+"""Rows of `COLUMNS` numbers. float64 holds both addresses and amounts exactly."""
+
+# A row: its kind, a View, where it writes, the size that it writes, and parameters that depend on the kind.
+KIND, VIEW, TARGET, NEW_HEIGHT, NEW_WIDTH, PARAMETERS, COLUMNS = 0, 1, 8, 9, 10, 11, 21
+MOST_CHANNELS = 4
+LOOKUP_BYTES = 256 * MOST_CHANNELS
+"""Free in front of each target, for the tables of a kind that looks levels up."""
+
+
+class View(NamedTuple):
+    """A uint8 picture in the arena. Steps are in bytes, and negative for a mirrored one."""
+
+    start: int
+    row_step: int
+    pixel_step: int
+    channel_step: int
+    height: int
+    width: int
+    channels: int
+
+    @classmethod
+    def interleaved(cls, start: int, height: int, width: int, channels: int) -> View:
+        return cls(start, width * channels, channels, 1, height, width, channels)
+
+    @classmethod
+    def planar(cls, start: int, height: int, width: int, channels: int) -> View:
+        return cls(start, width, 1, height * width, height, width, channels)
+
+    def cropped(self, box: Box) -> View:
+        start, row_step, pixel_step, channel_step, _, _, channels = self
+        start += box.top * row_step + box.left * pixel_step
+        return View(start, row_step, pixel_step, channel_step, box.height, box.width, channels)
+
+    def mirrored(self) -> View:
+        start, row_step, pixel_step, channel_step, height, width, channels = self
+        return View(
+            start + (width - 1) * pixel_step, row_step, -pixel_step, channel_step, height, width, channels
+        )
+
+
+class Kind(enum.IntEnum):
+    """What a row does. The colour kinds are named as in `cpu.colours.KERNELS`."""
+
+    # No parameters.
+    SCALE_NEAREST = 0
+    SCALE_BILINEAR = 1
+    SCALE_BICUBIC = 2
+    # A matrix, and a fill for each channel.
+    WARP_NEAREST = 3
+    WARP_BILINEAR = 4
+    # From here on, an amount and a rounding.
+    COLOR = 5
+    SHARPEN = 6
+    SHARPEN_INSIDE = 7
+    # From here on, a level's result is the same all over a channel, so it is looked up.
+    BRIGHTNESS = 8
+    POSTERIZE = 9
+    SOLARIZE = 10
+    CONTRAST = 11
+    AUTO_CONTRAST = 12
+    EQUALIZE_AS_PILLOW = 13
+    EQUALIZE_AS_OPENCV = 14
+    # Into a tensor, where the target is the picture's number. `MOST_CHANNELS` scales, and as many offsets.
+    OUTPUT = 15
+
+
+FIRST_LOOKUP = Kind.BRIGHTNESS
+
+
+class Launch(NamedTuple):
+    """Rows that do not depend on each other, so that one kernel runs them all."""
+
+    first: int
+    end: int
+    most_pixels: int
+    most_channels: int
+    has_lookups: bool
+
+    @classmethod
+    def of(cls, table: Table, first: int, end: int) -> Launch:
+        rows = table[first:end]
+        most_pixels = (rows[:, NEW_HEIGHT] * rows[:, NEW_WIDTH]).max()
+        most_channels = rows[:, VIEW + View._fields.index("channels")].max()
+        return cls(
+            first, end, int(most_pixels), int(most_channels), bool(rows[:, KIND].max() >= FIRST_LOOKUP)
+        )
+
+
+REGION = np.dtype(
+    [(name, np.int64) for name in ("start", "length", "top", "left", "height", "width", "target")]
+)
+"""A JPEG in `Program.files`, the part of it that is wanted, and its place in the arena as interleaved RGB."""
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """As many of a batch's pictures as the arena is to hold at once."""
+
+    arena_bytes: int
+    regions: npt.NDArray[np.void]
+    pixels: slice
+    """Of `Program.pixels`. They go to the end of the arena."""
+    table: Table
+    passes: list[Launch]
+    """Every picture's first operation, then every second one, and so on."""
+    outputs: dict[int, Launch]
+    """By the number of the tensor that they write."""
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    forms: list[Form]
+    """Of the tensors that it makes."""
+    rounds: list[Round]
+    files: npt.NDArray[np.uint8]
+    pixels: Any
+    """Flat uint8: an array of what workers have decoded, or a tensor on any device."""
+
+    @property
+    def arena_bytes(self) -> int:
+        return max((round_.arena_bytes for round_ in self.rounds), default=0)

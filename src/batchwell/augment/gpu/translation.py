@@ -1,0 +1,214 @@
+"""From plans to a program: a place in the arena for every picture, and a row for every operation."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchwell.augment.cpu.normalization import Empty
+from batchwell.augment.gpu import program as layout
+from batchwell.augment.gpu.form import Form
+from batchwell.augment.gpu.program import Kind, Launch, Program, Round, View
+from batchwell.augment.picture import JpegPart
+from batchwell.augment.plan import Crop, Mirror, Operation, Output, Pad, Plan, Recolour, Scale, Size, Warp
+from batchwell.images.jpeg import Jpeg
+from batchwell.images.orientation import Box
+
+ROUND_BYTES = 256 << 20
+"""A round takes no further picture once it needs this much of the arena."""
+ROUND_JPEG_PIXELS = 1 << 26
+"""Nor once its files hold so many pixels, for which nvJPEG may take memory of its own."""
+_ALIGNMENT = 256
+_ENGINE_MARGIN = 4096  # free bytes on both sides of a region, in case the engines write past it
+_LEAST_REGION_SIDE = 64  # smaller regions have not been tried on the engines
+_AS_IT_IS = Output((1.0,) * layout.MOST_CHANNELS, (0.0,) * layout.MOST_CHANNELS, torch.uint8, False)
+_ZEROS = (0.0,) * (layout.COLUMNS - layout.PARAMETERS)
+_KINDS = {kind.name.lower(): int(kind) for kind in Kind}
+
+Place = tuple[int, int]
+"""The number of a tensor, and of a picture in it."""
+
+
+def translate(forms: list[Form], plans: list[list[Plan]], empty: Empty) -> Program:
+    """For a list of unshared plans for each form. Their sources are pixels, or JPEGs for the engines."""
+    by_source: dict[int, list[tuple[Plan, Place]]] = defaultdict(list)
+    for tensor, column in enumerate(plans):
+        for picture, plan in enumerate(column):
+            origin = plan.source.jpeg if isinstance(plan.source, JpegPart) else plan.source
+            by_source[id(origin)].append((plan, (tensor, picture)))
+    writer = _Writer()
+    files: list[bytes] = []
+    pixels: list[Any] = []
+    for users in by_source.values():
+        source = users[0][0].source
+        if isinstance(source, JpegPart):
+            files.append(source.jpeg.data)
+            _write_views_of_jpeg(writer, source.jpeg, users)
+        else:
+            assert isinstance(source, np.ndarray)
+            pixels.append(source.ravel().data)
+            _write_views_of_pixels(writer, source.shape, users)
+        writer.end_picture()
+    return Program(forms, writer.rounds(), _joined(files, empty), _joined(pixels, empty))
+
+
+def translate_tensor(form: Form, plans: list[Plan], images: torch.Tensor, channels_first: bool) -> Program:
+    """For a plan for each of `images`, which are the sources whatever the plans say."""
+    writer = _Writer()
+    if channels_first:
+        channels, height, width = images.shape[1:]
+    else:
+        height, width, channels = images.shape[1:]
+    view_at = View.planar if channels_first else View.interleaved
+    for picture, plan in enumerate(plans):
+        start = writer.take_pixels(height * width * channels)
+        writer.write(view_at(start, height, width, channels), plan, (0, picture))
+        writer.end_picture()
+    return Program([form], writer.rounds(), np.empty(0, np.uint8), images.contiguous().view(-1))
+
+
+def _write_views_of_jpeg(writer: _Writer, jpeg: Jpeg, users: list[tuple[Plan, Place]]) -> None:
+    """One region is decoded for all of them."""
+    boxes: list[Box] = [plan.source.box for plan, _ in users]  # type: ignore[union-attr]
+    top, height = _span([(box.top, box.height) for box in boxes], jpeg.size[0])
+    left, width = _span([(box.left, box.width) for box in boxes], jpeg.size[1])
+    region = writer.take_region(jpeg, Box(top, left, height, width))
+    for box, (plan, place) in zip(boxes, users, strict=True):
+        writer.write(region.cropped(Box(box.top - top, box.left - left, box.height, box.width)), plan, place)
+
+
+def _write_views_of_pixels(writer: _Writer, shape: tuple[int, ...], users: list[tuple[Plan, Place]]) -> None:
+    height, width, channels = (*shape, 1)[:3]
+    view = View.interleaved(writer.take_pixels(height * width * channels), height, width, channels)
+    for plan, place in users:
+        writer.write(view, plan, place)
+
+
+def _span(parts: list[tuple[int, int]], limit: int) -> tuple[int, int]:
+    """The (start, length) that covers all `parts` of a side."""
+    start = min(parts)[0]
+    length = max(max(map(sum, parts)) - start, _LEAST_REGION_SIDE)
+    return min(start, limit - length), length
+
+
+def _joined(parts: list[Any], empty: Empty) -> Any:
+    joined = empty((sum(map(len, parts)),), np.uint8)
+    content, start = joined.data, 0
+    for part in parts:
+        content[start : start + len(part)] = part
+        start += len(part)
+    return joined
+
+
+class _Writer:
+    """Collects rows, round by round.
+
+    A round's pixels are uploaded in one piece, whose size is known only at its end. So they count up from
+    address 0, all else counts down from there, and `_close_round` shifts everything into the arena.
+    """
+
+    def __init__(self) -> None:
+        self._rounds: list[Round] = []
+        self._file_bytes = 0
+        self._earlier_pixel_bytes = 0
+        self._open_round()
+
+    def take_pixels(self, size: int) -> int:
+        """The address of the next `size` bytes of `Program.pixels`."""
+        self._above += size
+        return self._above - size
+
+    def take_region(self, jpeg: Jpeg, box: Box) -> View:
+        """Where the engines will put `box` of the next file in `Program.files`."""
+        target = self._reserve(3 * box.height * box.width + _ENGINE_MARGIN, _ENGINE_MARGIN)
+        self._regions.append((self._file_bytes, len(jpeg.data), *box, target))
+        self._file_bytes += len(jpeg.data)
+        self._jpeg_pixels += jpeg.size[0] * jpeg.size[1]
+        return View.interleaved(target, box.height, box.width, 3)
+
+    def write(self, view: View, plan: Plan, place: Place) -> None:
+        """The rows that take `view` through the plan's operations, and into its place in the batch."""
+        depth = 0
+        for operation in plan.operations:
+            if isinstance(operation, Crop):
+                view = view.cropped(operation.box)
+            elif isinstance(operation, Mirror):
+                view = view.mirrored()
+            elif not _changes_nothing(operation, view):
+                kind, size, parameters = _described(operation, (view.height, view.width))
+                target = self._reserve(size[0] * size[1] * view.channels, layout.LOOKUP_BYTES)
+                self._passes[depth] += (kind, *view, target, *size, *parameters, *_ZEROS[len(parameters) :])
+                view = View.planar(target, *size, view.channels)
+                depth += 1
+        tensor, picture = place
+        parameters = _output_parameters(plan.output or _AS_IT_IS)
+        self._outputs[tensor] += (_KINDS["output"], *view, picture, view.height, view.width, *parameters)
+
+    def end_picture(self) -> None:
+        if self._above + self._below >= ROUND_BYTES or self._jpeg_pixels >= ROUND_JPEG_PIXELS:
+            self._close_round()
+
+    def rounds(self) -> list[Round]:
+        if self._outputs:
+            self._close_round()
+        return self._rounds
+
+    def _reserve(self, size: int, in_front: int) -> int:
+        self._below += -(-size // _ALIGNMENT) * _ALIGNMENT + in_front
+        return in_front - self._below
+
+    def _open_round(self) -> None:
+        self._above = self._below = self._jpeg_pixels = 0
+        self._regions: list[tuple[int, ...]] = []
+        # The rows' numbers, one after another.
+        self._passes: dict[int, list[float]] = defaultdict(list)
+        self._outputs: dict[int, list[float]] = defaultdict(list)
+
+    def _close_round(self) -> None:
+        groups = [*self._passes.values(), *self._outputs.values()]
+        table = np.concatenate([np.array(group, np.float64) for group in groups]).reshape(-1, layout.COLUMNS)
+        table[:, layout.VIEW] += self._below
+        table[table[:, layout.KIND] != Kind.OUTPUT, layout.TARGET] += self._below
+        regions = np.array(self._regions, layout.REGION)
+        regions["target"] += self._below
+        launches = _launches(table, (len(group) // layout.COLUMNS for group in groups))
+        passes = launches[: len(self._passes)]
+        outputs = dict(zip(self._outputs, launches[len(self._passes) :], strict=True))
+        pixels = slice(self._earlier_pixel_bytes, self._earlier_pixel_bytes + self._above)
+        self._rounds.append(Round(self._below + self._above, regions, pixels, table, passes, outputs))
+        self._earlier_pixel_bytes = pixels.stop
+        self._open_round()
+
+
+def _launches(table: layout.Table, counts: Iterable[int]) -> list[Launch]:
+    launches, first = [], 0
+    for count in counts:
+        launches.append(Launch.of(table, first, first + count))
+        first += count
+    return launches
+
+
+def _changes_nothing(operation: Operation, view: View) -> bool:
+    if not isinstance(operation, Recolour):
+        return False
+    return operation.kernel == "identity" or (operation.kernel == "color" and view.channels == 1)
+
+
+def _described(operation: Pad | Scale | Warp | Recolour, size: Size) -> tuple[int, Size, tuple[float, ...]]:
+    """Its kind, the size that it gives for a picture of `size`, and its parameters."""
+    if isinstance(operation, Scale):
+        return _KINDS["scale_" + operation.interpolation], operation.size, ()
+    if isinstance(operation, Recolour):
+        return _KINDS[operation.kernel], size, (operation.amount, operation.rounding)
+    if isinstance(operation, Warp):
+        return _KINDS["warp_" + operation.interpolation], size, operation.matrix + operation.fill
+    return _KINDS["warp_nearest"], operation.size, (1, 0, -operation.left, 0, 1, -operation.top)
+
+
+def _output_parameters(output: Output) -> tuple[float, ...]:
+    spare = _ZEROS[len(output.scale) : layout.MOST_CHANNELS]
+    return (*output.scale, *spare, *output.offset, *spare, *_ZEROS[2 * layout.MOST_CHANNELS :])

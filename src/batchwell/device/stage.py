@@ -1,0 +1,113 @@
+"""What a stage is, and the two that make no copy to a CUDA device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from batchwell.base import torch_private
+from batchwell.device import cuda
+from batchwell.transport.nesting import replace_within
+from batchwell.transport.unpacker import Lease
+
+Value = TypeVar("Value")
+
+
+class Stage(Protocol):
+    """Takes a batch from where it was made to where the training loop wants it."""
+
+    ahead: int
+    """How many batches should be started before their turn."""
+
+    def start(self, batch: Any, reuse: bool) -> Any:
+        """Returns a ticket for `finish`. `batch` is a worker's `Lease`, and `reuse` that of its `open`.
+
+        Without workers it is the batch itself.
+        """
+
+    def finish(self, ticket: Any) -> Any:
+        """The batch, ready for use on this thread, or a `Refusal`. Any error of this batch is raised here."""
+
+    def close(self) -> None:
+        """End threads and free buffers. Another `start` brings them back."""
+
+
+class PlainStage:
+    """Does everything in `finish`: opens the batch, and moves or pins it."""
+
+    ahead = 0
+
+    def __init__(self, device: torch.device | None, pins: bool) -> None:
+        self._device = device
+        self._pins = pins
+
+    def start(self, batch: Any, reuse: bool) -> tuple[Any, bool]:
+        return batch, reuse
+
+    def finish(self, ticket: tuple[Any, bool]) -> Any:
+        batch, reuse = ticket
+        if isinstance(batch, Lease):
+            batch = batch.open(reuse)
+        if self._device is not None:
+            return moved(batch, self._device)
+        return torch_private.pin(batch) if self._pins else batch
+
+    def close(self) -> None:
+        pass
+
+
+class PinningStage:
+    """Copies workers' batches into torch's pinned memory, on a thread."""
+
+    ahead = 1
+
+    def __init__(self) -> None:
+        self._thread: ThreadPoolExecutor | None = None
+
+    def start(self, batch: Lease, reuse: bool) -> Future[Any]:
+        if self._thread is None:
+            device = cuda.with_index(torch.device("cuda")) if torch.cuda.is_available() else None
+            self._thread = helper_threads(1, device)
+        opened = outcome_of(lambda: batch.open(reuse))
+        return self._thread.submit(lambda: torch_private.pin(opened.result()))
+
+    def finish(self, ticket: Future[Any]) -> Any:
+        return ticket.result()
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown()
+            self._thread = None
+
+
+def is_movable(item: Any) -> bool:
+    """A tensor, or an object that moves itself."""
+    return callable(getattr(type(item), "to", None))
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    return replace_within(batch, is_movable, lambda item: item.to(device))
+
+
+def outcome_of(function: Callable[[], Value]) -> Future[Value]:
+    """Calls it now, but keeps an error for the batch's own turn: the one before it is still to be given."""
+    outcome: Future[Value] = Future()
+    try:
+        outcome.set_result(function())
+    except Exception as error:
+        outcome.set_exception(error)
+    return outcome
+
+
+def helper_threads(count: int, device: torch.device | None) -> ThreadPoolExecutor:
+    torch.get_num_threads()  # settles this thread's own count, which would otherwise follow the helpers'
+    return ThreadPoolExecutor(count, "batchwell-device", _prepare_thread, (device,))
+
+
+def _prepare_thread(device: torch.device | None) -> None:
+    torch.set_num_threads(1)  # or one large copy would take every core
+    if device is not None:
+        cuda.adopt(device)
