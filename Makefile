@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint requiremen
 # interpreters, which would each compile torch if it were not kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench chaos install-check
+.PHONY: demo test lint docs bench gpu-check chaos install-check
 
 demo: $(VENV)/.demo
 	$(BIN)/batchwell demo
@@ -25,8 +25,12 @@ docs: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks --save benchmarks/results.json $(ARGS)
-	$(if $(ARGS),,for costs in loader hdf5 image; do $(BIN)/python -m benchmarks.$${costs}_costs || exit; done)
+	$(if $(ARGS),,for costs in loader hdf5 image gpu_host; do $(BIN)/python -m benchmarks.$${costs}_costs || exit; done)
 	$(BIN)/python -m benchmarks.publish
+
+# GPU machines often have no network, so this uses what is installed: $(VENV) if there is one.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 chaos: $(VENV)/.test
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

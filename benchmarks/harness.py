@@ -112,11 +112,13 @@ def _fingerprint(row, name, folder):
 
 
 def _rate(row, name, folder, seconds):
-    """Samples per second after the first batch, and microseconds of CPU per sample in all processes."""
+    """Samples per second after a warm-up, and microseconds of CPU per sample in all processes."""
     workload = all_workloads()[row]
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: workload.cores])
     loader = workload.contenders[name](folder, True)
     _rate.stream = stream = itertools.chain.from_iterable(itertools.repeat(loader))
-    next(stream)
+    for _ in range(workload.warm_batches):
+        next(stream)
     cpu, start, samples = _cpu_seconds(), time.perf_counter(), 0
     for batches, batch in enumerate(stream, 1):
         samples += _sample_count(batch)

@@ -37,8 +37,10 @@ def stage_times():
     from PIL import Image
 
     from batchwell import augment as A
+    from batchwell.augment.cpu.execution import result_of
     from batchwell.augment.cpu.resampling import resized
     from batchwell.augment.picture import as_picture, cropped, pixels_of
+    from batchwell.augment.plan import Plan
     from batchwell.base.scope import WHOLE_BATCH, BatchScope
     from batchwell.base.source import BatchRequest
     from batchwell.images.decoding import read_file
@@ -71,8 +73,11 @@ def stage_times():
             ),
             "decode the crop, later": (lambda part: pixels_of(part, borrow=True), later),
             "resize": (lambda crop: resized(crop, (224, 224), "bilinear"), crops),
-            "RandAugment(2, 9)": (lambda image: rand_augment._apply(image, np.empty), small),
-            "normalize into the batch": (lambda image: normalize._apply(image, lambda *_: next(rows)), small),
+            "RandAugment(2, 9)": (rand_augment, small),
+            "normalize into the batch": (
+                lambda image: result_of(normalize._extend(Plan.of(image)), lambda *_: next(rows)),
+                small,
+            ),
             "all of images, later": (dataset.read_batch, [request]),
             "all of images-ra, later": (augmented.read_batch, [request]),
             # Grey at one eighth of the size leaves little but the Huffman decoding.

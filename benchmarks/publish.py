@@ -71,6 +71,7 @@ def draw(groups):
 
 def main():
     results = json.loads(Path(__file__).with_name("results.json").read_text())
+    results = {row: result for row, result in results.items() if "-gpu" not in row}  # gpu_check prints those
     own = {row: results[row] for row in OWN_DATASET}
     alone = {row: results[f"{row}-0"] for row in OWN_DATASET}
     sources = {row: result for row, result in results.items() if row.removesuffix("-0") not in OWN_DATASET}

@@ -46,3 +46,7 @@ class Workload:
     checked_batches: int = 3
     tolerance: float = 1e-9
     seconds: float = 1.5
+    warm_batches: int = 1
+    """Taken before the clock starts."""
+    cores: int | None = None
+    """The most that a contender may use."""

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from PIL import Image
 
 from benchmarks import floors
 from benchmarks.peers import ours, peers
@@ -30,11 +31,11 @@ def photo_paths():
     return sorted(map(str, third_party("photos").iterdir()))
 
 
-def our_steps(rand_augment):
+def our_steps(rand_augment, **output):
     from batchwell import augment as A
 
     extra = [A.RandAugment(2, 9)] if rand_augment else []
-    return [A.RandomResizedCrop(224), A.RandomHorizontalFlip(), *extra, A.Normalize(MEAN, STD)]
+    return [A.RandomResizedCrop(224), A.RandomHorizontalFlip(), *extra, A.Normalize(MEAN, STD, **output)]
 
 
 def our_photos(folder, steps, passes=1):
@@ -48,10 +49,10 @@ def our_photos(folder, steps, passes=1):
     return dataset
 
 
-def later_epochs(steps, folder):
+def later_epochs(steps, folder, passes=PASSES):
     """Each file is read many times, so nearly always it is known to be sound."""
     dataset = our_photos(folder, steps)
-    return torch.utils.data.Subset(dataset, list(range(len(dataset))) * PASSES)
+    return torch.utils.data.Subset(dataset, list(range(len(dataset))) * passes)
 
 
 def first_epoch(rand_augment, folder):
@@ -90,15 +91,25 @@ class TorchvisionPhotos(torch.utils.data.Dataset):
         return self.transform(decode_jpeg(read_file(self.paths[label]), "RGB")), label
 
 
-def dali_batches(rand_augment, threads, folder, shuffle, on_gpu=False):
-    """DALI's fused decoder. Its RandAugment gets torchvision's fill and interpolation, as the others have."""
+def dali_batches(rand_augment, threads, folder, shuffle, batch_size=BATCH, engine_share=None):
+    """DALI's fused decoder. Its RandAugment gets torchvision's fill and interpolation, as the others have.
+
+    With `engine_share` it runs on the GPU, whose JPEG engines get that share of the pictures.
+    """
     from nvidia.dali import fn, pipeline_def, types
     from nvidia.dali.auto_aug.rand_augment import rand_augment as dali_rand_augment
 
     paths = photo_paths()
+    on_gpu = engine_share is not None
+    decoder = {"device": "cpu"}
+    if on_gpu:
+        sizes = [Image.open(path).size for path in paths]  # told beforehand, it allocates only once
+        width, height = np.max(sizes, axis=0).tolist()
+        hints = {"preallocate_width_hint": width, "preallocate_height_hint": height}
+        decoder = {"device": "mixed", "hw_decoder_load": engine_share, **hints}
 
     @pipeline_def(
-        batch_size=BATCH,
+        batch_size=batch_size,
         num_threads=threads,
         device_id=0 if on_gpu else None,
         enable_conditionals=rand_augment,
@@ -107,9 +118,7 @@ def dali_batches(rand_augment, threads, folder, shuffle, on_gpu=False):
         data, labels = fn.readers.file(
             files=paths, labels=list(range(len(paths))), random_shuffle=shuffle, initial_fill=len(paths)
         )
-        images = fn.decoders.image_random_crop(
-            data, device="mixed" if on_gpu else "cpu", random_area=[0.08, 1.0], num_attempts=10
-        )
+        images = fn.decoders.image_random_crop(data, random_area=[0.08, 1.0], num_attempts=10, **decoder)
         images = fn.resize(images, size=[224, 224], antialias=True)
         if rand_augment:
             images = dali_rand_augment(
@@ -144,13 +153,18 @@ class _DaliImages:
 def picture_statistics(batches):
     """Shapes, types and labels must be equal. Brightness, spread and fine detail must be close."""
     images, labels = (
-        np.concatenate([np.asarray(part.cpu() if torch.is_tensor(part) else part) for part in parts])
-        for parts in zip(*batches, strict=True)
+        np.concatenate([_as_array(part) for part in parts]) for parts in zip(*batches, strict=True)
     )
     # Detail is what a resize without antialiasing, or from too small a decoding, would change.
     detail = np.abs(np.diff(images, axis=3)).mean()
     exact = images.shape, str(images.dtype), str(labels.dtype), labels.tolist()
     return exact, [*images.mean((0, 2, 3)).tolist(), float(images.std()), 10 * float(detail)]
+
+
+def _as_array(part):
+    if not torch.is_tensor(part):
+        return np.asarray(part)
+    return (part.float() if part.dtype is torch.bfloat16 else part).cpu().numpy()
 
 
 def row(name, target, rand_augment):

@@ -8,15 +8,13 @@ from batchwell import augment as A
 from batchwell.augment.policies import POLICIES
 from testdata.images import MEAN, STD, photo
 from tests.augment.drawing import difference, run, seeded
+from tests.stand_in_gpu import needs_cuda
 
 NAMES = list(POLICIES["torchvision"].operations)
 IMAGES = torch.from_numpy(
     np.stack([photo(30, 41, seed) for seed in range(11)] + [np.full((30, 41, 3), 9, np.uint8)])
 )
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
 def one_by_one(steps, images, seed=0):
@@ -45,6 +43,12 @@ def test_a_pipeline_draws_for_each_image_as_the_per_sample_forms_do(device):
         assert batched.dtype == torch.float32 and batched.is_contiguous()
         assert (difference(batched.cpu(), one_by_one(steps, IMAGES, seed)) > 1e-5).mean() < 1e-3
     assert torch.equal(IMAGES, before)
+
+
+def test_it_runs_the_kernels_of_transform_on(gpu):
+    steps, images = [A.RandomHorizontalFlip(), A.RandAugment(3), A.Normalize(MEAN, STD)], IMAGES[:4]
+    batched = run(A.Batched(steps), images.to(gpu.device))
+    assert (difference(batched.cpu(), one_by_one(steps, images)) > 1e-5).mean() < 1e-3
 
 
 def test_nothing_is_read_back_from_the_device():

@@ -12,9 +12,9 @@ import batchwell
 from batchwell import DataLoader, Indexed
 from batchwell.base.source import Source
 from batchwell.workers import memory
+from tests.stand_in_gpu import needs_cuda
 from tests.support import Noise, assert_same, wait_until
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 Pair = collections.namedtuple("Pair", "tensor array")
 
 
@@ -29,7 +29,7 @@ def nested(samples):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("device", ["meta", "cpu", pytest.param("cuda", marks=cuda)])
+@pytest.mark.parametrize("device", ["meta", "cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_tensors_arrive_on_the_device_and_arrays_stay(workers, device):
     loader = DataLoader(range(200), 2, num_workers=workers, collate_fn=nested, device=device)
     for step, batch in enumerate(list(loader)):
@@ -42,8 +42,7 @@ def test_tensors_arrive_on_the_device_and_arrays_stay(workers, device):
             )
 
 
-@cuda
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [pytest.param(count, marks=needs_cuda) for count in (0, 2)])
 def test_pin_memory_gives_torchs_pinned_memory(workers):
     batches = list(DataLoader(range(20), 2, num_workers=workers, collate_fn=nested, pin_memory=True))
     assert all(batch["pair"].tensor.is_pinned() for batch in batches)

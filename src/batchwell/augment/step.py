@@ -78,17 +78,13 @@ class Step:
     def _each(
         self, request: BatchRequest, read: Callable[[int], Any], ending_in: Callable[[int], Ending]
     ) -> list[Any]:
-        results = []
-        for row, index in request.samples():
-            image = read(index)
-            with transforming():
-                results.append(self._result(image, ending_in(row)))
-        return results
+        return [self._result(read(index), ending_in(row)) for row, index in request.samples()]
 
     def _result(self, image: Any, ending: Ending) -> Any:
         scope = running_scope()
         counted = 0 if scope is None else scope.pictures
-        result = finished(self._apply(image, ending), ending)
+        with transforming():
+            result = finished(self._apply(image, ending), ending)
         if scope is not None:
             scope.pictures = counted + self._result_count()  # not what a foreign step has called on the way
         return result

@@ -49,8 +49,11 @@ def running_scope() -> BatchScope | None:
 
 def derive_seed(*parts: int | str) -> int:
     """128 well-mixed bits from `parts`, the same on every platform. Stored orders depend on this."""
-    text = ",".join(map(str, parts))
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest(), "little")
+    return int.from_bytes(_digest(parts), "little")
+
+
+def _digest(parts: Sequence[int | str]) -> bytes:
+    return hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=16).digest()
 
 
 class BatchScope:
@@ -95,7 +98,9 @@ class BatchScope:
             place: tuple[Any, ...] = (
                 ("sample", self.positions[row]) if row >= 0 else ("batch", *self.positions[:1])
             )
-            self._generators[row] = np.random.default_rng(derive_seed(*self.key, *place))
+            # As `default_rng(derive_seed(...))`, which would spend a fifth of its time splitting the number.
+            words = np.frombuffer(_digest((*self.key, *place)), "<u4")
+            self._generators[row] = np.random.Generator(np.random.PCG64(words))
         return self._generators[row]
 
     def rewind(self) -> None:

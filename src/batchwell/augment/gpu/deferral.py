@@ -22,9 +22,8 @@ from batchwell.transport.nesting import replace_within
 
 ENGINE_SIDES = range(64, 4097)
 """Of the pictures that the engines are given. Smaller and larger ones have not been tried on them."""
-_MOST_SHRINKING = (
-    16  # a crop with more than so many times the output's pixels is cheaper to resize than to send
-)
+_MOST_SHRINKING = 16
+"""A crop with more than so many times the output's pixels is cheaper to resize than to send."""
 
 
 @dataclass(frozen=True, slots=True)

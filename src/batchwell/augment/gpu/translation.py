@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -74,11 +75,15 @@ def translate_tensor(form: Form, plans: list[Plan], images: torch.Tensor, channe
 def _write_views_of_jpeg(writer: _Writer, jpeg: Jpeg, users: list[tuple[Plan, Place]]) -> None:
     """One region is decoded for all of them."""
     boxes: list[Box] = [plan.source.box for plan, _ in users]  # type: ignore[union-attr]
-    top, height = _span([(box.top, box.height) for box in boxes], jpeg.size[0])
-    left, width = _span([(box.left, box.width) for box in boxes], jpeg.size[1])
-    region = writer.take_region(jpeg, Box(top, left, height, width))
+    covering = functools.reduce(_covering, boxes)
+    if covering.height < _LEAST_REGION_SIDE or covering.width < _LEAST_REGION_SIDE:
+        covering = _enlarged(covering, jpeg.size)
+    region = writer.take_region(jpeg, covering)
     for box, (plan, place) in zip(boxes, users, strict=True):
-        writer.write(region.cropped(Box(box.top - top, box.left - left, box.height, box.width)), plan, place)
+        view = region
+        if box != covering:
+            view = region.cropped(Box(box.top - covering.top, box.left - covering.left, *box[2:]))
+        writer.write(view, plan, place)
 
 
 def _write_views_of_pixels(writer: _Writer, shape: tuple[int, ...], users: list[tuple[Plan, Place]]) -> None:
@@ -88,11 +93,17 @@ def _write_views_of_pixels(writer: _Writer, shape: tuple[int, ...], users: list[
         writer.write(view, plan, place)
 
 
-def _span(parts: list[tuple[int, int]], limit: int) -> tuple[int, int]:
-    """The (start, length) that covers all `parts` of a side."""
-    start = min(parts)[0]
-    length = max(max(map(sum, parts)) - start, _LEAST_REGION_SIDE)
-    return min(start, limit - length), length
+def _covering(one: Box, other: Box) -> Box:
+    top, left = min(one.top, other.top), min(one.left, other.left)
+    bottom = max(one.top + one.height, other.top + other.height)
+    right = max(one.left + one.width, other.left + other.width)
+    return Box(top, left, bottom - top, right - left)
+
+
+def _enlarged(box: Box, picture_size: Size) -> Box:
+    """To the least size of a region, within the picture."""
+    height, width = max(box.height, _LEAST_REGION_SIDE), max(box.width, _LEAST_REGION_SIDE)
+    return Box(min(box.top, picture_size[0] - height), min(box.left, picture_size[1] - width), height, width)
 
 
 def _joined(parts: list[Any], empty: Empty) -> Any:
@@ -209,6 +220,7 @@ def _described(operation: Pad | Scale | Warp | Recolour, size: Size) -> tuple[in
     return _KINDS["warp_nearest"], operation.size, (1, 0, -operation.left, 0, 1, -operation.top)
 
 
+@functools.lru_cache(maxsize=64)
 def _output_parameters(output: Output) -> tuple[float, ...]:
     spare = _ZEROS[len(output.scale) : layout.MOST_CHANNELS]
     return (*output.scale, *spare, *output.offset, *spare, *_ZEROS[2 * layout.MOST_CHANNELS :])
