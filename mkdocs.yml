@@ -14,6 +14,7 @@ nav:
   - images.md
   - lmdb.md
   - augment.md
+  - gpu.md
   - inspect.md
   - frameworks.md
   - performance.md
