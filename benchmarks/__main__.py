@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from batchwell.base.cache_folder import cache_folder
+from batchwell.storage.cache_folder import cache_folder
 from benchmarks.harness import all_workloads, measure_row
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from batchwell.base.cache_folder import cache_folder
+from batchwell.storage.cache_folder import cache_folder
 from benchmarks.__main__ import prepared_folder
 from benchmarks.harness import all_workloads, in_fresh_process
 from benchmarks.peers import batchwell_loader, torch_loader

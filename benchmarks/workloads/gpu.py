@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from batchwell.base.limits import usable_cores
+from batchwell.memory.limits import usable_cores
 from benchmarks.peers import batchwell_loader, torch_loader
 from benchmarks.workload import Workload, weighted_sums
 from benchmarks.workloads import images

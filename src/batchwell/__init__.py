@@ -3,15 +3,15 @@
 import importlib
 from types import ModuleType
 
-from batchwell.base.after_import import after_import as _after_import
-from batchwell.base.containers import SharedDict, SharedList
 from batchwell.base.errors import BatchwellWarning, DataError, WorkerCrashed, WorkerHung
-from batchwell.base.hdf5_plugins import register_plugins as _register_plugins
 from batchwell.base.scope import rng
 from batchwell.base.version import __version__
 from batchwell.base.wrappers import Indexed
+from batchwell.libraries.after_import import after_import as _after_import
+from batchwell.libraries.hdf5_plugins import register_plugins as _register_plugins
 from batchwell.loader.dataloader import DataLoader
 from batchwell.loader.mix import Mix
+from batchwell.memory.containers import SharedDict, SharedList
 
 __all__ = [
     "BatchwellWarning",

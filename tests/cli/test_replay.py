@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from batchwell import DataError, DataLoader, WorkerCrashed
-from batchwell.workers.report import MOST_REPORTS, read_report
+from batchwell.workers.failures.report import MOST_REPORTS, read_report
 from tests.loader.test_resume import FORMATS, damage
 from tests.support import Noise, run_python, write_script
 

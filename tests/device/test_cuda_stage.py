@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from batchwell import DataLoader
-from batchwell.base import torch_private
+from batchwell.libraries import torch_private
 from tests.stand_in_gpu import needs_cuda
 from tests.support import wait_until
 

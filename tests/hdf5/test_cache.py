@@ -12,9 +12,9 @@ import torch
 
 import batchwell
 from batchwell import BatchwellWarning, hdf5
-from batchwell.base.limits import memory_limit
-from batchwell.base.shared_file import family_file
 from batchwell.hdf5 import cache, codecs
+from batchwell.memory.limits import memory_limit
+from batchwell.memory.shared_file import family_file
 from testdata import hdf5 as files
 from tests.hdf5.same import assert_same, batch_of
 from tests.support import count_ours

@@ -6,10 +6,10 @@ import simplejpeg
 from PIL import Image
 
 from batchwell import DataError
-from batchwell.base.encoded import Encoded
 from batchwell.images import jpeg
 from batchwell.images.libjpeg import pillows_libjpeg
 from batchwell.images.orientation import Box
+from batchwell.storage.encoded import Encoded
 from testdata.images import encoded, photo
 from tests.support import run_python, write_script
 

@@ -14,9 +14,9 @@ from torch.utils.data import default_collate
 import batchwell
 from batchwell import DataError, images
 from batchwell import augment as A
-from batchwell.base.flat_arrays import FlatArray
 from batchwell.base.scope import WHOLE_BATCH, BatchScope
 from batchwell.base.source import BatchRequest
+from batchwell.memory.flat_arrays import FlatArray
 from testdata.images import MEAN, STD, write_folder
 from testdata.lmdb import write_lmdb
 

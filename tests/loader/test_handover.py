@@ -11,7 +11,7 @@ import torch
 import batchwell
 from batchwell import DataLoader, Indexed
 from batchwell.base.source import Source
-from batchwell.workers import memory
+from batchwell.workers.scheduling import allowance
 from tests.stand_in_gpu import needs_cuda
 from tests.support import Noise, assert_same, wait_until
 
@@ -94,7 +94,7 @@ def test_prefetching_shrinks_to_fit_max_memory(tmp_path, max_memory, ahead):
 
 
 def test_nine_loaders_share_the_default_allowance(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "memory_limit", lambda: 4 * 9 * 2_500_000)
+    monkeypatch.setattr(allowance, "memory_limit", lambda: 4 * 9 * 2_500_000)
     datasets = [Logged(tmp_path / str(number)) for number in range(9)]
     for dataset in datasets:
         dataset.folder.mkdir()

@@ -3,8 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwell.workers.jobs import Job, Policy
-from batchwell.workers.scheduler import Scheduler
+from batchwell.workers.scheduling.jobs import Job, Policy
+from batchwell.workers.scheduling.scheduler import Scheduler
 from batchwell.workers.task import IDLE, Failure, Result, Task
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from batchwell.augment.picture import Picture, as_picture, cropped
-from batchwell.base.encoded import MAX_PIXELS
 from batchwell.images.orientation import Box, Pixels
+from batchwell.storage.encoded import MAX_PIXELS
 
 Size = tuple[int, int]
 """Height and width."""

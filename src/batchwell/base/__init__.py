@@ -1,1 +1,1 @@
-"""The bottom layer: errors, the running sample, shared memory. It imports nothing else of ours."""
+"""The bottom layer: errors, the running sample and what a dataset can offer the loader."""

@@ -17,7 +17,7 @@ from batchwell.cli.check_subject import subject_of
 from batchwell.cli.factory import BadTarget, load_factory
 from batchwell.cli.isolation import Mishap, isolated
 from batchwell.cli.probes import Finding
-from batchwell.workers.settling import use_one_thread
+from batchwell.workers.processes.settling import use_one_thread
 
 _LONGEST = 86_400
 _START_UP = 60.0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.workers.messages import describe_sample
+from batchwell.workers.failures.messages import describe_sample
 
 _MAX_NESTING = 32
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")

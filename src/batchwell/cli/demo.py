@@ -18,7 +18,7 @@ from torch.utils import data
 from tqdm import tqdm
 
 import batchwell
-from batchwell.base.extras import require
+from batchwell.libraries.extras import require
 
 _EPOCHS, _BATCH_SIZE, _WORKERS = 20, 64, 2
 _TIMED_SECONDS = 1.5

@@ -16,8 +16,8 @@ import numpy as np
 
 import batchwell
 from batchwell import BatchwellWarning, DataError
-from batchwell.base.extras import require
 from batchwell.base.source import Source
+from batchwell.libraries.extras import require
 from batchwell.lmdb.data_file import is_lmdb
 
 _LOOKED_AT = 64

@@ -13,9 +13,9 @@ import torch
 from torch.utils.data import IterableDataset
 
 from batchwell import DataError
-from batchwell.base.extras import require
 from batchwell.cli.factory import load_factory
 from batchwell.cli.preview_grid import Cell, draw_grid
+from batchwell.libraries.extras import require
 
 _MAX_COUNT = 1024
 _WRAPPED = ("dataset", "datasets", "transform", "transforms", "steps", "batch_transform")

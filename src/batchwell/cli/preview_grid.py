@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.extras import require
+from batchwell.libraries.extras import require
 
 _SMALLEST, _LARGEST = 112, 256  # the longer side of the largest picture, as drawn
 _GAP, _VIEW_GAP, _CAPTION = 10, 2, 20

@@ -18,11 +18,11 @@ import numpy as np
 import torch
 
 import batchwell
-from batchwell.base.limits import usable_cores
 from batchwell.cli.check_batches import are_equal, first_nan
 from batchwell.cli.check_subject import Subject, epochs
-from batchwell.workers.inherited_files import held_objects
-from batchwell.workers.shipping import Shipment
+from batchwell.memory.limits import usable_cores
+from batchwell.workers.processes.inherited_files import held_objects
+from batchwell.workers.processes.shipping import Shipment
 
 _COMPARED_BATCHES = 8
 _LONG_CONTAINER = 200_000

@@ -17,10 +17,10 @@ from torch.utils import data
 from batchwell import DataError
 from batchwell.base import generators
 from batchwell.cli.factory import load_factory
-from batchwell.workers.child import become_worker
+from batchwell.workers.failures.report import read_report
+from batchwell.workers.processes.child import become_worker
+from batchwell.workers.processes.status import Status
 from batchwell.workers.reading import BatchReader
-from batchwell.workers.report import read_report
-from batchwell.workers.status import Status
 from batchwell.workers.task import Recipe, Task
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from batchwell.base import torch_private
 from batchwell.base.offload import Offload, Refusal
 from batchwell.device import cuda, pinned_slots
 from batchwell.device.stage import helper_threads, is_movable, moved, outcome_of
+from batchwell.libraries import torch_private
 from batchwell.transport.nesting import replace_within
 from batchwell.transport.unpacker import Lease
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchwell.base.mapping import PAGE, Mapping
 from batchwell.device import cuda
+from batchwell.memory.mapping import PAGE, Mapping
 from batchwell.transport.unpacker import Slot
 
 _log = logging.getLogger("batchwell")

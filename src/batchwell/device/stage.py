@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from batchwell.base import torch_private
 from batchwell.device import cuda
+from batchwell.libraries import torch_private
 from batchwell.transport.nesting import replace_within
 from batchwell.transport.unpacker import Lease
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.compiled import compiled, helper, intrinsic, ir, numba
+from batchwell.libraries.compiled import compiled, helper, intrinsic, ir, numba
 
 _ONE = np.float32(1)
 _AHEAD = 12  # events; the loop is bound by cache misses, so it asks for their cells early

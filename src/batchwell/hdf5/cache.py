@@ -28,8 +28,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.base.limits import local_ranks, memory_limit
-from batchwell.base.shared_file import SharedFile, family_file, is_spawning, join_family
+from batchwell.memory.limits import local_ranks, memory_limit
+from batchwell.memory.shared_file import SharedFile, family_file, is_spawning, join_family
 
 if sys.platform != "win32":
     import fcntl

@@ -22,10 +22,8 @@ import numpy as np
 import numpy.typing as npt
 from tqdm import tqdm
 
-from batchwell.base.cache_folder import cache_folder, write_private
 from batchwell.base.errors import DataError
 from batchwell.base.scope import derive_seed
-from batchwell.base.shared_file import SharedFile, is_spawning
 from batchwell.base.version import __version__
 from batchwell.hdf5.cache import CacheTicket
 from batchwell.hdf5.codecs import Filter, installed_libraries
@@ -34,6 +32,8 @@ from batchwell.hdf5.layout import BEING_WRITTEN, Encoding, Layout
 from batchwell.hdf5.library import blaming, decoded, encoded, h5py
 from batchwell.hdf5.reader import Place, Reader
 from batchwell.hdf5.survey import Survey, open_reader, reader_for
+from batchwell.memory.shared_file import SharedFile, is_spawning
+from batchwell.storage.cache_folder import cache_folder, write_private
 
 _MAGIC = b"BWHDF5I1"  # the last byte is the version of the format
 _PREFACE = struct.Struct("<8sQQ")  # magic, CRC-32 of the rest, length of the JSON header

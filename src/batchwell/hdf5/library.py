@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchwell.base.errors import DataError
-from batchwell.base.extras import require
-from batchwell.base.hdf5_plugins import register_plugins
+from batchwell.libraries.extras import require
+from batchwell.libraries.hdf5_plugins import register_plugins
 
 h5py = require("h5py", "hdf5")
 register_plugins()

@@ -6,9 +6,9 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from batchwell.base.shared_file import is_spawning
 from batchwell.hdf5.files import FileVersion, opened
 from batchwell.hdf5.library import blaming, decoded
+from batchwell.memory.shared_file import is_spawning
 
 if TYPE_CHECKING:
     from batchwell.hdf5.file import File

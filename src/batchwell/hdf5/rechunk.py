@@ -14,7 +14,6 @@ import numpy as np
 from tqdm import tqdm
 
 from batchwell.base.errors import DataError
-from batchwell.base.limits import memory_limit
 from batchwell.hdf5.chunks import WASTEFUL
 from batchwell.hdf5.files import FileVersion, opened, release
 from batchwell.hdf5.layout import row_waste
@@ -23,6 +22,7 @@ from batchwell.hdf5.reader import Reader
 from batchwell.hdf5.replica import Replica
 from batchwell.hdf5.selection import Selection, along
 from batchwell.hdf5.survey import Survey, open_reader
+from batchwell.memory.limits import memory_limit
 
 COMPRESSIONS = {"gzip": 1, "lzf": 32000, "lz4": 32004, "zstd": 32015}
 

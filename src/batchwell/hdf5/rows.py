@@ -15,7 +15,6 @@ import torch
 from torch.utils.data import default_collate
 
 from batchwell.base.errors import DataError
-from batchwell.base.flat_arrays import checked_index
 from batchwell.base.source import BatchRequest, Source
 from batchwell.hdf5.cache import Numbers, cache_size, claim_warning
 from batchwell.hdf5.catalog import CatalogBuilder, cached_catalog, with_progress
@@ -25,6 +24,7 @@ from batchwell.hdf5.files import AnyPath, FileVersion, absolute, release
 from batchwell.hdf5.library import h5py, open_h5
 from batchwell.hdf5.survey import Survey, joined
 from batchwell.hdf5.values import checked_cast, collates_as_tensor
+from batchwell.memory.flat_arrays import checked_index
 
 
 class Rows(Source):

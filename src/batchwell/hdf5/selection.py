@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.base.flat_arrays import checked_index
+from batchwell.memory.flat_arrays import checked_index
 
 Axis = range | npt.NDArray[np.int64]
 """Positions within one axis: a rising range, or an array in any order and with repeats."""

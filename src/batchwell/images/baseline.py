@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.compiled import compiled, helper, numba, read_only
+from batchwell.libraries.compiled import compiled, helper, numba, read_only
 
 _FRAME, _HUFFMAN, _FIRST_RESTART, _END, _SCAN = 0xC0, 0xC4, 0xD0, 0xD9, 0xDA
 _QUANTIZERS, _RESTART_INTERVAL, _FIRST_APPLICATION, _ADOBE, _COMMENT = 0xDB, 0xDD, 0xE0, 0xEE, 0xFE

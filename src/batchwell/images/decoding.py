@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.encoded import MAX_PIXELS, Encoded
 from batchwell.base.errors import DataError
 from batchwell.images import jpeg
 from batchwell.images.orientation import Pixels, contiguous_copy
 from batchwell.images.pillow_formats import decode_with_pillow
+from batchwell.storage.encoded import MAX_PIXELS, Encoded
 
 MAX_FILE_BYTES = 1 << 32
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)

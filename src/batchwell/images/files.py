@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from batchwell.base.encoded import Encoded, EncodedSource
-from batchwell.base.flat_arrays import FlatArray, StringTable
 from batchwell.images.decoding import decode_encoded, read_file
 from batchwell.images.pillow_formats import Image
+from batchwell.memory.flat_arrays import FlatArray, StringTable
+from batchwell.storage.encoded import Encoded, EncodedSource
 
 
 class ImageFiles(EncodedSource):

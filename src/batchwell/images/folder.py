@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.encoded import MAX_PIXELS
 from batchwell.base.errors import DataError, warn
-from batchwell.base.flat_arrays import FlatArray, StringTable, packed
-from batchwell.base.list_labels import class_numbers
-from batchwell.base.list_layout import IMAGE_EXTENSIONS
 from batchwell.images.decoding import check_options
 from batchwell.images.files import ImageFiles
+from batchwell.lists.list_labels import class_numbers
+from batchwell.lists.list_layout import IMAGE_EXTENSIONS
+from batchwell.memory.flat_arrays import FlatArray, StringTable, packed
+from batchwell.storage.encoded import MAX_PIXELS
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found", "@eaDir"})
 

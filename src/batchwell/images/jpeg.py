@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.encoded import Encoded
 from batchwell.base.errors import DataError
-from batchwell.base.extras import require
 from batchwell.images.libjpeg import pillows_libjpeg
 from batchwell.images.orientation import UPRIGHT, Box, Orientation, Pixels, from_exif
+from batchwell.libraries.extras import require
+from batchwell.storage.encoded import Encoded
 
 simplejpeg = require("simplejpeg", "images")
 

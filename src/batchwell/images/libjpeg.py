@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell.base.extras import require
 from batchwell.images.orientation import Box, Pixels
+from batchwell.libraries.extras import require
 
 _OLDEST_TURBO = (2, 1, 4)  # earlier ones have faults in skipping and cropping
 _FUNCTIONS = (

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from batchwell.base.compiled import callback, cgutils, compiled, intrinsic, ir, numba
+from batchwell.libraries.compiled import callback, cgutils, compiled, intrinsic, ir, numba
 
 FAILED = -1
 JUMP_BUFFER_BYTES = 1024  # more than any jmp_buf. It lies right before the decoder's structure

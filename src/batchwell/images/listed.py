@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from batchwell.base.encoded import MAX_PIXELS
-from batchwell.base.list_file import read_list
 from batchwell.images.decoding import check_options
 from batchwell.images.files import ImageFiles
+from batchwell.lists.list_file import read_list
+from batchwell.storage.encoded import MAX_PIXELS
 
 
 class List(ImageFiles):

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.encoded import Encoded
 from batchwell.base.errors import DataError
-from batchwell.base.extras import require
 from batchwell.images import png
 from batchwell.images.jpeg import check_size
 from batchwell.images.orientation import ORIENTATION_TAG, Pixels, from_exif, from_tag
+from batchwell.libraries.extras import require
+from batchwell.storage.encoded import Encoded
 
 Image = require("PIL.Image", "images")
 ImageFile = require("PIL.ImageFile", "images")

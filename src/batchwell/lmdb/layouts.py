@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from batchwell.base.errors import DataError, warn
-from batchwell.base.flat_arrays import FlatArray, StringTable
 from batchwell.lmdb.tree import Entries, Integers, Tree, gathered
+from batchwell.memory.flat_arrays import FlatArray, StringTable
 
 _COUNT_KEYS = (b"num-samples", b"__len__", b"length")
 _METADATA = (b"__keys__", b"__len__", b"num-samples")

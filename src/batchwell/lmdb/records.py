@@ -7,14 +7,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from batchwell.base.encoded import Encoded, EncodedSource
 from batchwell.base.errors import DataError
-from batchwell.base.flat_arrays import StringTable, packed
-from batchwell.base.list_file import read_list
 from batchwell.base.scope import transforming
+from batchwell.lists.list_file import read_list
 from batchwell.lmdb.data_file import DataFile
 from batchwell.lmdb.layouts import Index, index_samples
 from batchwell.lmdb.tree import Tree
+from batchwell.memory.flat_arrays import StringTable, packed
+from batchwell.storage.encoded import Encoded, EncodedSource
 
 _KEYS_AT_ONCE = 1 << 16
 

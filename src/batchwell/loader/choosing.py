@@ -13,7 +13,7 @@ from batchwell.loader.ordering import Order
 from batchwell.loader.sampler_draws import sampler_chain
 from batchwell.loader.samplers import OrderBatches, OrderSampler
 from batchwell.order.budget import Budget
-from batchwell.workers.messages import describe_sample
+from batchwell.workers.failures.messages import describe_sample
 
 
 def order_of_samplers(loader: Any, seed: int | None) -> Order:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 from torch.utils import data
 
-from batchwell.base import torch_private
 from batchwell.base.errors import warn
+from batchwell.libraries import torch_private
 from batchwell.loader import choosing, hooks, ranks, resuming, samplers
 from batchwell.loader.frameworks import WarnsWhenCopied, is_asked_by_trainer
 from batchwell.loader.iterator import LoaderIterator

@@ -6,11 +6,11 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from batchwell.base import torch_private
 from batchwell.base.errors import warn
 from batchwell.base.offload import Refusal
 from batchwell.base.wrappers import sample_name
 from batchwell.device.stage import Stage
+from batchwell.libraries import torch_private
 from batchwell.loader import handover
 from batchwell.loader.ordering import Order
 from batchwell.loader.passes import MapPass, Seeding, StreamPass
@@ -19,13 +19,14 @@ from batchwell.loader.ranks import group_ranks
 from batchwell.loader.samplers import OrderSampler
 from batchwell.loader.settings import Settings
 from batchwell.loader.stats import SampleError, Tally
-from batchwell.workers import drivers, messages
-from batchwell.workers.jobs import Job, Policy
-from batchwell.workers.memory import Allowance
-from batchwell.workers.pool import Pool
-from batchwell.workers.report import write_report
-from batchwell.workers.scheduler import Scheduler, StreamScheduler
-from batchwell.workers.status import clock
+from batchwell.workers import drivers
+from batchwell.workers.failures import messages
+from batchwell.workers.failures.report import write_report
+from batchwell.workers.processes.pool import Pool
+from batchwell.workers.processes.status import clock
+from batchwell.workers.scheduling.allowance import Allowance
+from batchwell.workers.scheduling.jobs import Job, Policy
+from batchwell.workers.scheduling.scheduler import Scheduler, StreamScheduler
 from batchwell.workers.stream_reading import is_stateful
 from batchwell.workers.task import Failure, Recipe, Task
 

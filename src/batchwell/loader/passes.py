@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
-from batchwell.base import torch_private
 from batchwell.base.errors import warn
 from batchwell.base.scope import derive_seed
+from batchwell.libraries import torch_private
 from batchwell.loader import sampler_draws
 from batchwell.loader.ordering import Order, Plan, substitute_from
 from batchwell.loader.progress import BatchInfo, Place
@@ -21,7 +21,7 @@ from batchwell.loader.ranks import group_ranks
 from batchwell.loader.samplers import OrderSampler
 from batchwell.order.shard import Step
 from batchwell.order.streamed import CHECKSUM_MODULUS, checksum_of
-from batchwell.workers.jobs import Job
+from batchwell.workers.scheduling.jobs import Job
 from batchwell.workers.task import Bookmark, Opening, Task
 
 

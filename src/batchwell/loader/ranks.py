@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from batchwell.base import torch_private
+from batchwell.libraries import torch_private
 
 _LAUNCHER_VARIABLES = (
     ("RANK", "WORLD_SIZE"),

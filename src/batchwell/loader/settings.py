@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from batchwell.base.limits import local_ranks, usable_cores
 from batchwell.device import cuda
 from batchwell.loader.ranks import resolve_shard
+from batchwell.memory.limits import local_ranks, usable_cores
 
 OUR_OPTIONS = {
     "seed": None,

@@ -6,9 +6,9 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from batchwell.base.containers import pickle_compactly
 from batchwell.base.generators import GeneratorStates
 from batchwell.loader.progress import Draws, Place
+from batchwell.memory.containers import pickle_compactly
 from batchwell.order.budget import Limits
 from batchwell.order.coverage import Coverage
 from batchwell.workers.task import Bookmark

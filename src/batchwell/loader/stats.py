@@ -7,9 +7,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from batchwell.base.limits import local_ranks, usable_cores
 from batchwell.base.offload import PictureCounts
 from batchwell.base.wrappers import sample_name
+from batchwell.memory.limits import local_ranks, usable_cores
 from batchwell.workers.task import Result
 
 _SLOWEST_KEPT = 5

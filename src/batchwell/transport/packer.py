@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.base.mapping import PAGE, Mapping, Span
-from batchwell.base.shared_file import SharedFile, has_memfd
+from batchwell.memory.mapping import PAGE, Mapping, Span
+from batchwell.memory.shared_file import SharedFile, has_memfd
 from batchwell.transport.parcel import BUSY, FREE, HEADER, RETIRED, SMALL, Parcel, aligned
 from batchwell.transport.pickling import dump_batch
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from batchwell.base.mapping import PAGE
+from batchwell.memory.mapping import PAGE
 
 # Only the worker moves a slot away from FREE, and only the trainer away from BUSY, so no lock is needed.
 FREE, BUSY, RETIRED = 0, 1, 2

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from batchwell.base import torch_private
+from batchwell.libraries import torch_private
 from batchwell.transport.parcel import SMALL
 
 

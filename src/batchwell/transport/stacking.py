@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from batchwell.base import torch_private
+from batchwell.libraries import torch_private
 
 Allocate = Callable[[tuple[int, ...], Any], Any]
 _WORTH_CHECKING = 1 << 20  # below this, one more copy costs less than looking at every sample

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.base.mapping import Mapping, Span
+from batchwell.memory.mapping import Mapping, Span
 from batchwell.transport.parcel import FREE, HEADER, RETIRED, SMALL, Parcel
 from batchwell.transport.pickling import load_batch
 

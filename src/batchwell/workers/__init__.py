@@ -1,1 +1,1 @@
-"""Starting, watching, replacing and stopping worker processes, and running one task."""
+"""Making batches, in worker processes or in the trainer."""

@@ -9,14 +9,14 @@ from typing import Any, Protocol
 
 from batchwell.base import generators
 from batchwell.base.errors import warn
-from batchwell.workers import messages
-from batchwell.workers.jobs import Job, Policy
-from batchwell.workers.memory import Allowance
-from batchwell.workers.pool import Pool, Worker
+from batchwell.workers.failures import messages
+from batchwell.workers.failures.stacks import readable_stack, waits_for_lock
+from batchwell.workers.processes.pool import Pool, Worker
+from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.reading import BatchReader
-from batchwell.workers.scheduler import Scheduler, StreamScheduler
-from batchwell.workers.stacks import readable_stack, waits_for_lock
-from batchwell.workers.status import Status, clock
+from batchwell.workers.scheduling.allowance import Allowance
+from batchwell.workers.scheduling.jobs import Job, Policy
+from batchwell.workers.scheduling.scheduler import Scheduler, StreamScheduler
 from batchwell.workers.stream_reading import LoadedOnce, StreamReader
 from batchwell.workers.task import IDLE, STARTING, Failure, Opening, Pull, Recipe, Result, Task
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.compiled import compiled, helper, numba, pointer_at, read_only
+from batchwell.libraries.compiled import compiled, helper, numba, pointer_at, read_only
 
 _Planes, _Out, _Float = read_only(numba.uint8, 3), numba.uint8[:, :, ::1], numba.float32
 _BLACK, _WHITE, _HALF = np.float32(0), np.float32(255), np.float32(0.5)

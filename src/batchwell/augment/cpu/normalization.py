@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from batchwell.augment.plan import Output
-from batchwell.base.compiled import compiled, helper, numba, pointer_at, read_only
 from batchwell.images.orientation import Pixels
+from batchwell.libraries.compiled import compiled, helper, numba, pointer_at, read_only
 
 Empty = Callable[[tuple[int, ...], Any], Pixels]
 """Like `np.empty`."""

@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.base.compiled import cgutils, compiled, helper, intrinsic, ir, numba, pointer_at, read_only
+from batchwell.libraries.compiled import (
+    cgutils,
+    compiled,
+    helper,
+    intrinsic,
+    ir,
+    numba,
+    pointer_at,
+    read_only,
+)
 
 _LANES = 4  # a pixel's channels are summed as one vector
 _ROWS = 4  # rows that go through the horizontal pass together, sharing each weight

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.base.extras import require
+from batchwell.libraries.extras import require
 
 BACKEND_HARDWARE, OUTPUT_RGBI = 3, 5
 IMAGE = np.dtype([("channel", np.uintp, 4), ("pitch", np.uintp, 4)])

@@ -14,8 +14,8 @@ from batchwell.augment.cpu.columns import different_shapes
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.gpu.form import Form
 from batchwell.augment.plan import Plan
-from batchwell.base import torch_private
 from batchwell.base.scope import running_scope
+from batchwell.libraries import torch_private
 from batchwell.transport.nesting import replace_within
 
 

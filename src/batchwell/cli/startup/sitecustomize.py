@@ -15,7 +15,8 @@ def _take_over() -> None:
 
 
 def _install() -> None:
-    after_import = runpy.run_path(os.path.join(_HERE, "..", "..", "base", "after_import.py"))["after_import"]
+    path = os.path.join(_HERE, "..", "..", "libraries", "after_import.py")
+    after_import = runpy.run_path(path)["after_import"]
     after_import("torch", _take_over)
     after_import("batchwell", _take_over)
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]

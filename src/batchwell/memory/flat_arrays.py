@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.base.shared_file import SharedFile, is_spawning
+from batchwell.memory.shared_file import SharedFile, is_spawning
 
 # A shared file costs two descriptors, and some programs hold thousands of small datasets.
 _WORTH_A_FILE = 1 << 20

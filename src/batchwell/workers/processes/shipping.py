@@ -17,10 +17,10 @@ from typing import Any
 import cloudpickle
 import torch
 
-from batchwell.base import torch_private
-from batchwell.base.mapping import Mapping
-from batchwell.base.shared_file import SharedFile
-from batchwell.workers.handles import reduce_handle
+from batchwell.libraries import torch_private
+from batchwell.memory.mapping import Mapping
+from batchwell.memory.shared_file import SharedFile
+from batchwell.workers.processes.handles import reduce_handle
 
 _MOST_SHARED_TENSORS = 32  # each costs descriptors; further ones travel by value
 _LEAST_OUT_OF_BAND = 1 << 16

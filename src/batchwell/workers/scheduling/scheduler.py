@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from batchwell.workers.jobs import Job, Policy
+from batchwell.workers.scheduling.jobs import Job, Policy
 from batchwell.workers.task import IDLE, STARTING, Bookmark, Failure, Opening, Pull, Result
 
 

@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from batchwell.base import mapping
-from batchwell.base.shared_file import SharedFile, is_spawning
+from batchwell.memory import mapping
+from batchwell.memory.shared_file import SharedFile, is_spawning
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")

@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from batchwell.base.flat_arrays import FlatArray, checked_index
 from batchwell.base.source import BatchRequest, Source
+from batchwell.memory.flat_arrays import FlatArray, checked_index
 
 MAX_PIXELS = 178_956_970  # where Pillow draws the line too: half a gigabyte of RGB
 

@@ -11,8 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from batchwell.base.errors import DataError, warn
-from batchwell.base.flat_arrays import FlatArray
-from batchwell.base.list_text import is_undecoded
+from batchwell.lists.list_text import is_undecoded
+from batchwell.memory.flat_arrays import FlatArray
 
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _INTEGER = re.compile(r"[-+]?\d+", re.ASCII)

@@ -14,12 +14,12 @@ import weakref
 from multiprocessing import forkserver, resource_tracker
 from typing import Any, Protocol
 
-from batchwell.base.shared_file import SharedFile, family_file, join_family
+from batchwell.memory.shared_file import SharedFile, family_file, join_family
 from batchwell.transport.channel import Channel
-from batchwell.workers import settling
-from batchwell.workers.child import Ties, run_worker
-from batchwell.workers.inherited_files import OpenFile, reopen, survey_open_files
-from batchwell.workers.status import Status, clock
+from batchwell.workers.processes import settling
+from batchwell.workers.processes.child import Ties, run_worker
+from batchwell.workers.processes.inherited_files import OpenFile, reopen, survey_open_files
+from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.task import Recipe
 
 WORKER_NAME = "batchwell-worker"
@@ -109,7 +109,7 @@ class _Processes:
 
 class _Spawner(_Processes):
     def __init__(self, recipe: Recipe, context: Any) -> None:
-        from batchwell.workers.shipping import Shipment  # loads cloudpickle
+        from batchwell.workers.processes.shipping import Shipment  # loads cloudpickle
 
         super().__init__(context)
         self._shipment = Shipment(recipe)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.workers.inherited_files import is_lmdb_environment, writable_handle
+from batchwell.workers.processes.inherited_files import is_lmdb_environment, writable_handle
 
 _FRESH_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 

@@ -12,14 +12,19 @@ from collections import deque
 from multiprocessing import connection, util
 from typing import Any
 
-from batchwell.base.containers import pickle_compactly
-from batchwell.base.limits import oom_kills
+from batchwell.memory.containers import pickle_compactly
+from batchwell.memory.limits import oom_kills
 from batchwell.transport.channel import Channel
 from batchwell.transport.unpacker import Unpacker
-from batchwell.workers.child import Ties
-from batchwell.workers.launching import ForkServerEnded, Launcher, make_launcher, private_socket_pair
-from batchwell.workers.messages import dead_fork_server, main_script_line
-from batchwell.workers.status import Status, clock, is_stopped, resident_bytes
+from batchwell.workers.failures.messages import dead_fork_server, main_script_line
+from batchwell.workers.processes.child import Ties
+from batchwell.workers.processes.launching import (
+    ForkServerEnded,
+    Launcher,
+    make_launcher,
+    private_socket_pair,
+)
+from batchwell.workers.processes.status import Status, clock, is_stopped, resident_bytes
 from batchwell.workers.task import IDLE, STARTING, Failure, Recipe, Result
 
 _CLOSING_PATIENCE = 5.0  # for the running sample to end, as it may be writing something

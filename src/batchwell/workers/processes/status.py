@@ -8,8 +8,8 @@ import sys
 import time
 from typing import Any
 
-from batchwell.base.mapping import Mapping
-from batchwell.base.shared_file import SharedFile
+from batchwell.memory.mapping import Mapping
+from batchwell.memory.shared_file import SharedFile
 from batchwell.workers.task import IDLE, STARTING
 
 clock = time.perf_counter  # the same clock in every process

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from batchwell.base.limits import local_ranks, memory_limit
-from batchwell.workers.pool import live_pools
+from batchwell.memory.limits import local_ranks, memory_limit
+from batchwell.workers.processes.pool import live_pools
 
 _SHARE_OF_LIMIT = 0.25  # for all loaders of all ranks on the machine together
 _FORGETTING = 0.98  # per batch, so that one huge batch does not hold prefetching down for good

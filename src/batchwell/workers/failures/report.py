@@ -17,14 +17,14 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from batchwell.base.cache_folder import cache_folder, write_private
-from batchwell.base.containers import SharedList
 from batchwell.base.errors import DataError
 from batchwell.base.version import __version__
 from batchwell.base.wrappers import sample_name
-from batchwell.workers import messages
-from batchwell.workers.exceptions import format_stack
-from batchwell.workers.stacks import readable_stack
+from batchwell.memory.containers import SharedList
+from batchwell.storage.cache_folder import cache_folder, write_private
+from batchwell.workers.failures import messages
+from batchwell.workers.failures.exceptions import format_stack
+from batchwell.workers.failures.stacks import readable_stack
 from batchwell.workers.task import PHASES, Failure, Recipe, Task
 
 FORMAT, VERSION = "batchwell-report", 1
@@ -160,7 +160,7 @@ def _plain(indices: Any) -> list[Any] | None:
 def _bounded_pickle(item: Any) -> str:
     import cloudpickle
 
-    from batchwell.workers.handles import reduce_handle
+    from batchwell.workers.processes.handles import reduce_handle
 
     too_large = ValueError(f"larger than {MOST_PICKLED_BYTES >> 10} KiB")
 

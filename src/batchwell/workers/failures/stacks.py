@@ -7,7 +7,7 @@ import os
 import re
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_OUR_WORKER_CODE = os.path.dirname(__file__)
+_OUR_WORKER_CODE = os.path.dirname(os.path.dirname(__file__))
 _LOCK_WORDS = re.compile(r"(?<![bcBC])lock|acquire|synchronize\.py|semaphore", re.IGNORECASE)
 
 

@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from batchwell.base import generators, torch_private
-from batchwell.base.shared_file import SharedFile, has_memfd
+from batchwell.base import generators
+from batchwell.libraries import torch_private
+from batchwell.memory.shared_file import SharedFile, has_memfd
 from batchwell.transport.channel import Channel
 from batchwell.transport.packer import Packer
 from batchwell.transport.stacking import take_over_default_collate
-from batchwell.workers import settling
-from batchwell.workers.exceptions import format_stack, pack_error
+from batchwell.workers.failures.exceptions import format_stack, pack_error
+from batchwell.workers.processes import settling
+from batchwell.workers.processes.status import DUMP_SIGNAL, Status, clock, resident_bytes
 from batchwell.workers.reading import BatchReader, Cancelled
-from batchwell.workers.status import DUMP_SIGNAL, Status, clock, resident_bytes
 from batchwell.workers.stream_reading import LoadedOnce, StreamReader, seed_as_torch_does
 from batchwell.workers.task import SENDING, STARTING, Failure, Recipe, Result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from batchwell.base.extras import require
+from batchwell.libraries.extras import require
 
 numba, ir, cgutils, _extending = (
     require(name, "images") for name in ("numba", "llvmlite.ir", "numba.core.cgutils", "numba.extending")

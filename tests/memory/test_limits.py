@@ -1,7 +1,7 @@
 import pytest
 
 from batchwell import DataLoader
-from batchwell.base import limits
+from batchwell.memory import limits
 from tests.support import Counter
 
 LAYOUTS = {

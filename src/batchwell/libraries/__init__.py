@@ -1,0 +1,1 @@
+"""How batchwell reaches other libraries: optional ones, compiled loops, and private names of torch."""

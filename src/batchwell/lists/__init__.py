@@ -1,0 +1,1 @@
+"""Text files that list samples by name, with or without labels."""

@@ -1,0 +1,1 @@
+"""What all sources that read files have in common."""

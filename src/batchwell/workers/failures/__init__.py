@@ -1,0 +1,1 @@
+"""Turning an exception, a death or a hang into a message and a report."""
