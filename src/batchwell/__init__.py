@@ -7,6 +7,7 @@ from batchwell.base.errors import BatchwellWarning, DataError, WorkerCrashed, Wo
 from batchwell.base.scope import rng
 from batchwell.base.version import __version__
 from batchwell.base.wrappers import Indexed
+from batchwell.integrations import patches as _patches
 from batchwell.libraries.after_import import after_import as _after_import
 from batchwell.libraries.hdf5_plugins import register_plugins as _register_plugins
 from batchwell.loader.dataloader import DataLoader
@@ -27,10 +28,10 @@ __all__ = [
     "rng",
 ]
 
-_LOADED_ON_USE = ("augment", "events", "hdf5", "images", "integrations", "lmdb")
+_LOADED_ON_USE = ("augment", "events", "hdf5", "images", "lmdb")
 
 _after_import("h5py", _register_plugins)
-_after_import("accelerate", lambda: importlib.import_module("batchwell.integrations.accelerate").install())
+_patches.install()
 
 
 def __getattr__(name: str) -> ModuleType:

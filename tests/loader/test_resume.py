@@ -203,7 +203,7 @@ def test_state_that_does_not_fit_restarts_the_epoch_when_there_is_no_seed():
     grown = DataLoader(range(24), 4, True)
     for state, reason in [
         (loader.state_dict(), "length"),
-        (grown.state_dict() | {"version": 2, "epoch": 1}, "newer"),
+        (grown.state_dict() | {"version": 3, "epoch": 1}, "newer"),
     ]:
         with pytest.warns(BatchwellWarning, match=f"Epoch 1 starts again.*{reason}"):
             grown.load_state_dict(state)

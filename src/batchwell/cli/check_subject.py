@@ -79,7 +79,7 @@ def subject_of(made: Any, target: str, seconds: float, timeout: float) -> Subjec
         else:
             arguments.update(batch_sampler=made.batch_sampler)
         if isinstance(made, batchwell.DataLoader):
-            tolerance = {name: made._options[name] for name in ("on_error", "max_errors")}
+            tolerance = {name: getattr(made._options, name) for name in ("on_error", "max_errors")}
     elif isinstance(made, data.IterableDataset):
         dataset, arguments = made, {"batch_size": _BATCH_SIZE, "worker_init_fn": None}
     elif hasattr(made, "__getitem__") and hasattr(made, "__len__"):

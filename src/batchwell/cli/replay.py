@@ -118,13 +118,13 @@ def _rebuild(report: dict[str, Any], arguments: argparse.Namespace) -> tuple[Rec
         collate_fn=part("collate_fn")
         or (data.default_collate if settings["batched"] else data.default_convert),
         batched=settings["batched"],
-        on_error="skip" if settings.get("on_error") == "skip" and row is None else "raise",
         seeded=settings["seed"] is not None,
         worker_init_fn=part("worker_init_fn"),
         num_workers=settings["num_workers"],
         base_seed=settings["base_seed"],
     )
-    return recipe, Task(tuple(report["key"]), report["positions"], indices)
+    on_error = "skip" if settings.get("on_error") == "skip" and row is None else "raise"
+    return recipe, Task(tuple(report["key"]), report["positions"], indices, on_error)
 
 
 def _stop_at_sample(reader: BatchReader, row: int | None) -> None:

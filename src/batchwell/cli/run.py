@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from typing import Any
 import torch.utils.data
 
 from batchwell import DataLoader
+from batchwell.base.errors import warn
+from batchwell.libraries.after_import import after_import
 from batchwell.loader import hooks
 
 _MOST_SHOWN = 10
@@ -37,11 +40,28 @@ def take_over() -> None:
         return
     for module in (torch.utils.data, torch.utils.data.dataloader):
         vars(module)["DataLoader"] = DataLoader
+    after_import("torchdata.stateful_dataloader", _say_that_torchdata_is_not_covered)
     made: list[tuple[str, int, Any]] = []
     hooks.listeners.append(
         lambda loader: made.append((type(loader.dataset).__name__, loader.num_workers, loader._tally))
     )
     util.Finalize(None, _print_stats, (made,), exitpriority=0)  # unlike atexit, also in spawned ranks
+
+
+def _say_that_torchdata_is_not_covered() -> None:
+    """Its checkpoints have a format of their own, so a script's old ones would no longer load."""
+    loader_class = sys.modules["torchdata.stateful_dataloader"].StatefulDataLoader
+    their_init = loader_class.__init__
+
+    @functools.wraps(their_init)
+    def init(*arguments: Any, **keywords: Any) -> None:
+        warn(
+            "`batchwell run` leaves torchdata's StatefulDataLoader as it is. batchwell.DataLoader takes the "
+            "same arguments: import it in its place."
+        )
+        their_init(*arguments, **keywords)
+
+    loader_class.__init__ = init
 
 
 def _print_stats(made: list[tuple[str, int, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""batchwell inside other frameworks. Lightning needs nothing from here, and Accelerate sets itself up."""
+"""batchwell inside other frameworks. Lightning and Accelerate need no call from here."""
 
 from batchwell.integrations.huggingface import use_in_trainer
 from batchwell.integrations.ray_train import prepare_for_ray

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+from batchwell.integrations import trainers
 from batchwell.integrations.stock import from_torch
-from batchwell.loader.dataloader import DataLoader
+from batchwell.loader.dataloader import DataLoader, is_batchwell_loader
 
 Trainer = TypeVar("Trainer")
 _FOR_TRAINING_ONLY = (
@@ -35,6 +37,16 @@ def use_in_trainer(trainer: Trainer, **options: Any) -> Trainer:
         chosen = options if name == "get_train_dataloader" else for_evaluation
         setattr(target, name, _converting(target, getattr(target, name), chosen))
     return trainer
+
+
+def set_initial_training_values(
+    original: Callable[..., Any], trainer: Any, args: Any, dataloader: Any, *rest: Any, **keywords: Any
+) -> Any:
+    """Here the Trainer asks for the length, once for all epochs."""
+    loader = getattr(dataloader, "base_dataloader", dataloader)
+    if is_batchwell_loader(loader):
+        trainers.make_epochs_equal(loader)
+    return original(trainer, args, dataloader, *rest, **keywords)
 
 
 def _converting(trainer: Any, make_loader: Any, options: dict[str, Any]) -> Any:

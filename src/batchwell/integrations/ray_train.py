@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from batchwell.base.errors import warn
 from batchwell.integrations.stock import from_torch
-from batchwell.loader.dataloader import DataLoader
+from batchwell.loader.dataloader import DataLoader, is_batchwell_loader
 
 
 def prepare_for_ray(loader: Any, move_to_device: bool = True) -> DataLoader[Any]:
@@ -21,3 +23,15 @@ def prepare_for_ray(loader: Any, move_to_device: bool = True) -> DataLoader[Any]
     if move_to_device:
         changes["device"] = importlib.import_module("ray.train.torch").get_device()
     return ours.with_options(**changes)
+
+
+def prepare_data_loader(original: Callable[..., Any], data_loader: Any, *rest: Any, **keywords: Any) -> Any:
+    prepared = original(data_loader, *rest, **keywords)
+    if is_batchwell_loader(data_loader) and not is_batchwell_loader(
+        getattr(prepared, "_dataloader", prepared)
+    ):
+        warn(
+            "Ray Train has replaced batchwell's loader with torch's, which loses its options. "
+            "Use batchwell.integrations.prepare_for_ray(loader) instead."
+        )
+    return prepared

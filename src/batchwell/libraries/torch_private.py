@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _utils, graph_settings
@@ -32,6 +34,10 @@ class LoaderBase(DataLoader[Sample]):
 
     def _get_iterator(self) -> Any:
         return self._new_iterator()
+
+    def _reported_stream_length(self) -> int | None:
+        """The iterable dataset's length, once `len(loader)` has asked for it."""
+        return self._IterableDataset_len_called
 
     def _forget_persistent_iterator(self) -> None:
         vars(self)["_iterator"] = None
@@ -63,8 +69,11 @@ def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Any
     )
 
 
-def worker_numpy_seed(base_seed: int, worker_id: int) -> list[int]:
-    return list(_utils.worker._generate_state(base_seed, worker_id))
+def seed_as_worker(base_seed: int, worker_id: int) -> None:
+    """Seed the three global generators as torch's worker does when it starts."""
+    random.seed(base_seed + worker_id)
+    torch.default_generator.manual_seed(base_seed + worker_id)
+    np.random.seed(_utils.worker._generate_state(base_seed, worker_id))
 
 
 def pin(batch: Any) -> Any:

@@ -5,21 +5,26 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard, TypeVar
 
 import torch
 from torch.utils import data
 
 from batchwell.base.errors import warn
 from batchwell.libraries import torch_private
-from batchwell.loader import choosing, hooks, ranks, resuming, samplers
-from batchwell.loader.frameworks import WarnsWhenCopied, is_asked_by_trainer
+from batchwell.loader import hooks, order_choice, samplers, saved_state
+from batchwell.loader.epochs import Epochs, watch_stream
 from batchwell.loader.iterator import LoaderIterator
-from batchwell.loader.ordering import Order
-from batchwell.loader.progress import BatchInfo, Ledger, Place
-from batchwell.loader.sampler_draws import sampler_chain
-from batchwell.loader.settings import FIXED_OPTIONS, OUR_OPTIONS, check_options, resolve_workers
+from batchwell.loader.option_attributes import OptionAttributes
+from batchwell.loader.options import NAMES, Options
+from batchwell.loader.order_watch import OrderWatch
+from batchwell.loader.settings import TORCH_ATTRIBUTES, Settings, resolve_workers
 from batchwell.loader.stats import Stats, Tally
+from batchwell.order.budgeted import BudgetedOrder
+from batchwell.order.order import Order
+from batchwell.progress.place import BatchInfo
+from batchwell.progress.progress import Progress
+from batchwell.workers.streams.dataset_copy import StreamCopy
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -28,7 +33,7 @@ Sample = TypeVar("Sample", covariant=True)
 _TORCH_HAS_IN_ORDER = "in_order" in (data.DataLoader.__init__.__kwdefaults__ or {})
 
 
-class DataLoader(torch_private.LoaderBase[Sample]):
+class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
     """torch's DataLoader with the same arguments, defaults and batches, and these more.
 
     Args:
@@ -50,10 +55,14 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         batch_transform: called on each batch in the training process, after the move to `device`.
         transform_on: where `augment`'s pipelines decode and run: "cpu", "gpu" for `device`, or "auto" for
             `device` as far as they can.
+        snapshot_every_n_steps: how often workers ask a dataset for its own `state_dict`. A resume reads the
+            batches since then again. 0 or None: never.
+        max_replay: the most samples of one worker's stream that are read again to get back to a place.
+        trust_stream_state: go on from a stream's own state without checking that it gives the same batches.
     """
 
     __module__ = "batchwell"
-    timeout = WarnsWhenCopied()
+    _own_order: Order | None = None  # also for a subclass that never calls `__init__`, as torchdata's
 
     def __init__(
         self,
@@ -90,10 +99,13 @@ class DataLoader(torch_private.LoaderBase[Sample]):
         device: torch.device | str | int | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         transform_on: Literal["cpu", "gpu", "auto"] = "cpu",
+        snapshot_every_n_steps: int | None = 1,
+        max_replay: int | None = None,
+        trust_stream_state: bool = False,
     ) -> None:
         arguments = locals()
-        options = {name: arguments[name] for name in OUR_OPTIONS}
-        check_options(dataset, options)
+        options = Options(**{name: arguments[name] for name in NAMES})
+        options.check(dataset)
         super().__init__(
             dataset,
             batch_size,
@@ -114,70 +126,64 @@ class DataLoader(torch_private.LoaderBase[Sample]):
             **({"in_order": in_order} if _TORCH_HAS_IN_ORDER else {}),
         )
         self.in_order = in_order
-        # Public and under the arguments' names, as that is how frameworks copy a loader. A subclass that was
-        # written for torch may use the same names for its own ends, so the loader itself reads `_options`.
-        for name, value in options.items():
-            if name not in vars(self) and not hasattr(type(self), name):
-                vars(self)[name] = value
-        self._first_length: int
         self._configure(options)
 
     def with_options(self, **changes: Any) -> Self:
         """A loader like this one, in the same place, with some of batchwell's own options changed."""
-        if unknown := set(changes) - set(OUR_OPTIONS):
-            raise TypeError(f"with_options() takes {', '.join(OUR_OPTIONS)}, but not {', '.join(unknown)}")
-        options = {**self._options, **changes}
-        check_options(self.dataset, options)
+        if unknown := set(changes) - set(NAMES):
+            raise TypeError(f"with_options() takes {', '.join(NAMES)}, but not {', '.join(unknown)}")
+        options = self._options.changed(self.dataset, **changes)
         clone = copy.copy(self)
-        vars(clone).update(
-            {name: changes[name] for name in changes if vars(self).get(name) is self._options[name]}
-        )
         clone._configure(options)
-        if clone._seed == self._seed:
-            clone._ledger.begin_at(self._ledger.upcoming.copy())
+        if options.effective_seed == self._options.effective_seed:
+            clone._progress.state_loaded(self._progress.upcoming)
         else:
-            clone._ledger.adopt_epoch(self.next_epoch)
+            clone._progress.epoch_chosen(self.next_epoch)
         return clone
 
     @property
     def last_batch(self) -> BatchInfo | None:
         """`.epoch`, `.step`, `.indices` and `.padding` of the batch that the newest iterator gave last."""
-        return self._ledger.last_batch
+        return self._progress.now.last_batch
 
     @property
     def next_epoch(self) -> int:
         """The epoch that the next pass runs, or resumes."""
-        return self._ledger.upcoming.epoch
+        return self._progress.now.next_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Optional: a pass uses up its epoch once it has delivered a batch."""
-        self._ledger.set_epoch(epoch)
+        self._epochs.choose(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the newest iterator stands. Small, the same on all ranks, and safe for `weights_only`."""
-        return resuming.save(self, self._ledger, self._current_order(), self._seed)
+        """Where the newest iterator stands: plain values, and the own states of dataset and sampler."""
+        return self._state_before(0)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from where `state` was taken."""
-        resuming.load(self, self._ledger, self._current_order(), self._seed, state)
+        saved_state.load(self._current_settings(), self._progress, state)
 
     def largest_batch(self) -> Any:
         """The batch that comes closest to `batch_budget`, to try the model on before training."""
-        order = self._own_order
-        if order is None or order.budget is None:
+        if not isinstance(self._own_order, BudgetedOrder):
             raise ValueError("largest_batch() needs sizes= and batch_budget=")
-        indices = order.budget.fullest(order.packing(self.next_epoch, order.budget.limits))
-        names = ("on_error", "device", "batch_transform", "transform_on")
-        options = {name: self._options[name] for name in names}
+        options = self._options
         alone: DataLoader[Any] = DataLoader(
-            self.dataset, batch_sampler=[indices], collate_fn=self.collate_fn, seed=self._seed, **options
+            self.dataset,
+            batch_sampler=[self._own_order.largest_batch(self.next_epoch)],
+            collate_fn=self.collate_fn,
+            seed=options.effective_seed,
+            **{
+                name: getattr(options, name)
+                for name in ("on_error", "device", "batch_transform", "transform_on")
+            },
         )
         return next(iter(alone))
 
     def stats(self) -> Stats:
         """Counts, times and errors since the loader was made. It prints readably."""
         for iterator in list(self._iterators):
-            iterator.note_memory()
+            iterator.crew.note_memory()
         return self._tally.summary(self.dataset, self.num_workers)
 
     def close(self) -> None:
@@ -195,18 +201,10 @@ class DataLoader(torch_private.LoaderBase[Sample]):
     def __len__(self) -> int:
         if self._own_order is None or self._own_order is not self._current_order():
             return super().__len__()
-        order = self._own_order
-        is_fixed = order.budget and self._options["equal_epochs"] is None and is_asked_by_trainer()
-        if is_fixed:
-            order.make_epochs_equal()
-        length = order.count_steps(self._place_for_length())
-        if is_fixed and self._ledger.passes == 0 and self._first_length not in (0, length):
-            warn(
-                f"len(loader) was {self._first_length}, but under this trainer every epoch has {length} "
-                "batches. If a schedule was built on the first figure, pass equal_epochs=True."
-            )
-            self._first_length = length
-        self._first_length = self._first_length or length
+        is_running = any(iterator.is_running for iterator in self._iterators)
+        place = self._progress.place() if is_running else self._progress.upcoming  # budgeted epochs differ
+        length = self._own_order.count_steps(place.epoch, place.position)
+        self._watch.first_length = self._watch.first_length or length
         return length
 
     def __getstate__(self) -> dict[str, Any]:
@@ -216,82 +214,69 @@ class DataLoader(torch_private.LoaderBase[Sample]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterators=weakref.WeakSet())
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # On a subclass these names may mean anything; on this class they are the options.
-        if name in OUR_OPTIONS and type(self) is DataLoader and name in vars(self):
-            if name in FIXED_OPTIONS:
-                raise ValueError(f"{name} attribute should not be set after DataLoader is initialized")
-            check_options(self.dataset, {**self._options, name: value})
-            self._options[name] = value
-        super().__setattr__(name, value)
+    @property
+    def _progress(self) -> Progress:
+        return self._epochs.progress
 
-    def _place_for_length(self) -> Place:
-        """The running pass's while there is one; with a budget, epochs differ in length."""
-        is_running = any(iterator.is_running for iterator in self._iterators)
-        return self._ledger.current if is_running else self._ledger.upcoming
+    def _configure(self, options: Options) -> None:
+        if options.sample_timeout is not None and not self.num_workers:
+            warn("sample_timeout has no effect without workers.")
+        self._adopt_options(options)
+        self._epochs, self._tally = Epochs(), Tally()
+        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self._stream_copy = StreamCopy(self.dataset)
+        self._own_order = order_choice.own_order(self, options)
+        if self._own_order is not None:
+            self._watch = OrderWatch(self._own_order)
+            self._show_as_samplers(self._own_order)
+        if options.equal_epochs and isinstance(self._own_order, BudgetedOrder):
+            self._own_order.make_epochs_equal()
+        order = self._current_order()
+        if order is None:
+            watch_stream(self.dataset)
+        else:
+            self._epochs.lead(order.sampler)
+        hooks.loader_made(self)
+
+    def _show_as_samplers(self, order: Order) -> None:
+        sampler = samplers.sampler_for(order, self._epochs)
+        vars(self)["sampler"] = sampler
+        if self.batch_sampler is not None:
+            vars(self)["batch_sampler"] = samplers.batch_sampler_for(sampler)
+            vars(self).update(batch_size=order.dealing.batch_size, drop_last=order.dealing.drop_last)
+
+    def _current_order(self) -> Order | None:
+        return order_choice.current_order(self, self._own_order, self._options.effective_seed)
+
+    def _current_settings(self) -> Settings:
+        return Settings(
+            options=self._options,
+            order=self._current_order(),
+            is_batched=self.batch_sampler is not None,
+            stream_length=self._reported_stream_length(),
+            **{name: getattr(self, name) for name in TORCH_ATTRIBUTES},
+        )
+
+    def _settings_for_pass(self) -> Settings:
+        settings = self._current_settings()
+        settings.check()
+        if self._own_order is not None:
+            self._watch.before_pass(self._progress.now, is_in_use=settings.order is self._own_order)
+        return settings
 
     def _new_iterator(self) -> LoaderIterator:
         if self.num_workers:
             self.check_worker_number_rationality()
-        iterator = LoaderIterator(self, self._ledger, self._tally)
+        iterator = LoaderIterator(self, self._epochs, self._tally, self._stream_copy)
         self._iterators.add(iterator)
         return iterator
 
-    def _configure(self, options: dict[str, Any]) -> None:
-        if options["sample_timeout"] is not None and not self.num_workers:
-            warn("sample_timeout has no effect without workers.")
-        self._options = options
-        self._ledger, self._tally = Ledger(), Tally()
-        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
-        self._name = ranks.name_for_all_ranks() if options["shard"] else ""
-        self._seed = None if options["seed"] is None else int(options["seed"])
-        if self._seed is None and (options["shard"] or options["sizes"] is not None):
-            self._seed = 0
-        self._first_length = 0
-        self._own_order: Order | None = None
-        if self._seed is not None and not isinstance(self.dataset, data.IterableDataset):
-            self._own_order = choosing.own_order(self, options, self._seed)
-        if (own := self._own_order) is not None:
-            if options["equal_epochs"]:
-                own.make_epochs_equal()
-            exposed = samplers.expose(own, self._ledger)
-            vars(self)["sampler"] = exposed
-            if self.batch_sampler is not None:
-                # torch's class where it gives the same batches, since frameworks know how to rebuild that.
-                is_even = own.budget is None and own.batch_sampler is None
-                batches = (data.BatchSampler if is_even else samplers.OrderBatches)(
-                    exposed, own.batch_size or 1, own.drop_last
-                )
-                vars(self).update(batch_sampler=batches, batch_size=own.batch_size, drop_last=own.drop_last)
-        if (order := self._current_order()) is not None:
-            self._ledger.followers = [
-                each for each in sampler_chain(order.source) if hasattr(each, "set_epoch")
-            ][:1]
-        hooks.loader_made(self)
+    def _state_before(self, steps: int) -> dict[str, Any]:
+        """The state as it was before the last `steps` batches, which a framework has fetched but not used."""
+        settings = self._current_settings()
+        return saved_state.save(settings, self._progress.place(steps), saved_state.state_of_dataset(settings))
 
-    def _current_order(self) -> Order | None:
-        return choosing.current_order(self, self._own_order, self._seed)
 
-    def _order_for_pass(self) -> Order | None:
-        order, own, ledger = self._current_order(), self._own_order, self._ledger
-        last = ledger.newest_delivered
-        if own and own.budget and last and last.step == self._first_length and not own.is_complete(last):
-            ledger.newest_delivered = None
-            warn(
-                f"Epoch {last.epoch} was stopped after {last.step} batches, the first epoch's length, but "
-                "had more. With batch_budget the length varies: ask len(loader) for each epoch, or pass "
-                "equal_epochs=True."
-            )
-        if own is not None and (shard := own.shard).world_size > 1:
-            facts = ", ".join(f"{name} {value}" for name, value in own.identity().items())
-            if self._name:
-                ranks.check_agreement(self._name, (shard.rank, shard.world_size), facts)
-                self._name = ""  # once only: the dataset may grow later, on all ranks alike
-            unfinished = ledger.left_unfinished and order is own and not own.is_complete(ledger.current)
-            if unfinished and (own.shuffle or own.source is not None):
-                warn(
-                    f"The last pass stopped early, so this one is epoch {ledger.upcoming.epoch}. If only "
-                    "some ranks looked at a batch, they now shuffle differently from the others. Call "
-                    "loader.set_epoch(epoch) before each pass."
-                )
-        return order
+def is_batchwell_loader(candidate: object) -> TypeGuard[DataLoader[Any]]:
+    """Accelerate's wrappers lie about their class, and under `batchwell run` torchdata's is a subclass."""
+    return issubclass(type(candidate), DataLoader) and "_options" in vars(candidate)

@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import IterableDataset
 
 from batchwell.base import generators
-from batchwell.base.errors import warn
 from batchwell.base.offload import Offload, PictureCounts
 from batchwell.base.scope import WHOLE_BATCH, BatchScope, derive_seed
 from batchwell.base.wrappers import unwrap
@@ -24,13 +23,15 @@ from batchwell.loader.settings import Settings
 
 def choose_offload(settings: Settings) -> Offload | None:
     """How `augment`'s pictures are finished on the GPU, or None where they are made on the CPU."""
-    if settings.transform_on == "cpu":
+    if settings.options.transform_on == "cpu":
         return None
-    is_required = settings.transform_on == "gpu"
-    device = None if settings.device is None else torch.device(settings.device)
+    is_required = settings.options.transform_on == "gpu"
+    device = None if settings.options.device is None else torch.device(settings.options.device)
     if device is None or not cuda.is_cuda(device):
         if is_required:
-            raise ValueError(f'transform_on="gpu" needs device="cuda", not device={settings.device!r}')
+            raise ValueError(
+                f'transform_on="gpu" needs device="cuda", not device={settings.options.device!r}'
+            )
         return None
     try:
         module = importlib.import_module("batchwell.augment.gpu.offload")
@@ -50,22 +51,22 @@ def choose_offload(settings: Settings) -> Offload | None:
 
 def choose_stage(settings: Settings, offload: Offload | None) -> Stage:
     has_workers = settings.num_workers > 0
-    if settings.device is None:
+    if settings.options.device is None:
         pins = settings.pin_memory and torch_private.can_pin()
         return PinningStage() if pins and has_workers else PlainStage(None, pins)
-    device = torch.device(settings.device)
+    device = torch.device(settings.options.device)
     if cuda.is_cuda(device):
         return CudaStage(device, offload, has_workers)
     return PlainStage(device, pins=False)
 
 
-def warn_if_nothing_was_deferred(dataset: Any, pictures: PictureCounts) -> None:
+def notice_if_nothing_was_deferred(dataset: Any, pictures: PictureCounts) -> str | None:
     """No error, since later batches may hold pictures where the first had none."""
     if pictures.gpu or pictures.mixed:
-        return
+        return None
     transform = getattr(unwrap(dataset)[1], "transform", None)
     culprit = "" if transform is None else f" The dataset's transform is {transform!r}."
-    warn(
+    return (
         'transform_on="gpu" had no effect on the first batch, which holds no result of a pipeline from '
         f"batchwell.augment. Only those run on the GPU.{culprit}"
     )

@@ -9,10 +9,13 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import IterableDataset
+
 from batchwell.base.errors import warn
 from batchwell.base.scope import derive_seed
-from batchwell.loader import state
+from batchwell.loader import saved_state
 from batchwell.loader.dataloader import DataLoader
+from batchwell.progress import plain, state
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -50,18 +53,11 @@ class Mix:
         self._names = sorted((name for name in self.loaders if self.weights[name]), key=str)
         self._bounds = list(itertools.accumulate(float(self.weights[name]) for name in self._names))
         self._iterators: dict[str, Iterator[Any]] = {}
+        self._recent_names: tuple[str, ...] = ()
+        """Of the last two batches, newest first."""
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        end = math.inf if self.steps is None else (self.step // self.steps + 1) * self.steps
-        for name in self._names:  # so that all prefetch from the start, in an order that is always the same
-            if name not in self._iterators:
-                self._iterators[name] = iter(self.loaders[name])
-        while self.step < end:
-            draw = derive_seed(self.seed, "mix", self.step // self.repeat) >> 75
-            name = self._names[
-                min(bisect.bisect(self._bounds, draw / 2**53 * self._bounds[-1]), len(self._names) - 1)
-            ]
-            yield name, self._take(name)
+        return _MixPass(self)
 
     def __len__(self) -> int:
         if self.steps is None:
@@ -72,20 +68,14 @@ class Mix:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        loaders = {name: loader.state_dict() for name, loader in self.loaders.items()}
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            "seed": int(self.seed),
-            "step": self.step,
-            "loaders": loaders,
-        }
+        """The step, and the state of each loader."""
+        return self._state_before(0)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Weights may have changed since. If any loader refuses its part, nothing is changed."""
         try:
             state.check_format(saved, FORMAT, VERSION)
-            step, parts = state.whole_number(saved.get("step")), saved.get("loaders")
+            step, parts = plain.whole_number(saved.get("step")), saved.get("loaders")
             if saved.get("seed") != self.seed:
                 raise ValueError(f"the state has seed {saved.get('seed')!r}, but this Mix has {self.seed}")
             if not isinstance(parts, Mapping) or set(parts) != set(self.loaders):
@@ -99,24 +89,23 @@ class Mix:
         self._iterators.clear()
         for name, loader in self.loaders.items():
             try:
-                loader.load_state_dict(parts[name])
+                _load(loader, parts[name])
             except ValueError as error:
                 for other, earlier in before.items():
                     self.loaders[other].load_state_dict(earlier)
                 raise ValueError(f"Loader {name!r}: {error}") from None
-        for loader in self.loaders.values():
-            if loader.next_epoch and not loader.state_dict()["step"]:
-                loader.set_epoch(loader.next_epoch)  # as when it rolls over
-        self.step = step
+        self.step, self._recent_names = step, ()
 
     def close(self) -> None:
         """Stop all workers. A later pass goes on from the same place."""
         for name in list(self._iterators):
-            saved = self.loaders[name].state_dict()
-            self.loaders[name].close()
+            loader = self.loaders[name]
+            if isinstance(loader.dataset, IterableDataset) and not loader.num_workers:
+                continue  # it has nothing to stop, and would have to find its place again
+            saved = loader.state_dict()
+            loader.close()
             del self._iterators[name]
-            if saved["identity"]["order"] != "iterable":
-                self.loaders[name].load_state_dict(saved)
+            _load(loader, saved)
 
     def __enter__(self) -> Self:
         return self
@@ -124,16 +113,44 @@ class Mix:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _take(self, name: str) -> Any:
-        loader = self.loaders[name]
+    def _state_before(self, steps: int) -> dict[str, Any]:
+        """The state as it was before the last `steps` batches, which a framework has fetched but not used."""
+        unused = self._recent_names[:steps]
+        loaders = {
+            name: loader._state_before(unused.count(name)) if name in unused else loader.state_dict()
+            for name, loader in self.loaders.items()
+        }
+        step = self.step - len(unused)
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "seed": int(self.seed),
+            "step": step,
+            "loaders": loaders,
+        }
+
+    def _start_loaders(self) -> None:
+        """So that all prefetch from the start, in an order that is always the same."""
+        for name in self._names:
+            if name not in self._iterators:
+                self._iterators[name] = iter(self.loaders[name])
+
+    def _name_at(self, step: int) -> str:
+        draw = derive_seed(self.seed, "mix", step // self.repeat) >> 75
+        chosen = bisect.bisect(self._bounds, draw / 2**53 * self._bounds[-1])
+        return self._names[min(chosen, len(self._names) - 1)]
+
+    def _take(self) -> tuple[str, Any]:
+        name = self._name_at(self.step)
+        loader, recent_names = self.loaders[name], (name, *self._recent_names[:1])
         for _ in range(3):  # the rest of a resumed epoch may be empty; a whole one may not
             if name not in self._iterators:
                 self._iterators[name] = iter(loader)
-            for batch in self._iterators[name]:
-                self.step += 1
-                return batch
-            del self._iterators[name]
+            for batch in self._iterators[name]:  # unlike next(), this leaves Ctrl-C no gap before the count
+                self.step, self._recent_names = self.step + 1, recent_names
+                return name, batch
             loader.set_epoch(loader.next_epoch)  # reaches a user's sampler too
+            del self._iterators[name]
         raise ValueError(f"loader {name!r} of this Mix gives no batches")
 
     def _check(self) -> None:
@@ -159,7 +176,7 @@ class Mix:
                 raise ValueError(f"loader {name!r} of this Mix is empty")
             if sum(other is loader for other in self.loaders.values()) > 1:
                 raise ValueError(f"loader {name!r} is in this Mix twice; make a loader for each name")
-            identity = loader.state_dict()["identity"]
+            identity = saved_state.identity_of(loader._current_settings())
             stream = (id(loader.dataset), *identity.values())
             is_fixed = identity["seed"] is not None or "Sequential" in identity["order"]
             if is_fixed and streams.setdefault(stream, name) != name:
@@ -169,6 +186,29 @@ class Mix:
                 )
         if not any(self.weights.values()):
             raise ValueError("at least one weight of a Mix must be above 0")
+
+
+class _MixPass(Iterator[tuple[str, Any]]):
+    """Not a generator, which any exception would end for good."""
+
+    def __init__(self, mix: Mix) -> None:
+        self._mix = mix
+        self._end: float | None = None
+
+    def __next__(self) -> tuple[str, Any]:
+        mix = self._mix
+        if self._end is None:
+            mix._start_loaders()
+            self._end = math.inf if mix.steps is None else (mix.step // mix.steps + 1) * mix.steps
+        if mix.step >= self._end:
+            raise StopIteration
+        return mix._take()
+
+
+def _load(loader: DataLoader[Any], saved: Mapping[str, Any]) -> None:
+    loader.load_state_dict(saved)
+    if loader.next_epoch and not loader._progress.upcoming.step:
+        loader.set_epoch(loader.next_epoch)  # as when it rolls over
 
 
 def _is_empty(loader: DataLoader[Any]) -> bool:

@@ -7,43 +7,58 @@ from typing import Any
 
 from torch.utils import data
 
-from batchwell.loader.ordering import Order, whole_epoch
-from batchwell.loader.progress import Ledger
+from batchwell.loader.epochs import Epochs
+from batchwell.order.budgeted import BudgetedOrder
+from batchwell.order.order import Order
 
 
 class OrderSampler(data.Sampler[Any]):
     """This rank's indices in the loader's upcoming epoch. Iterating over it uses nothing up."""
 
-    def __init__(self, order: Order, ledger: Ledger) -> None:
+    def __init__(self, order: Order, epochs: Epochs) -> None:
         self.order = order
-        self.ledger = ledger
-        self.set_epoch = ledger.set_epoch
+        self.epochs = epochs
         self.data_source = self.dataset = order.dataset
+        self.lap: int | None = None
+        """Set while a user's batch sampler iterates over this again and again: the next round's epoch."""
 
     @property
     def epoch(self) -> int:
-        return self.ledger.upcoming.epoch
+        return self.epochs.progress.upcoming.epoch
+
+    @property
+    def has_even_batches(self) -> bool:
+        return not self.order.gives_batches and not isinstance(self.order, BudgetedOrder)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epochs.choose(epoch)
 
     def batches(self) -> Iterator[list[Any]]:
-        epoch = self.epoch if self.order.lap is None else self.order.lap
-        if self.order.lap is not None:
-            self.order.lap += 1
-        return (step.indices for step in whole_epoch(self.order, epoch))
+        epoch = self.epoch
+        if self.lap is not None:
+            epoch, self.lap = self.lap, self.lap + 1
+        return (step.indices for step in self.order.whole_epoch(epoch))
+
+    def count_batches(self) -> int:
+        upcoming = self.epochs.progress.upcoming
+        return self.order.count_steps(upcoming.epoch, upcoming.position)
 
     def __iter__(self) -> Iterator[Any]:
         return (index for batch in self.batches() for index in batch)
 
     def __len__(self) -> int:
-        order = self.order
-        if order.budget is not None or order.batch_sampler is not None:
-            return sum(len(step.indices) for step in whole_epoch(order, self.epoch))
-        if order.drop_last and order.shard_option:
-            return order.count_steps(self.ledger.upcoming) * (order.batch_size or 1)
-        units, shard = len(order.dataset if order.source is None else order.source), order.shard
-        return -(-units // shard.world_size) if shard.pad else len(range(shard.rank, units, shard.world_size))
+        order, dealing = self.order, self.order.dealing
+        if not self.has_even_batches:
+            return sum(len(step.indices) for step in order.whole_epoch(self.epoch))
+        if dealing.drop_last and dealing.shard_option:
+            return self.count_batches() * (dealing.batch_size or 1)
+        samples = len(order.dataset if order.sampler is None else order.sampler)
+        return dealing.shard.count_units(samples, dealing.batch_size or 1)
 
 
 class ShuffledSampler(OrderSampler, data.RandomSampler):
+    """Frameworks tell by the class whether a loader shuffles."""
+
     replacement = False
     generator = None
 
@@ -53,40 +68,46 @@ class ShuffledSampler(OrderSampler, data.RandomSampler):
 
 
 class UnshuffledSampler(OrderSampler, data.SequentialSampler):
-    pass
+    """Frameworks tell by the class that a loader does not shuffle."""
 
 
 class ShardedSampler(OrderSampler, data.DistributedSampler[Any]):  # type: ignore[override]
     """Frameworks add no sharding of their own to a DistributedSampler."""
 
-    rank = property(lambda self: self.order.shard.rank)
-    num_replicas = property(lambda self: self.order.shard.world_size)
+    rank = property(lambda self: self.order.dealing.shard.rank)
+    num_replicas = property(lambda self: self.order.dealing.shard.world_size)
     num_samples = property(len)
     total_size = property(lambda self: len(self) * self.num_replicas)
     shuffle = property(lambda self: self.order.shuffle)
     seed = property(lambda self: self.order.seed)
-    drop_last = property(lambda self: self.order.drop_last)
+    drop_last = property(lambda self: self.order.dealing.drop_last)
 
 
 class OrderBatches(data.BatchSampler):
     """For batches of varying length. With BatchSampler's arguments, a framework can rebuild it."""
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.sampler.batches() if self._is_over_ours() else super().__iter__()  # type: ignore[union-attr]
+        if isinstance(self.sampler, OrderSampler):
+            return self.sampler.batches()
+        return super().__iter__()
 
     def __len__(self) -> int:
-        sampler: Any = self.sampler
-        return (
-            sampler.order.count_steps(sampler.ledger.upcoming) if self._is_over_ours() else super().__len__()
-        )
-
-    def _is_over_ours(self) -> bool:
-        return isinstance(self.sampler, OrderSampler)
+        if isinstance(self.sampler, OrderSampler):
+            return self.sampler.count_batches()
+        return super().__len__()
 
 
-def expose(order: Order, ledger: Ledger) -> OrderSampler:
-    if order.shard_option:
-        return ShardedSampler(order, ledger)
-    if order.source is not None:
-        return OrderSampler(order, ledger)
-    return (ShuffledSampler if order.shuffle else UnshuffledSampler)(order, ledger)
+def sampler_for(order: Order, epochs: Epochs) -> OrderSampler:
+    if order.dealing.shard_option:
+        return ShardedSampler(order, epochs)
+    if order.sampler is not None:
+        return OrderSampler(order, epochs)
+    if order.shuffle:
+        return ShuffledSampler(order, epochs)
+    return UnshuffledSampler(order, epochs)
+
+
+def batch_sampler_for(sampler: OrderSampler) -> data.BatchSampler:
+    """torch's class where it gives the same batches, since frameworks know how to rebuild that."""
+    kind = data.BatchSampler if sampler.has_even_batches else OrderBatches
+    return kind(sampler, sampler.order.dealing.batch_size or 1, sampler.order.dealing.drop_last)

@@ -1,1 +1,1 @@
-"""Positions to indices: shuffle, shard, budget and resume. Arithmetic only, with no I/O."""
+"""Which samples come when: every kind of order, users' samplers included, and places within them."""

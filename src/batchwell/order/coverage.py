@@ -21,6 +21,11 @@ class Coverage:
     def count(self) -> int:
         return sum(stop - start for start, stop in self.spans)
 
+    @property
+    def is_prefix(self) -> bool:
+        """Whether it is the epoch's first positions, with no gap."""
+        return len(self.spans) == 1 and self.spans[0][0] == 0
+
     def plus(self, spans: Iterable[tuple[int, int]]) -> Coverage:
         merged: list[tuple[int, int]] = []
         for start, stop in sorted((*self.spans, *spans)):

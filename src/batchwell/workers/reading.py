@@ -73,7 +73,7 @@ class BatchReader:
             samples: Any = self._recipe.dataset.__getitems__(task.indices) if self._has_getitems else None
         except Exception as error:
             row = self.status.cursor[0]
-            if row >= 0 and self._recipe.on_error == "raise":
+            if row >= 0 and task.on_error == "raise":
                 result.failures = [Failure("exception", row, error=error)]
             else:
                 located = self._try_singly(task, scope)
@@ -81,7 +81,7 @@ class BatchReader:
             return
         if not self._has_getitems:
             samples = self._each(task, result)
-            if result.failures and (self._recipe.on_error != "skip" or not samples):
+            if result.failures and (task.on_error != "skip" or not samples):
                 return
         collate(self._recipe, self.status, samples if self._recipe.batched else samples[0], allocate, result)
 
@@ -101,7 +101,7 @@ class BatchReader:
                 samples.append(dataset[index])
             except Exception as error:
                 result.failures.append(Failure("exception", cursor[0], error=error))
-                if self._recipe.on_error == "raise":
+                if task.on_error == "raise":
                     break
             now = clock()
             if now - before > longest:
@@ -141,7 +141,7 @@ class BatchReader:
                 dataset.__getitems__([index]) if self._has_getitems else dataset[index]
             except Exception as error:
                 failures.append(Failure("exception", row, error=error))
-                if self._recipe.on_error == "raise":
+                if task.on_error == "raise":
                     break
         return failures
 

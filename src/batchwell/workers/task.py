@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from batchwell.base.offload import Offload, PictureCounts, Refusal
 from batchwell.base.scope import WHOLE_BATCH
+from batchwell.order.bookmark import Bookmark, Mark, Seeds
+from batchwell.order.own_state import CopyState
 
 # A worker's cursor is the row that it is reading, or one of these.
 READING_BATCH, COLLATING, SENDING, IDLE, STARTING, SEALING = range(WHOLE_BATCH, WHOLE_BATCH - 6, -1)
@@ -29,7 +31,6 @@ class Recipe:
     dataset: Any
     collate_fn: Callable[[Any], Any]
     batched: bool
-    on_error: str = "raise"
     seeded: bool = False
     """The user gave a seed, so the global generators are ours whatever `worker_init_fn` does."""
     worker_init_fn: Callable[[int], None] | None = None
@@ -38,6 +39,8 @@ class Recipe:
     ranks: tuple[int, int] = (0, 1)
     """(rank, world size) of the process group, by which torch shards a DataPipe."""
     offload: Offload | None = None
+    snapshot_every: int = 0
+    """After how many of its batches a worker takes a map-style dataset's own state; 0 for never."""
 
 
 class Task(NamedTuple):
@@ -46,28 +49,36 @@ class Task(NamedTuple):
     key: tuple[int, ...]
     positions: Sequence[int]
     indices: Any
+    on_error: str = "raise"
     probe: bool = False
     """Read the samples singly first, to find the one that makes a batched read fail."""
     refusal: Refusal | None = None
+    copy_state: CopyState | None = None
+    """For the worker's copy of the dataset, before it reads."""
 
 
-class Bookmark(NamedTuple):
-    """How far one worker has come in an iterable dataset."""
+class StreamRules(NamedTuple):
+    """How a stream is batched and brought back to a bookmark. Most are the loader's options."""
 
-    samples: int = 0
-    ended: bool = False
-    dataset_state: bytes | None = None
-    generators: Any = None
+    batch_size: int
+    drop_last: bool
+    on_error: str
+    max_errors: int | None
+    max_replay: int | None
+    trust_stream_state: bool
+    snapshot_every: int
+    """Batches of one worker; 0 for never."""
+    batches_ahead: int
+    """How far a worker has read beyond the batch at which a pass is left."""
 
 
 class Opening(NamedTuple):
-    """Tells a worker to begin a pass over an iterable dataset."""
+    """Tells a worker to begin a pass over an iterable dataset, or to go on with one."""
 
-    key: tuple[int, ...]
-    base_seed: int
-    shared_seed: int | None
-    batch_size: int | None
-    drop_last: bool
+    seeds: Seeds
+    epoch: int | None
+    """For the stream's `set_epoch`, unless that is the user's to call."""
+    rules: StreamRules
     bookmark: Bookmark
 
 
@@ -97,6 +108,8 @@ class Failure:
     attempts: int = 1
     index: Any = None
     position: int = 0
+    is_tolerated: bool = False
+    """A stream has passed over it by itself."""
 
 
 @dataclass(slots=True)
@@ -113,10 +126,15 @@ class Result:
     pack_seconds: float = 0.0
     slowest: tuple[float, int] | None = None
     """(seconds, row)"""
-    bookmark: Bookmark | None = None
     declined: bool = False
     """Not started, because batches turned out too large to prefetch so many."""
     pictures: PictureCounts | None = None
+    copy_state: CopyState | None = None
+    mark: Mark | None = None
+    notice: str | None = None
+    """A warning for the user."""
+    lost_place: str | None = None
+    """Why a stream had to begin its epoch again, if it had to."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Result, _RESULT_FIELDS(self)  # three times faster than the default for slots

@@ -18,14 +18,17 @@ from torch.utils.data import IterableDataset
 from batchwell.base import generators
 from batchwell.libraries import torch_private
 from batchwell.memory.shared_file import SharedFile, has_memfd
+from batchwell.order.own_state import is_stateful
 from batchwell.transport.channel import Channel
 from batchwell.transport.packer import Packer
 from batchwell.transport.stacking import take_over_default_collate
+from batchwell.workers.dataset_state import StatefulReader
 from batchwell.workers.failures.exceptions import format_stack, pack_error
 from batchwell.workers.processes import settling
 from batchwell.workers.processes.status import DUMP_SIGNAL, Status, clock, resident_bytes
 from batchwell.workers.reading import BatchReader, Cancelled
-from batchwell.workers.stream_reading import LoadedOnce, StreamReader, seed_as_torch_does
+from batchwell.workers.streams.dataset_copy import StreamCopy
+from batchwell.workers.streams.reader import StreamReader
 from batchwell.workers.task import SENDING, STARTING, Failure, Recipe, Result
 
 _IDLE_SECONDS = 2  # after this long without a task, spare slots go back to the system
@@ -68,7 +71,7 @@ def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
     torch_private.become_worker(worker, recipe.num_workers, recipe.base_seed, recipe.dataset)
     take_over_default_collate()
     torch.manual_seed(recipe.base_seed + worker)  # other devices' generators too
-    seed_as_torch_does(recipe.base_seed, worker)
+    torch_private.seed_as_worker(recipe.base_seed, worker)
     if torch_private.is_datapipe(recipe.dataset):
         rank, world_size = recipe.ranks
         torch_private.shard_datapipe(
@@ -86,8 +89,11 @@ def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
 def _prepare(worker: int, recipe: Recipe, status: Status) -> Callable[..., Result]:
     ours_to_seed = become_worker(worker, recipe)
     if isinstance(recipe.dataset, IterableDataset):
-        return StreamReader(recipe, status, worker, LoadedOnce()).read
-    return BatchReader(recipe, status, ours_to_seed).read
+        return StreamReader(recipe, status, worker, StreamCopy(recipe.dataset)).read
+    reader = BatchReader(recipe, status, ours_to_seed)
+    if recipe.snapshot_every and is_stateful(recipe.dataset):
+        return StatefulReader(reader, recipe).read
+    return reader.read
 
 
 def _failing(error: Exception) -> Callable[..., Result]:

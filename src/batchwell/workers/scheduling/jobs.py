@@ -8,13 +8,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchwell.base.offload import Refusal
+from batchwell.order.bookmark import Bookmark
+from batchwell.order.shard import Step
 from batchwell.workers.task import READING_BATCH, Failure, Result, Task
 
 _MOST_SUBSTITUTES = 100  # for one position; by then the dataset is at fault, not the sample
 
 
+class Halt(Exception):
+    """The pass cannot go on."""
+
+    def __init__(self, failure: Failure, advice: str) -> None:
+        self.failure, self.advice = failure, advice
+
+
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """What is done about bad samples."""
+
     on_error: str = "raise"
     retries: int = 2
     max_errors: int | None = 100
@@ -26,9 +37,13 @@ class Policy:
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """One batch, from when it is planned until it is handed over."""
+
     task: Any
-    step: Any = None
-    """The loader's own record of this batch."""
+    """A `Task`, or for a stream a `Pull`."""
+    step: Step | None = None
+    bookmark: Bookmark | None = None
+    """Where this batch leaves its worker's stream."""
     worker: int = 0
     serial: int = -1
     result: Result | None = None
@@ -54,6 +69,14 @@ class Job:
             self._blame(result.failures, policy)
         if result.has_batch and self.fatal is None:
             self.result = result
+
+    def pulled(self, result: Result, before: Bookmark) -> None:
+        """A stream's batch is never made again, so any answer finishes the job."""
+        self.result = result
+        self.tolerated = [failure for failure in result.failures if failure.is_tolerated]
+        self.fatal = next((failure for failure in result.failures if not failure.is_tolerated), None)
+        if result.mark is not None:
+            self.bookmark = before.after(result.mark)
 
     def refused(self, refusal: Refusal) -> None:
         """The JPEG engines failed on some of its files, so it is to be run again with a worker's decoder."""

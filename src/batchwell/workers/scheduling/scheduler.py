@@ -1,31 +1,38 @@
-"""What is in flight, what is tried again and what comes next. State machines with no I/O."""
+"""What is in flight, what is tried again and what comes next. A state machine with no I/O."""
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
+from batchwell.order.own_state import CopyState
 from batchwell.workers.scheduling.jobs import Job, Policy
-from batchwell.workers.task import IDLE, STARTING, Bookmark, Failure, Opening, Pull, Result
+from batchwell.workers.task import IDLE, STARTING, Failure, Result
 
 
 class Scheduler:
     """For map-style datasets. A worker answers its tasks in the order in which they were assigned."""
 
     def __init__(
-        self, jobs: Iterator[Job], workers: int, prefetch: int, in_order: bool, policy: Policy
+        self, jobs: Iterator[Job], workers: int, prefetch: int, in_order: bool, policy: Policy, turn: int = 0
     ) -> None:
         self.window = workers * prefetch
         self.running: list[deque[Job]] = [deque() for _ in range(workers)]
         self._jobs = jobs
         self._in_order = in_order
         self._policy = policy
-        self._turns = itertools.cycle(range(workers))
+        self._turns = itertools.cycle([(turn + step) % workers for step in range(workers)])
         self._undelivered: list[Job] = []
         self._waiting: set[Job] = set()
         self._arrived: deque[Job] = deque()
+        self._copy_states: dict[int, CopyState] = {}
+        self._owed_state: set[int] = set()
+
+    def know_copies(self, states: Sequence[CopyState], are_in_workers: bool) -> None:
+        """The dataset's own state in each worker. Those that lack it get it with their first task."""
+        self._copy_states = dict(enumerate(states))
+        self._owed_state = set() if are_in_workers else set(self._copy_states)
 
     @property
     def is_exhausted(self) -> bool:
@@ -44,6 +51,8 @@ class Scheduler:
             if job in self._waiting and (in_flight < most_in_flight or job is self._undelivered[0]):
                 if not self._in_order:
                     job.worker = min(range(len(self.running)), key=lambda number: len(self.running[number]))
+                if self._copy_states:
+                    self._hand_state_to(job)
                 self._waiting.remove(job)
                 self.running[job.worker].append(job)
                 assigned.append(job)
@@ -51,17 +60,20 @@ class Scheduler:
 
     def answered(self, worker: int, result: Result) -> None:
         job = self.running[worker].popleft()
+        if result.copy_state is not None:
+            self._copy_states[worker] = result.copy_state
         job.answered(result, self._policy)
         self._settle(job)
 
-    def lost(self, worker: int, failure: Failure) -> bool:
-        """The worker's tasks will run again, but for one that has killed too many. Always recoverable."""
+    def lost(self, worker: int, failure: Failure) -> None:
+        """The worker's tasks will run again, but for one that has killed too many."""
+        if worker in self._copy_states:
+            self._owed_state.add(worker)
         while self.running[worker]:
             job = self.running[worker].popleft()
             if job.serial == failure.serial and failure.cursor not in (IDLE, STARTING):
                 job.killed_its_worker(failure, self._policy)
             self._settle(job)
-        return True
 
     def peek(self) -> Job | None:
         """The job to deliver next, if it is finished."""
@@ -82,110 +94,13 @@ class Scheduler:
         self._undelivered.insert(0, job)
         self._waiting.add(job)
 
+    def _hand_state_to(self, job: Job) -> None:
+        owed = self._copy_states[job.worker] if job.worker in self._owed_state else None
+        self._owed_state.discard(job.worker)
+        job.task = job.task._replace(copy_state=owed)
+
     def _settle(self, job: Job) -> None:
         if job.is_finished:
             self._arrived.append(job)
         else:
             self._waiting.add(job)
-
-
-@dataclass(slots=True)
-class _Lane:
-    bookmark: Bookmark
-    """After the last batch that has arrived."""
-    is_open: bool = False
-    deaths: int = 0
-    arrived: deque[Job] = field(default_factory=deque)
-
-
-class StreamScheduler:
-    """For iterable datasets: whole batches alternate between the workers, passing over finished ones."""
-
-    def __init__(
-        self,
-        opening: Opening,
-        bookmarks: list[Bookmark],
-        turn: int,
-        prefetch: int,
-        in_order: bool,
-        retries: int,
-    ) -> None:
-        self.window = len(bookmarks) * prefetch
-        self.running: list[deque[Job]] = [deque() for _ in bookmarks]
-        self.starts_fresh = False
-        """A new process would begin this pass just as the old one did."""
-        self._opening = opening
-        self._lanes = [_Lane(bookmark) for bookmark in bookmarks]
-        self._turn = turn
-        self._prefetch = prefetch
-        self._in_order = in_order
-        self._retries = retries
-
-    @property
-    def is_exhausted(self) -> bool:
-        return all(lane.bookmark.ended and not lane.arrived for lane in self._lanes)
-
-    def assign(self, most_in_flight: int) -> list[Job]:
-        assigned = []
-        depths = [len(lane.arrived) + len(jobs) for lane, jobs in zip(self._lanes, self.running, strict=True)]
-        for depth in range(self._prefetch):
-            for rank, worker in enumerate(self._in_turn()):
-                lane, is_next = self._lanes[worker], rank == depth == 0
-                if (
-                    depths[worker] == depth
-                    and not lane.bookmark.ended
-                    and (sum(depths) < most_in_flight or is_next)
-                ):
-                    opening = None if lane.is_open else self._opening._replace(bookmark=lane.bookmark)
-                    lane.is_open = True
-                    depths[worker] += 1
-                    self.running[worker].append(Job(Pull(opening), worker=worker))
-                    assigned.append(self.running[worker][-1])
-        return assigned
-
-    def answered(self, worker: int, result: Result) -> None:
-        job, lane = self.running[worker].popleft(), self._lanes[worker]
-        if result.declined or lane.bookmark.ended:
-            return
-        lane.deaths = 0
-        lane.bookmark = result.bookmark or lane.bookmark
-        job.result, job.fatal = result, result.failures[0] if result.failures else None
-        if job.fatal is not None and job.fatal.cursor == STARTING:
-            lane.bookmark = lane.bookmark._replace(ended=True)
-        if result.has_batch or result.failures:
-            lane.arrived.append(job)
-
-    def lost(self, worker: int, failure: Failure) -> bool:
-        """Whether a new worker can go on from exactly where this one was."""
-        lane = self._lanes[worker]
-        self.running[worker].clear()
-        lane.is_open = False
-        lane.deaths += failure.cursor not in (IDLE, STARTING)
-        failure.attempts = max(lane.deaths, 1)
-        if lane.bookmark.ended or failure.cursor == STARTING:
-            return True
-        resumable = lane.bookmark.dataset_state is not None or (
-            self.starts_fresh and not lane.bookmark.samples
-        )
-        return resumable and lane.deaths <= self._retries
-
-    def peek(self) -> Job | None:
-        for worker in self._in_turn():
-            if self._lanes[worker].arrived:
-                return self._lanes[worker].arrived[0]
-            if self._in_order:
-                break
-        return None
-
-    def finished_among_next(self, count: int) -> list[Job]:
-        """Looks at one only: whose turn comes after it depends on which workers have ended."""
-        job = self.peek()
-        return [] if job is None else [job]
-
-    def deliver(self, job: Job) -> None:
-        self._lanes[job.worker].arrived.popleft()
-        self._turn = job.worker + 1
-
-    def _in_turn(self) -> list[int]:
-        workers = ((self._turn + step) % len(self._lanes) for step in range(len(self._lanes)))
-        return [each for each in workers if self._lanes[each].arrived or not self._lanes[each].bookmark.ended]

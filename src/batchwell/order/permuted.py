@@ -1,4 +1,4 @@
-"""An epoch over `range(length)`, shuffled or not, that can start anywhere at no cost."""
+"""The order that is all our own: `range(length)`, shuffled or not. It starts anywhere at no cost."""
 
 from __future__ import annotations
 
@@ -8,13 +8,33 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from batchwell.order.coverage import Coverage
+from batchwell.order.order import Order, Walk
 from batchwell.order.permutation import Permutation
+from batchwell.order.position import Position
 from batchwell.order.shard import Shard, Step
 
 _BLOCK = 16384  # positions shuffled at once, to spread NumPy's cost per call
 
 
-def seeded_steps(
+class PermutedOrder(Order):
+    """Every sample once, in a sequence that depends on the seed and the epoch alone."""
+
+    def count_steps(self, epoch: int, position: Position) -> int:
+        return self.dealing.shard.count_steps(len(self.dataset), self.dealing.batch_size or 1)
+
+    def is_complete(self, epoch: int, position: Position) -> bool:
+        return bool(position.done) and self._is_nothing_left(len(self.dataset) - position.done.count)
+
+    def walk(self, epoch: int, position: Position) -> Walk | None:
+        if self.is_complete(epoch, position):
+            return None
+        length = len(self.dataset)
+        shuffle = Permutation(length, self.seed or 0, epoch) if self.shuffle else None
+        steps = _steps(length, self.dealing.batch_size or 1, shuffle, self.dealing.shard, position.done)
+        return Walk(position._replace(has_begun=True), steps, lambda index: range(length))
+
+
+def _steps(
     length: int, batch_size: int, shuffle: Permutation | None, shard: Shard, done: Coverage
 ) -> Iterator[Step]:
     global_size = batch_size * shard.world_size

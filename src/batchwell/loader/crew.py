@@ -1,0 +1,142 @@
+"""`Crew`: whoever reads for one iterator, a pool of workers or the training process itself."""
+
+from __future__ import annotations
+
+from batchwell.base.offload import Offload
+from batchwell.loader.map_pass import MapPass
+from batchwell.loader.settings import Settings
+from batchwell.loader.stats import Tally
+from batchwell.loader.stream_pass import StreamPass
+from batchwell.order.ranks import group_ranks
+from batchwell.workers.drivers.driver import Driver
+from batchwell.workers.drivers.inline import InlineDriver, InlineStreamDriver
+from batchwell.workers.drivers.pooled import PoolDriver
+from batchwell.workers.processes.pool import Pool
+from batchwell.workers.scheduling.allowance import Allowance
+from batchwell.workers.scheduling.scheduler import Scheduler
+from batchwell.workers.scheduling.stream_scheduler import StreamScheduler
+from batchwell.workers.streams.dataset_copy import StreamCopy
+from batchwell.workers.task import Recipe
+
+
+class Crew:
+    """Owns the pool, and keeps it for the next pass as long as its workers would do as new ones would."""
+
+    def __init__(self, tally: Tally, stream_copy: StreamCopy) -> None:
+        self.pool: Pool | None = None
+        self.recipe: Recipe
+        self._tally = tally
+        self._stream_copy = stream_copy
+        self._pool_terms: tuple[object, ...] = ()
+        self._allowances: dict[int | None, Allowance] = {}
+
+    @property
+    def workers_seed(self) -> int | None:
+        return None if self.pool is None else self.recipe.base_seed
+
+    def driver_for(
+        self, settings: Settings, this_pass: MapPass | StreamPass, offload: Offload | None
+    ) -> Driver:
+        terms = (
+            settings.num_workers,
+            settings.collate_fn,
+            settings.worker_init_fn,
+            settings.multiprocessing_context,
+            settings.options.sample_timeout,
+            settings.snapshot_every,
+            this_pass.workers_seed,
+            offload,
+        )
+        has_state_in_workers = settings.order is None or settings.tracks_copies
+        are_workers_elsewhere = has_state_in_workers and this_pass.start.is_loaded
+        if self.pool is not None and (
+            are_workers_elsewhere or terms != self._pool_terms or not self.pool.is_sound
+        ):
+            self.close()
+        if self.pool is not None:
+            self.pool.cancel_all()
+            return self._pool_driver(self.pool, settings, this_pass, is_new=False)
+        self.recipe, self._pool_terms = _recipe(settings, this_pass.workers_seed, offload), terms
+        if not settings.num_workers:
+            return self._inline_driver(this_pass)
+        self.pool = Pool(self.recipe, settings.multiprocessing_context, settings.options.sample_timeout)
+        return self._pool_driver(self.pool, settings, this_pass, is_new=True)
+
+    def note_memory(self) -> None:
+        if self.pool is not None and self.pool.workers:
+            self._tally.worker_memory = self.pool.memory()
+
+    def close(self) -> None:
+        """Lets running samples end first."""
+        if self.pool is not None:
+            self.note_memory()
+            pool, self.pool = self.pool, None
+            pool.close()
+
+    def abort(self) -> None:
+        if self.pool is not None:
+            self.pool.abort()
+        self.close()
+
+    def _inline_driver(self, this_pass: MapPass | StreamPass) -> Driver:
+        if isinstance(this_pass, MapPass):
+            return InlineDriver(self.recipe, this_pass.jobs(), this_pass.policy)
+        if this_pass.start.is_loaded:
+            self._stream_copy.is_in_step = False
+        opening = this_pass.opening._replace(bookmark=this_pass.start.bookmarks[0])
+        return InlineStreamDriver(self.recipe, opening, self._stream_copy)
+
+    def _pool_driver(
+        self, pool: Pool, settings: Settings, this_pass: MapPass | StreamPass, is_new: bool
+    ) -> Driver:
+        options, start = settings.options, this_pass.start
+        scheduler: Scheduler | StreamScheduler
+        if isinstance(this_pass, StreamPass):
+            scheduler = StreamScheduler(
+                this_pass.opening,
+                start.bookmarks,
+                start.turn,
+                settings.prefetch,
+                settings.in_order,
+                options.retries,
+            )
+        else:
+            assert settings.order is not None
+            in_order = (
+                settings.in_order or settings.order.dealing.shard.world_size > 1
+            )  # or ranks' states differ
+            scheduler = Scheduler(
+                this_pass.jobs(),
+                settings.num_workers,
+                settings.prefetch,
+                in_order,
+                this_pass.policy,
+                start.turn,
+            )
+            scheduler.know_copies(start.copies, are_in_workers=not is_new)
+        if options.max_memory not in self._allowances:
+            self._allowances[options.max_memory] = Allowance(options.max_memory)
+        return PoolDriver(
+            pool,
+            scheduler,
+            self._allowances[options.max_memory],
+            settings.dataset,
+            options.retries,
+            settings.timeout,
+            self._tally.count_restart,
+        )
+
+
+def _recipe(settings: Settings, base_seed: int, offload: Offload | None) -> Recipe:
+    return Recipe(
+        dataset=settings.dataset,
+        collate_fn=settings.collate_fn,
+        batched=settings.is_batched,
+        seeded=settings.seed is not None,
+        worker_init_fn=settings.worker_init_fn,
+        num_workers=settings.num_workers,
+        base_seed=base_seed,
+        ranks=group_ranks(),
+        offload=offload,
+        snapshot_every=settings.snapshot_every,
+    )

@@ -1,0 +1,114 @@
+"""`Options`: the arguments that batchwell's loader has and torch's has not."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from batchwell.device import cuda
+from batchwell.order.ranks import ShardOption, resolve_shard
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Options:
+    """Each is described at `DataLoader`."""
+
+    seed: int | None = None
+    shard: ShardOption = False
+    tail: str = "pad"
+    on_error: str = "raise"
+    max_errors: int | None = 100
+    retries: int = 2
+    sample_timeout: float | None = None
+    sizes: Any = None
+    batch_budget: float | Mapping[str, float] | None = None
+    budget_measure: str | Mapping[str, str] = "sum"
+    equal_epochs: bool | None = None
+    max_memory: int | None = None
+    device: torch.device | str | int | None = None
+    batch_transform: Callable[[Any], Any] | None = None
+    transform_on: str = "cpu"
+    snapshot_every_n_steps: int | None = 1
+    max_replay: int | None = None
+    trust_stream_state: bool = False
+
+    @property
+    def effective_seed(self) -> int | None:
+        """Sharding and budgets need a seed, and use 0 if none is given."""
+        if self.seed is not None:
+            return int(self.seed)
+        if self.shard or self.sizes is not None:
+            return 0
+        return None
+
+    def as_keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in NAMES}
+
+    def changed(self, dataset: Any, **changes: Any) -> Options:
+        options = replace(self, **changes)
+        options.check(dataset)
+        return options
+
+    def check(self, dataset: Any) -> None:
+        """Raises with the name of the first option that is wrong."""
+        for name, (is_allowed, what) in _RULES.items():
+            if not is_allowed(getattr(self, name)):
+                raise ValueError(f"{name} must be {what}, not {getattr(self, name)!r}")
+        if self.transform_on == "gpu" and not cuda.is_available():
+            raise RuntimeError(
+                'transform_on="gpu" needs a CUDA device, and torch finds none. With transform_on="auto", '
+                "pictures are made on the CPU where there is no GPU."
+            )
+        resolve_shard(self.shard)
+        if self.device is not None:
+            torch.device(self.device)
+        if (self.sizes is None) != (self.batch_budget is None):
+            raise ValueError("sizes and batch_budget must be given together")
+        if isinstance(dataset, IterableDataset):
+            for name in ("shard", "batch_budget"):
+                if getattr(self, name) not in (None, False):
+                    raise ValueError(f"{name} needs a map-style dataset: an IterableDataset has no positions")
+
+
+NAMES = tuple(each.name for each in fields(Options))
+DEFAULTS = Options()
+FIXED = frozenset({"seed", "shard", "tail", "sizes", "batch_budget", "budget_measure", "equal_epochs"})
+"""These make the order, so they cannot change in a loader's life."""
+
+_Test = Callable[[Any], bool]
+
+
+def _number(kind: Any, least: float) -> _Test:
+    return lambda value: isinstance(value, kind) and not isinstance(value, bool) and least <= value < math.inf
+
+
+def _optional(test: _Test) -> _Test:
+    return lambda value: value is None or test(value)
+
+
+def _one_of(*choices: Any) -> _Test:
+    return lambda value: value in choices
+
+
+_COUNT_OR_NONE = _optional(_number(numbers.Integral, 0)), "an int from 0 up, or None"
+_RULES: dict[str, tuple[_Test, str]] = {
+    "seed": (_optional(_number(numbers.Integral, -math.inf)), "an int or None"),
+    "tail": (_one_of("pad", "exact"), '"pad" or "exact"'),
+    "on_error": (_one_of("raise", "skip", "replace"), '"raise", "skip" or "replace"'),
+    "equal_epochs": (_one_of(None, True, False), "True, False or None"),
+    "max_errors": _COUNT_OR_NONE,
+    "retries": (_number(numbers.Integral, 0), "an int from 0 up"),
+    "sample_timeout": (_optional(_number(numbers.Real, 1e-9)), "a positive number of seconds"),
+    "max_memory": (_optional(_number(numbers.Real, 1)), "a positive number of bytes"),
+    "batch_transform": (_optional(callable), "callable"),
+    "transform_on": (_one_of("cpu", "gpu", "auto"), '"cpu", "gpu" or "auto"'),
+    "snapshot_every_n_steps": _COUNT_OR_NONE,
+    "max_replay": _COUNT_OR_NONE,
+    "trust_stream_state": (_one_of(True, False), "True or False"),
+}

@@ -1,0 +1,69 @@
+"""A quick hash of a batch that is the same in every process. Part of the stored state."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchwell.libraries import torch_private
+
+_MOST_VALUES = 4096  # of one array or list; those of a longer one are evenly spaced
+_MOST_PARTS = 4096  # which also ends the search of an object that holds itself
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
+
+def fingerprint_of(batch: Any, earlier: int = 0) -> int:
+    """A running hash: `earlier` is that of all batches before this one."""
+    fingerprint, waiting = earlier, deque([batch])
+    for _ in range(_MOST_PARTS):
+        if not waiting:
+            break
+        content, parts = _split(waiting.popleft())
+        fingerprint = zlib.crc32(content + b";", fingerprint)
+        waiting += parts
+    return fingerprint
+
+
+def _split(item: Any) -> tuple[bytes, Sequence[Any]]:
+    """The bytes that `item` holds itself, and the objects within it."""
+    if isinstance(item, torch.Tensor):
+        return _of_tensor(item), ()
+    if type(item) in _SCALARS:
+        return ascii(item).encode(), ()
+    if isinstance(item, bytes | bytearray):
+        return bytes(_spaced(item)), ()
+    if isinstance(item, list | tuple):
+        values = _spaced(item)
+        if _SCALARS.issuperset(map(type, values)):
+            return ascii(list(values)).encode(), ()
+        return b"", values
+    if isinstance(item, Mapping):
+        return b"", [list(item), *item.values()]
+    if hasattr(type(item), "__array_interface__"):  # NumPy's arrays and numbers, and Pillow's pictures
+        values = _spaced(np.asarray(item).reshape(-1))
+        return (b"", values.tolist()) if values.dtype.hasobject else (values.tobytes(), ())
+    if dataclasses.is_dataclass(item):
+        return b"", [getattr(item, each.name, None) for each in dataclasses.fields(item)]
+    return b"", list(getattr(item, "__dict__", {}).values())
+
+
+def _of_tensor(tensor: torch.Tensor) -> bytes:
+    if type(tensor) is not torch.Tensor and not torch_private.is_plain_subclass(type(tensor)):
+        return b""  # such as a picture that the GPU has yet to make
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return b""
+    values = _spaced(tensor.detach().as_subclass(torch.Tensor).reshape(-1))
+    packed = torch.empty(len(values), dtype=values.dtype, device="cpu").copy_(values)
+    return packed.view(torch.uint8).numpy().tobytes()
+
+
+def _spaced(values: Any) -> Any:
+    if len(values) <= _MOST_VALUES:
+        return values
+    return values[:: (len(values) // _MOST_VALUES + 1) | 1]  # odd, or it might meet one column only

@@ -1,0 +1,44 @@
+"""How far an order has come within one epoch."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from batchwell.order.budget import Limits
+from batchwell.order.coverage import Coverage
+from batchwell.order.own_state import OwnState
+from batchwell.order.shard import Step
+
+CHECKSUM_MODULUS = 1 << 61
+
+
+class Position(NamedTuple):
+    """What has been delivered, and all that is needed to draw the epoch's order again."""
+
+    done: Coverage = Coverage()
+    sampler_batches: int = 0
+    """How many of a batch sampler's batches all ranks together have delivered."""
+    checksum: int | None = 0
+    """Of a sampler's output. None where every rank has other indices."""
+    sampler_epoch: int | None = None
+    snapshots: dict[str, Any] | None = None
+    """Without a seed: the generators as the sampler found them. Its first draw fills this in."""
+    packed_for: Limits | None = None
+    sampler_start: OwnState | None = None
+    """The sampler's own state before the epoch."""
+    sampler_state: OwnState | None = None
+    """The sampler's own state after the newest step."""
+    sampler_ended: bool = False
+    has_begun: bool = False
+
+    def after(self, step: Step) -> Position:
+        checksum = self.checksum
+        if checksum is not None:
+            checksum = (checksum + step.checksum) % CHECKSUM_MODULUS
+        return self._replace(
+            done=self.done.plus(step.covers),
+            sampler_batches=self.sampler_batches + len(step.covers),
+            checksum=checksum,
+            sampler_state=step.sampler_state,
+            sampler_ended=self.sampler_ended or step.ends_sampler,
+        )

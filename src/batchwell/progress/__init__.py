@@ -1,0 +1,1 @@
+"""Where a loader stands, and that as saved state. No I/O."""

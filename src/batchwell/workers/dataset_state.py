@@ -1,0 +1,41 @@
+"""Keeping track of the own state of a worker's copy of a map-style dataset."""
+
+from __future__ import annotations
+
+from batchwell.order import own_state
+from batchwell.order.own_state import CopyState
+from batchwell.transport.stacking import Allocate
+from batchwell.workers.reading import BatchReader
+from batchwell.workers.task import READING_BATCH, Failure, Recipe, Result, Task
+
+
+class StatefulReader:
+    """Reads as `BatchReader` does, and reports the state that each batch leaves."""
+
+    def __init__(self, reader: BatchReader, recipe: Recipe) -> None:
+        self._reader = reader
+        self._dataset = recipe.dataset
+        self._snapshot_every = recipe.snapshot_every
+        self._copy = CopyState()
+
+    def read(self, task: Task, allocate: Allocate | None = None) -> Result:
+        try:
+            if task.copy_state is not None:
+                self._restore(task.copy_state)
+            result = self._reader.read(task, allocate)
+            result.copy_state = self._copy = self._after(task)
+        except Exception as error:  # of the dataset's state_dict or load_state_dict
+            return Result(failures=[Failure("exception", READING_BATCH, error=error)])
+        return result
+
+    def _restore(self, copy: CopyState) -> None:
+        own_state.give(self._dataset, copy.state)
+        for key, positions, indices in copy.batches_since:
+            self._reader.read(Task(key, positions, indices, on_error="skip"))
+        self._copy = copy
+
+    def _after(self, task: Task) -> CopyState:
+        since = (*self._copy.batches_since, (task.key, list(task.positions), list(task.indices)))
+        if len(since) < self._snapshot_every:
+            return self._copy._replace(batches_since=since)
+        return CopyState(own_state.ask(self._dataset))

@@ -1,0 +1,46 @@
+"""One process's copy of a stream, as it lives through passes and is given saved states."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from batchwell.order import held_generators, own_state
+from batchwell.order.own_state import OwnState
+
+
+class StreamCopy:
+    """What must be remembered about a copy from one pass to the next."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.is_stateful = own_state.is_stateful(dataset)
+        self.passes = 0
+        self.is_in_step = False
+        """Whether it stands where the loader's last pass left it. A new copy does not."""
+        self.untouched: bytes | None = None
+        """Its own state before it was first given one."""
+        self.echo: bytes | None = None
+        """Its state one sample after a loaded one. Hugging Face's streams begin every later pass there."""
+        self._was_given_state = False
+
+    def state(self, may_be_early: bool = False) -> OwnState:
+        state = None
+        if self.is_stateful:
+            state = own_state.ask_if_ready(self.dataset) if may_be_early else own_state.ask(self.dataset)
+        return OwnState(state, generators=held_generators.to_texts(self._generators()))
+
+    def load(self, own: OwnState) -> None:
+        if own.holder is not None:
+            if not self._was_given_state:
+                self.untouched, self._was_given_state = own_state.ask_if_ready(self.dataset), True
+            self.echo = None
+            own_state.give(self.dataset, own.holder)
+        self.load_generators(own)
+
+    def load_generators(self, own: OwnState) -> None:
+        held = self._generators()
+        if len(held) == len(own.generators):  # some are made only by the first pass
+            held_generators.from_texts(held, own.generators)
+
+    def _generators(self) -> list[held_generators.Generator]:
+        return held_generators.private(held_generators.held_by([self.dataset]))

@@ -1,0 +1,123 @@
+"""Answering the trainer's pulls on a stream: a batch, and a mark from which another process can go on."""
+
+from __future__ import annotations
+
+import contextlib
+
+from batchwell.base.generators import generators_put_back
+from batchwell.libraries import torch_private
+from batchwell.order.bookmark import Mark, Snapshot, Start
+from batchwell.transport.stacking import Allocate
+from batchwell.workers.processes.status import Status
+from batchwell.workers.streams import rewinding
+from batchwell.workers.streams.cursor import Cursor
+from batchwell.workers.streams.dataset_copy import StreamCopy
+from batchwell.workers.streams.rewinding import Shortfall
+from batchwell.workers.task import Failure, Opening, Pull, Recipe, Result
+
+
+class StreamReader:
+    """Runs in a worker, or in the trainer when `worker` is None."""
+
+    def __init__(self, recipe: Recipe, status: Status, worker: int | None, copy: StreamCopy) -> None:
+        self._recipe, self._status, self._worker, self._copy = recipe, status, worker, copy
+        self._base_seed = None if worker is None else recipe.base_seed
+        self._cursor: Cursor
+        self.unreported_start: Start | None = None
+        self._batches = 0
+        self._notice: str | None = None
+        self._lost_place: str | None = None
+
+    def open(self, opening: Opening) -> None:
+        """Begin a pass, or go on with one from its bookmark."""
+        self._cursor = Cursor(self._copy, self._recipe, self._status, self._worker, opening.rules)
+        self._batches, self.unreported_start = 0, None
+        bookmark = opening.bookmark
+        if opening.epoch is not None:
+            self._copy.dataset.set_epoch(opening.epoch)
+        is_reliving = bookmark.earlier is not None and not self._copy.is_in_step
+        self._copy.is_in_step = True
+        if bookmark.has_begun:
+            self._rewind(opening)
+            return
+        if is_reliving:
+            self._relive(opening)
+        self._begin(
+            opening, after_load=is_reliving and bookmark.earlier is not None and bookmark.earlier.ended
+        )
+
+    def read(self, pull: Pull, allocate: Allocate | None = None) -> Result:
+        self._status.enter(0)
+        try:
+            if pull.opening is not None:
+                self.open(pull.opening)
+            result = self._cursor.read(self._cursor.rules.batch_size, allocate)
+            if all(failure.is_tolerated for failure in result.failures):
+                result.mark = self._mark()
+        except Exception as error:
+            result = Result(failures=[Failure("exception", 0, error=error, index=self._cursor.samples)])
+        result.notice = self._notice or result.notice
+        result.lost_place, self._notice, self._lost_place = self._lost_place, None, None
+        return result
+
+    def _begin(self, opening: Opening, after_load: bool) -> None:
+        self._seed(opening)
+        earlier_passes = self._copy.passes
+        snapshot = self._cursor.begin(opening.seeds, after_load)
+        self.unreported_start = Start(opening.seeds, earlier_passes, snapshot)
+
+    def _seed(self, opening: Opening) -> None:
+        """Persistent workers without a seed keep their base seed, and draw on as torch's do."""
+        if self._cursor.owns_generators and opening.seeds.base_seed != self._base_seed:
+            self._base_seed = opening.seeds.base_seed
+            torch_private.seed_as_worker(self._base_seed, self._worker or 0)
+
+    def _rewind(self, opening: Opening) -> None:
+        self._seed(opening)
+        with self._trainers_generators_kept():
+            shortfall = rewinding.rewind(self._cursor, opening.seeds, opening.bookmark)
+        if shortfall is None:
+            return
+        problem = self._describe(shortfall)
+        if shortfall.has_own_state:
+            self._notice = (
+                f"{problem} It goes on from its own state_dict(), so samples that this leaves out, such as "
+                "those in a shuffle buffer, are lost. For a stream that cannot repeat, such as a queue, "
+                "trust_stream_state=True loads the state without reading any batch again."
+            )
+            return
+        self._lost_place = problem
+        self._notice = f"{problem} It starts its epoch again. trust_stream_state=True skips ahead unchecked."
+        self._base_seed = None
+        self._begin(opening, after_load=False)
+
+    def _relive(self, opening: Opening) -> None:
+        assert opening.bookmark.earlier is not None
+        with self._trainers_generators_kept():
+            shortfall = rewinding.relive(self._cursor, opening.bookmark.earlier)
+        if shortfall is not None:
+            self._notice = f"{self._describe(shortfall)} One batch of it was dropped to find that out."
+
+    def _describe(self, shortfall: Shortfall) -> str:
+        where = "" if self._worker is None else f" in worker {self._worker}"
+        return f"{type(self._copy.dataset).__name__} cannot go on exactly{where}: {shortfall.reason}."
+
+    def _trainers_generators_kept(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._cursor.owns_generators else generators_put_back()
+
+    def _mark(self) -> Mark:
+        cursor, start = self._cursor, self.unreported_start
+        self._batches += 1
+        size = cursor.rules.batch_size
+        if start is not None:
+            start = start._replace(
+                first_size=size, first_samples=cursor.samples, first_fingerprint=cursor.fingerprint
+            )
+            self.unreported_start = None
+        return Mark(cursor.samples, cursor.ended, cursor.fingerprint, size, self._snapshot_if_due(), start)
+
+    def _snapshot_if_due(self) -> Snapshot | None:
+        cursor = self._cursor
+        every = cursor.rules.snapshot_every
+        is_due = cursor.has_state and every > 0 and self._batches % every == 0
+        return cursor.snapshot() if is_due or cursor.ended else None

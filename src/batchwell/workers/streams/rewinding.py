@@ -1,0 +1,164 @@
+"""Bringing a copy of a stream to a bookmark, by the cheapest way that proves to be exact."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from batchwell.order import own_state
+from batchwell.order.bookmark import Bookmark, Seeds, Snapshot, Start
+from batchwell.order.own_state import OwnState
+from batchwell.workers.streams.cursor import Cursor
+
+_SECONDS_BEFORE_BAR = 2
+
+
+class Shortfall(NamedTuple):
+    """Why a bookmark was not reached exactly."""
+
+    reason: str
+    has_own_state: bool
+    """Then the stream goes on from that. Otherwise it has to begin again."""
+
+
+def rewind(cursor: Cursor, seeds: Seeds, bookmark: Bookmark) -> Shortfall | None:
+    """Afterwards the cursor's next batch is the one that followed `bookmark`, unless this says otherwise."""
+    snapshots = [each for each in bookmark.snapshots if each.own.holder or each.own.iterator]
+    if bookmark.fingerprint is None or cursor.rules.trust_stream_state:
+        return _go_unchecked(cursor, seeds, bookmark, snapshots)
+    older = [each for each in snapshots if each.samples < bookmark.samples][-2:]
+    if older:
+        cursor.jump_to(seeds, older[0])
+        if _repeats(cursor, bookmark):
+            _count_pass(cursor, bookmark)
+            return None
+    most = cursor.rules.max_replay
+    if most is not None and bookmark.samples > max(most, bookmark.batch_size_at(0)):
+        reason = f"it would have to read {bookmark.samples:,} samples again, and max_replay is {most:,}"
+    elif bookmark.start is not None and _replay(cursor, bookmark.start, bookmark):
+        return None
+    else:
+        reason = "it gave other batches when it was read again"
+    if snapshots:
+        _go_unchecked(cursor, seeds, bookmark, snapshots)
+    return Shortfall(reason, bool(snapshots))
+
+
+def relive(cursor: Cursor, earlier: Bookmark) -> Shortfall | None:
+    """Leave a copy that missed the last pass as that pass left its own, ready for the next `begin`."""
+    if earlier.start is None:
+        return None  # that pass was resumed from version 1 state
+    newest = earlier.snapshots[-1] if earlier.snapshots else None
+    if newest is None or newest.own.holder is None:
+        return _relive_without_state(cursor, earlier.start, newest)
+    if earlier.ended or cursor.rules.trust_stream_state:
+        cursor.load(newest)
+    else:
+        # Read its last batches again: a loaded state alone would make the next pass go on with that one.
+        cursor.jump_to(earlier.start.seeds, earlier.snapshots[0])
+        _read_up_to(cursor, earlier, {})
+        for _ in range(cursor.rules.batches_ahead):
+            cursor.read(earlier.batch_size_at(earlier.samples))
+    _count_pass(cursor, earlier)
+    return None
+
+
+def _relive_without_state(cursor: Cursor, start: Start, end: Snapshot | None) -> Shortfall | None:
+    has_missed_passes = cursor.copy.passes <= start.earlier_passes
+    is_repeated = True
+    if has_missed_passes and cursor.owns_generators and _may_count_passes(cursor):
+        first_batch = Bookmark(start.first_samples, fingerprint=start.first_fingerprint)
+        is_repeated = _replay(cursor, start, first_batch._replace(batch_sizes=((0, start.first_size),)))
+    if end is not None:
+        cursor.load_generators(end)
+    cursor.copy.passes = start.earlier_passes + 1
+    return None if is_repeated else Shortfall("it gave other batches when it was read again", False)
+
+
+def _go_unchecked(
+    cursor: Cursor, seeds: Seeds, bookmark: Bookmark, snapshots: list[Snapshot]
+) -> Shortfall | None:
+    if snapshots:
+        cursor.jump_to(seeds, snapshots[-1])
+    elif bookmark.start is not None:
+        _begin_from(cursor, bookmark.start, bookmark.start.snapshot.own)
+    else:
+        return Shortfall("it has no state_dict(), and version 1 state cannot be replayed", False)
+    _read_up_to(cursor, bookmark, {})
+    cursor.fingerprint = bookmark.fingerprint
+    _count_pass(cursor, bookmark)
+    return None
+
+
+def _replay(cursor: Cursor, start: Start, bookmark: Bookmark) -> bool:
+    for own, spends_a_pass in _ways_to_begin(cursor, start):
+        _begin_from(cursor, start, own, spends_a_pass)
+        if _repeats(cursor, bookmark):
+            cursor.copy.passes = start.earlier_passes + 1
+            return True
+    return False
+
+
+def _ways_to_begin(cursor: Cursor, start: Start) -> Iterator[tuple[OwnState, bool]]:
+    """The state from before a pass may be that of an unfinished one, which streams take in three ways."""
+    own = start.snapshot.own
+    yield own, False
+    untouched = cursor.copy.untouched
+    if own.holder is not None and not own_state.is_same(own.holder, untouched):
+        yield own, True
+        yield own._replace(holder=untouched), False
+
+
+def _begin_from(cursor: Cursor, start: Start, own: OwnState, spends_a_pass: bool = False) -> None:
+    copy = cursor.copy
+    if not copy.is_stateful and _may_count_passes(cursor):
+        while copy.passes < start.earlier_passes:
+            cursor.touch()
+    copy.load(own)
+    if spends_a_pass:
+        cursor.touch()
+    cursor.load_generators(start.snapshot)
+    cursor.begin(start.seeds, after_load=True)
+
+
+def _may_count_passes(cursor: Cursor) -> bool:
+    """As WebDataset's shuffles do. A stream that is told its epoch has no need to."""
+    return not callable(getattr(cursor.copy.dataset, "set_epoch", None))
+
+
+def _count_pass(cursor: Cursor, bookmark: Bookmark) -> None:
+    cursor.copy.passes = 1 if bookmark.start is None else bookmark.start.earlier_passes + 1
+
+
+def _repeats(cursor: Cursor, bookmark: Bookmark) -> bool:
+    is_faithful = _read_up_to(cursor, bookmark, bookmark.known_fingerprints())
+    return is_faithful and cursor.samples == bookmark.samples
+
+
+def _read_up_to(cursor: Cursor, bookmark: Bookmark, fingerprints: dict[int, int | None]) -> bool:
+    """Read batches and drop them. Stops with False at the first one that has not its known fingerprint."""
+    total = bookmark.samples - cursor.samples
+    with _Bar(
+        desc="batchwell: replaying a stream", total=total, unit=" samples", delay=_SECONDS_BEFORE_BAR
+    ) as bar:
+        while cursor.samples < bookmark.samples and not cursor.ended:
+            before = cursor.samples
+            result = cursor.read(bookmark.batch_size_at(before))
+            if cursor.samples == before and result.failures:
+                raise result.failures[-1].error  # it would never get further
+            if fingerprints.get(cursor.samples, cursor.fingerprint) != cursor.fingerprint:
+                return False
+            bar.update(cursor.samples - before)
+    return True
+
+
+class _Bar(tqdm):
+    """With no thread, and no lock that a killed worker could leave held."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
