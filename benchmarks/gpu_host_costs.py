@@ -55,7 +55,7 @@ def idle_gpu():
 
     pretended = gpu.stand_in()
     pretended.kernels = lambda *arguments: None
-    nvjpeg.Decoder.decode = lambda *arguments: True
+    nvjpeg.Decoder.decode = lambda *arguments: None
     return pretended.device
 
 

@@ -21,7 +21,7 @@ from batchwell.augment.gpu.nvjpeg import Status
 from batchwell.device import cuda
 
 needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-FAILS_THE_CALL, IS_UNSUPPORTED = b"fails the call", b"is unsupported"
+FAILS_THE_CALL, FAILS_TO_PARSE, IS_UNSUPPORTED = b"fails the call", b"fails to parse", b"is unsupported"
 """As a JPEG's comment, these make the stand-in engines fail on it."""
 
 
@@ -168,7 +168,10 @@ class Engines:
             return Status.INTERNAL_ERROR
 
     def JpegStreamParseHeader(self, handle, data, length, header):
-        self.objects[header] = ctypes.string_at(data, length)
+        """As up to nvJPEG 13.2, a header stays spoilt once it has failed."""
+        if FAILS_TO_PARSE not in (self.objects[header] or b""):
+            self.objects[header] = ctypes.string_at(data, length)
+        return Status.BAD_JPEG if FAILS_TO_PARSE in self.objects[header] else None
 
     def DecodeParamsSetOutputFormat(self, parameters, output_format):
         assert output_format == 5

@@ -21,7 +21,7 @@ from batchwell.augment.gpu import nvjpeg, torch_kernels, translation
 from batchwell.transport.nesting import replace_within
 from testdata.images import MEAN, STD, encoded, photo, real_photos, write_folder
 from testdata.lmdb import write_lmdb
-from tests.stand_in_gpu import FAILS_THE_CALL, IS_UNSUPPORTED
+from tests.stand_in_gpu import FAILS_THE_CALL, FAILS_TO_PARSE, IS_UNSUPPORTED
 from tests.support import assert_same, first_time
 
 NORMALIZE = A.Normalize(MEAN, STD)
@@ -287,6 +287,25 @@ def test_a_file_that_the_engines_fail_on_goes_back_to_a_worker(stand_in, tmp_pat
     ]
     assert_close(*batches, stand_in.mean_error)
     assert on_gpu.stats().pictures == (9, 3, 0) and on_gpu.stats().batches == 3
+
+
+def test_a_header_that_nvjpeg_cannot_parse_does_not_fail_the_files_after_it(stand_in, tmp_path):
+    dataset = folder_of(tmp_path, {**sound_files(7), "1 odd": encoded(photo(), comment=FAILS_TO_PARSE)})
+    assert check(stand_in, dataset, shuffle=False) == (7, 1, 0)
+
+
+@pytest.mark.parametrize("function", ["JpegStreamParseHeader", "DecodeBatchedSupportedEx", "DecodeBatchedEx"])
+def test_no_file_is_blamed_when_nvjpeg_runs_out_of_memory(stand_in, root, function):
+    setattr(stand_in.engines, function, lambda *arguments: nvjpeg.Status.ALLOCATOR_FAILURE)
+    with pytest.raises(nvjpeg.NvjpegError, match=f"{function} failed with ALLOCATOR_FAILURE"):
+        list(loaders(stand_in, images.Folder(root, transform=PLAIN))[0])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_engines_that_refuse_every_file_give_a_warning_with_the_cause(stand_in, root, workers):
+    stand_in.engines.DecodeBatchedEx = lambda *arguments: nvjpeg.Status.INTERNAL_ERROR
+    with pytest.warns(BatchwellWarning, match="every file.*nvjpegDecodeBatchedEx failed with INTERNAL_ERROR"):
+        assert check(stand_in, images.Folder(root, transform=PLAIN), 12, num_workers=workers) == (0, 12, 0)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
