@@ -127,6 +127,16 @@ def test_a_batch_beyond_the_arenas_limit_runs_in_rounds(kernels, monkeypatch):
     assert not any(error.any() for error in errors(plans, kernels))
 
 
+@pytest.mark.parametrize("shape", [(30_000, 30_000, 3), (30_000, 30_000, 1)], ids=["source", "output"])
+def test_a_picture_too_large_for_32_bit_places_is_refused(shape):
+    triton_kernels = pytest.importorskip("batchwell.augment.gpu.triton_kernels")
+    plan = A.Normalize(MEAN, STD)._extend(Plan(np.broadcast_to(np.uint8(0), shape), shape))
+    images = torch.empty((1, *shape), dtype=torch.uint8, device="meta")
+    program = translation.translate_tensor(Form.of(plan), [plan], images, channels_first=False)
+    with pytest.raises(ValueError, match="2 GiB"):
+        triton_kernels.run(program.rounds[0], torch.empty(0), program.forms, [])
+
+
 def test_without_triton_torchs_operations_run_with_a_warning(monkeypatch):
     def no_compiler(device):
         raise RuntimeError("Failed to find C compiler")
@@ -145,10 +155,14 @@ from batchwell.augment.gpu import triton_kernels as module
 def compile(kernel, types, **constants):
     types = ["*u8", "*fp64", *types, *["constexpr"] * len(constants)]
     signature = dict(zip(kernel.arg_names, types, strict=True))
+    # As at a real launch, where the compiler is told that torch's memory is aligned.
+    aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(types) if kind[0] == "*"}
     for capability in (80, 90):
-        source, target = ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32)
+        source, target = ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32)
         code = triton.compile(source, target, module.OPTIONS).asm
         assert code["cubin"] and f".target sm_{capability}" in code["ptx"]
+        for inexact in ("div.full", ".approx", "fma."):  # the interpreter would not show them
+            assert inexact not in code["ptx"], (kernel.__name__, inexact)
         print(kernel.__name__, capability)
 
 compile(module.operations, ["i32", "i32"], BLOCK=module.BLOCK)
@@ -159,7 +173,7 @@ for kind, channels, interleaved in ("fp32", 3, False), ("fp16", 1, False), ("bf1
 """
 
 
-def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
+def test_the_kernels_compile_for_ampere_and_hopper_with_exact_arithmetic(tmp_path):
     pytest.importorskip("triton", minversion="3.3")
     printed = run_python("-c", COMPILE, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path).stdout
     assert printed.count(" 80\n") == printed.count(" 90\n") == 6

@@ -1,7 +1,8 @@
 """The three Triton kernels that run a program's table: `lookups`, `operations` and `outputs`.
 
 A kernel's programs each take one block of one row. The arithmetic is that of the `cpu` package, in the same
-order, so that most results are equal to the bit.
+order, so that most results are equal to the bit. A compiled `/` of float32 is only approximate, so that is
+written as `tl.div_rn`.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
@@ -22,7 +23,7 @@ from batchwell.augment.gpu.program import Kind, Round
 BLOCK = 512
 COUNTING_BLOCK = 2048
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # a fused multiply-add would round unlike the CPU's
-_MOST_PICTURE_BYTES = 1 << 31  # places within a picture are 32-bit numbers
+_MOST_PLACES = 1 << 31  # within a picture, they are 32-bit numbers
 _launching = threading.Lock()  # a first launch compiles, which two threads must not do at once
 
 # Kernels can read only such globals.
@@ -50,11 +51,11 @@ _EQUALIZE_AS_PILLOW = tl.constexpr(Kind.EQUALIZE_AS_PILLOW.value)
 
 def run(round_: Round, arena: torch.Tensor, forms: list[Form], tensors: list[torch.Tensor]) -> None:
     """Queue a round's work on the current stream. Its sources are in the arena already."""
-    if round_.arena_bytes >= _MOST_PICTURE_BYTES:
-        raise ValueError("a picture that needs 2 GiB of GPU memory or more cannot be transformed there")
+    _check_sizes(round_, forms)
     table = torch.from_numpy(round_.table)
-    # A copy from unpinned memory could wait for all the work that is queued on the stream.
-    table = table.pin_memory().to(arena.device, non_blocking=True) if arena.is_cuda else table
+    if arena.is_cuda:  # the interpreter's is not
+        # A copy from unpinned memory could wait for all the work that is queued on the stream.
+        table = table.pin_memory().to(arena.device, non_blocking=True)
     with _launching, torch.cuda.device_of(arena):
         for launch in round_.passes:
             rows, blocks = launch.end - launch.first, triton.cdiv(launch.most_pixels, BLOCK)
@@ -73,6 +74,14 @@ def run(round_: Round, arena: torch.Tensor, forms: list[Form], tensors: list[tor
             )
 
 
+def _check_sizes(round_: Round, forms: list[Form]) -> None:
+    # An output can be the larger, as grey is repeated for each of its channels.
+    output_sizes = [launch.most_pixels * forms[number].channels for number, launch in round_.outputs.items()]
+    if max(round_.arena_bytes, *output_sizes) >= _MOST_PLACES:
+        raise ValueError("a picture that needs 2 GiB of GPU memory or more cannot be transformed there")
+
+
+# Triton would compile again for each argument that is 1 or a multiple of 16, but for `do_not_specialize`.
 @triton.jit(do_not_specialize=["first", "blocks"])
 def operations(arena, table, first, blocks, BLOCK: tl.constexpr):
     """One operation of any kind on each picture. The second axis of the grid is the channel."""
@@ -219,18 +228,19 @@ def _scaled(plane, row_step, pixel_step, height, width, y, x, new_height, new_wi
             weight = tl.where(inside, row_weight * _filter(before + across * column_spacing, RADIUS), 0.0)
             total += weight * tl.load(line + (left + across) * pixel_step, inside, 0).to(tl.float32)
             weights += weight
-    return total / weights + 0.5
+    return tl.div_rn(total, weights) + 0.5
 
 
 @triton.jit
 def _taps(place, length, new_length, RADIUS: tl.constexpr):
     """An output's inputs: the first, its distance and their spacing in the filter's units, and how many."""
-    step = length.to(tl.float32) / new_length.to(tl.float32)
+    step = tl.div_rn(length.to(tl.float32), new_length.to(tl.float32))
     stretch = tl.maximum(step, 1.0)
     centre = (place.to(tl.float32) + 0.5) * step
     first = tl.maximum(centre - RADIUS * stretch + 0.5, 0.0).to(tl.int32)
     count = (2 * RADIUS * stretch).to(tl.int32) + 1
-    return first, (first.to(tl.float32) + 0.5 - centre) / stretch, 1 / stretch, tl.minimum(count, length)
+    distance = tl.div_rn(first.to(tl.float32) + 0.5 - centre, stretch)
+    return first, distance, tl.div_rn(1.0, stretch), tl.minimum(count, length)
 
 
 @triton.jit
