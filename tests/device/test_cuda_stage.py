@@ -13,7 +13,7 @@ import torch
 from batchwell import DataLoader
 from batchwell.libraries import torch_private
 from tests.stand_in_gpu import needs_cuda
-from tests.support import wait_until
+from tests.support import run_python, wait_until
 
 Pair = collections.namedtuple("Pair", "values label")
 WIDTH = 20_000  # wide enough to stay in the slot
@@ -197,6 +197,14 @@ class TestOnTheGpuOnly:
             torch.cuda._sleep(10_000_000)
             sums.append(batch.sum(1))
         assert torch.cat(sums).tolist() == (WIDTH * np.arange(100)).tolist()
+
+    @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+    def test_a_loader_for_the_second_gpu_takes_no_memory_on_the_first(self):
+        script = (
+            "import batchwell, torch; list(batchwell.DataLoader(range(4), device='cuda:1'));"
+            "print(torch._C._cuda_hasPrimaryContext(0))"
+        )
+        assert run_python("-c", script).stdout.strip() == "False"
 
     def test_a_refused_registration_leaves_no_error_behind(self):
         from batchwell.device import cuda

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -48,9 +48,12 @@ class SideStream:
     def handle(self) -> int:
         return int(self._stream.cuda_stream)
 
-    def current(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def current(self) -> Iterator[None]:
         """Within it, torch queues this thread's work here."""
-        return torch.cuda.stream(self._stream)
+        # Alone, the stream would end by selecting the earlier GPU, which opens a context on an unused one.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """Call within `current`. Keep `tensor` unchanged until `wait` has returned."""
