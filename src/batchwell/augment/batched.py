@@ -55,15 +55,16 @@ class Batched:
             raise TypeError(
                 "Batched found no uint8 tensor with four axes; leave Normalize out of the dataset"
             )
-        if (
-            self.field is None
-            and len({images.shape[1 if self.channels_first else 3] for images in found}) > 1
-        ):
+        channel_counts = {self._channels_of(images) for images in found}
+        if self.field is None and len(channel_counts) > 1:
             raise ValueError("the batch holds several kinds of image, such as masks; choose one with field=")
         return batch
 
     def __repr__(self) -> str:
         return f"Batched({self.steps!r})"
+
+    def _channels_of(self, images: Tensor) -> int:
+        return images.shape[1 if self.channels_first else 3]
 
     def _run(self, images: Tensor) -> Tensor:
         count, *picture_shape = images.shape
@@ -81,9 +82,8 @@ class Batched:
         if self.steps and isinstance(self.steps[-1], Normalize):
             form = Form.of(self.steps[-1]._extend(start))._replace(batch_shape=(count,))
         else:
-            form = Form(
-                (count,), tuple(picture_shape), torch.uint8, self.channels_first, not self.channels_first
-            )
+            is_interleaved = not self.channels_first
+            form = Form((count,), tuple(picture_shape), torch.uint8, self.channels_first, is_interleaved)
         program = translate_tensor(form, plans, images, self.channels_first)
         return execution.run_without_engines(program, images.device, execution.kernels_for(images.device))[0]
 
@@ -96,9 +96,8 @@ class Batched:
 def _flattened(steps: Iterable[Any]) -> list[Any]:
     flat: list[Any] = []
     for step in steps:
-        if not is_ours(step) or not isinstance(
-            step, Compose | RandomHorizontalFlip | RandAugment | Normalize
-        ):
+        has_batched_form = isinstance(step, Compose | RandomHorizontalFlip | RandAugment | Normalize)
+        if not has_batched_form or not is_ours(step):
             raise TypeError(
                 f"{step!r} has no batched form; RandomHorizontalFlip, RandAugment and Normalize do"
             )

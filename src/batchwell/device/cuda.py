@@ -20,7 +20,9 @@ def is_cuda(device: torch.device) -> bool:
 
 def with_index(device: torch.device) -> torch.device:
     """Plain "cuda" means another GPU on each thread, so this settles it as the calling thread sees it."""
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    if device.index is not None:
+        return device
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def adopt(device: torch.device) -> None:
@@ -60,6 +62,7 @@ class SideStream:
         return tensor.to(self.device, non_blocking=True)
 
     def wait(self) -> None:
+        """Until all that is queued here has ended."""
         ended = torch.cuda.Event(blocking=True)  # sleeps, where a plain wait would keep a core busy
         ended.record(self._stream)
         ended.synchronize()
@@ -86,5 +89,6 @@ def register(device: torch.device, address: int, size: int) -> bool:
 
 
 def unregister(device: torch.device, address: int) -> None:
+    """Undo `register`."""
     with torch.cuda.device(device):
         torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(address))

@@ -28,7 +28,9 @@ class CudaStage:
     def __init__(self, device: torch.device, offload: Offload | None, has_workers: bool) -> None:
         self._device = device
         self._offload = offload
-        self._lane_count = _DECODING_LANES if offload is not None and has_workers else 1
+        self._lane_count = 1
+        if has_workers and offload is not None:
+            self._lane_count = _DECODING_LANES
         self.ahead = self._lane_count if has_workers else 0
         self._idle_lanes: queue.SimpleQueue[_Lane] | None = None
         self._threads: ThreadPoolExecutor | None = None
@@ -36,7 +38,7 @@ class CudaStage:
 
     def start(self, batch: Any, reuse: bool) -> Future[_Copy]:
         if self._idle_lanes is None:
-            self._open()  # only now, so that workers are forked before CUDA starts
+            self._open()  # only now, so that this does not start CUDA before workers are forked
         if self._threads is None:
             return outcome_of(lambda: self._through_lane(_Copy(batch)))
         opened = outcome_of(lambda: _Copy(batch.open(reuse)))  # here, as an unpacker serves one thread
@@ -61,7 +63,8 @@ class CudaStage:
         lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         for number in range(self._lane_count):
             lanes.put(_Lane(cuda.side_stream(self._device, number), self._offload))
-        self._threads = helper_threads(self._lane_count, self._device) if self.ahead else None
+        if self.ahead:
+            self._threads = helper_threads(self._lane_count, self._device)
         self._idle_lanes = lanes
 
     def _from_slot(self, copy: _Copy, lease: Lease, reuse: bool) -> _Copy:
@@ -110,6 +113,8 @@ class _Lane:
         self._finisher = None if offload is None else offload.finisher(stream)
 
     def run(self, copy: _Copy) -> None:
+        """Puts the batch on the device, or a `Refusal`, into `copy`. The GPU's work has ended by then."""
+
         def on_device(item: Any) -> Any:
             if not _is_plain_host_tensor(item):
                 copy.has_leftovers = True
@@ -150,7 +155,10 @@ class _CopiesAside(TorchFunctionMode):
 
 
 def _is_plain_host_tensor(item: Any) -> bool:
-    """Others are made of parts that `hand_over` cannot reach, or were made on the training stream."""
+    """Whether a side stream may copy it.
+
+    Other tensors are made of parts that `hand_over` cannot reach, or were made on the training stream.
+    """
     if not isinstance(item, torch.Tensor) or not torch_private.is_plain_subclass(type(item)):
         return False
     return item.is_cpu and item.layout is torch.strided and not item.is_nested and not item.is_quantized

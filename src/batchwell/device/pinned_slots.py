@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import weakref
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ def pin(slot: Slot, size: int, device: torch.device) -> bool:
         return True
     unpin(slot)
     # Not the whole slot, as pinning makes every page resident; but a later batch may be a little larger.
-    pages = -(-(size + size // 4) // PAGE)
+    pages = math.ceil(1.25 * size / PAGE)
     size = min(pages * PAGE, slot.memory.size)
     if not cuda.register(device, slot.memory.address, size):
         _log.info("Shared memory cannot be pinned here, so batches reach the GPU by a slower copy.")
@@ -34,6 +35,7 @@ def pin(slot: Slot, size: int, device: torch.device) -> bool:
 
 
 def unpin(slot: Slot) -> None:
+    """If it is pinned. No copy from it may still run."""
     if slot in _pins:
         _pins.pop(slot).release()
 

@@ -89,6 +89,7 @@ def is_movable(item: Any) -> bool:
 
 
 def moved(batch: Any, device: torch.device) -> Any:
+    """`batch` with all that is movable in it on `device`."""
     return replace_within(batch, is_movable, lambda item: item.to(device))
 
 
@@ -103,6 +104,7 @@ def outcome_of(function: Callable[[], Value]) -> Future[Value]:
 
 
 def helper_threads(count: int, device: torch.device | None) -> ThreadPoolExecutor:
+    """Threads that use one torch thread each, and `device` as their GPU."""
     torch.get_num_threads()  # settles this thread's own count, which would otherwise follow the helpers'
     return ThreadPoolExecutor(count, "batchwell-device", _prepare_thread, (device,))
 

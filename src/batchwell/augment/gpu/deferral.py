@@ -35,12 +35,14 @@ class Hole:
 
 @dataclass(frozen=True, slots=True)
 class SealedBatch:
+    """A batch with a `Hole` for each tensor that `program` makes."""
+
     batch: Any
     program: Program
 
 
 class GpuDeferral:
-    """One batch's."""
+    """Makes one batch's placeholders, and then its program. It is a `base.offload.Deferral`."""
 
     def __init__(self, is_required: bool, has_engines: bool, refusal: Refusal | None) -> None:
         self.is_required = is_required
@@ -62,6 +64,7 @@ class GpuDeferral:
         return Placeholder.of([plan], Form.of(plan), self.is_required)
 
     def seal(self, batch: Any, empty: Empty) -> tuple[Any, PictureCounts]:
+        """A `SealedBatch`, or the batch itself if nothing in it is left for the GPU."""
         pending: list[Placeholder] = []
 
         def hole_for(placeholder: Placeholder) -> Any:
@@ -94,27 +97,31 @@ class GpuDeferral:
         jpeg = source.jpeg
         if jpeg is self._last_accepted:
             return True
-        if (
-            jpeg.orientation != UPRIGHT
-            or jpeg.size[0] not in ENGINE_SIDES
-            or jpeg.size[1] not in ENGINE_SIDES
-        ):
+        if not _suits_engines(jpeg):
             return False
-        if not is_whole_baseline(jpeg.data) or (
-            self._refusal is not None and self._refusal.covers(jpeg.data)
-        ):
+        if self._refusal is not None and self._refusal.covers(jpeg.data):
             return False
         self._last_accepted = jpeg
         return True
 
 
 def running_deferral() -> GpuDeferral | None:
+    """That of the batch that is being made, if its pictures are finished on the GPU."""
     scope = running_scope()
-    return scope.deferral if scope is not None and isinstance(scope.deferral, GpuDeferral) else None
+    if scope is not None and isinstance(scope.deferral, GpuDeferral):
+        return scope.deferral
+    return None
+
+
+def _suits_engines(jpeg: Jpeg) -> bool:
+    height, width = jpeg.size
+    if height not in ENGINE_SIDES or width not in ENGINE_SIDES:
+        return False
+    return jpeg.orientation == UPRIGHT and is_whole_baseline(jpeg.data)
 
 
 def _begun_on_cpu(plan: Plan) -> Plan:
-    """Decoded and cropped, into pixels of its own."""
+    """Decoded and cropped into pixels of its own, and resized too if that shrinks it a great deal."""
     operations = plan.operations
     done = 0
     while done < len(operations) and isinstance(operations[done], Crop):

@@ -18,6 +18,7 @@ from batchwell.augment.plan import Plan, Recolour
 from batchwell.base.errors import warn
 
 Kernels = Callable[[Round, torch.Tensor, list[Form], list[torch.Tensor]], None]
+"""`triton_kernels.run` or `torch_kernels.run`."""
 
 
 def run_round(
@@ -25,9 +26,10 @@ def run_round(
 ) -> None:
     """Queue all of a round but the decoding of its regions, on the current stream."""
     pixels = program.pixels[round_.pixels]
+    if isinstance(pixels, np.ndarray):
+        pixels = torch.from_numpy(pixels)
     if len(pixels):
-        source = torch.from_numpy(pixels) if isinstance(pixels, np.ndarray) else pixels
-        arena[round_.arena_bytes - len(pixels) : round_.arena_bytes].copy_(source, non_blocking=True)
+        arena[round_.arena_bytes - len(pixels) : round_.arena_bytes].copy_(pixels, non_blocking=True)
     kernels(round_, arena, program.forms, tensors)
 
 
@@ -42,12 +44,13 @@ def run_without_engines(program: Program, device: torch.device, kernels: Kernels
 
 @functools.cache
 def kernels_for(device: torch.device) -> Kernels:
+    """The fastest that work on `device`."""
     if device.type != "cuda":
         return torch_kernels.run
     try:
         return tried_triton(device)
     except torch.cuda.OutOfMemoryError:
-        raise  # which passes, and must not decide what the pixels are
+        raise  # memory may be free next time, and chance must not decide which kernels run
     except Exception as error:  # it may be missing, lack a C compiler or Python's headers, or this GPU
         warn(
             f"Triton cannot run here, so pictures are transformed by torch's slower operations: {error!r}. "

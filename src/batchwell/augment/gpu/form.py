@@ -10,6 +10,8 @@ from batchwell.augment.plan import Plan
 
 
 class Form(NamedTuple):
+    """All that is known of such a tensor before its values are."""
+
     batch_shape: tuple[int, ...]
     """Empty for a single picture."""
     picture_shape: tuple[int, ...]
@@ -24,8 +26,9 @@ class Form(NamedTuple):
         """That of what the CPU gives for `plan`."""
         output = plan.output
         if output is None:
-            return cls((), plan.shape, torch.uint8, False, True)
-        return cls((), (len(output.scale), *plan.size), output.dtype, True, output.channels_last)
+            return cls((), plan.shape, torch.uint8, channels_first=False, is_interleaved=True)
+        shape = (len(output.scale), *plan.size)
+        return cls((), shape, output.dtype, channels_first=True, is_interleaved=output.channels_last)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -33,9 +36,14 @@ class Form(NamedTuple):
 
     @property
     def channels(self) -> int:
-        return self.picture_shape[0] if self.channels_first else (*self.picture_shape, 1)[2]
+        if self.channels_first:
+            return self.picture_shape[0]
+        if len(self.picture_shape) == 2:
+            return 1
+        return self.picture_shape[2]
 
     def empty(self, device: torch.device) -> torch.Tensor:
+        """A new tensor of this form."""
         if not (self.channels_first and self.is_interleaved):
             return torch.empty(self.shape, dtype=self.dtype, device=device)
         channels, height, width = self.picture_shape

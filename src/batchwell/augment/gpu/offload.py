@@ -18,6 +18,8 @@ _NO_ENGINES = (nvjpeg.Status.ARCH_MISMATCH, nvjpeg.Status.IMPLEMENTATION_NOT_SUP
 
 @dataclass(frozen=True, slots=True)
 class GpuOffload:
+    """A `base.offload.Offload`. Workers get a copy of it."""
+
     is_required: bool
     uses_engines: bool
 
@@ -30,12 +32,12 @@ class GpuOffload:
 
 @functools.cache
 def has_engines(device: torch.device) -> bool:
-    """The thread must have the CUDA context of `device`."""
+    """Whether nvJPEG can decode with JPEG engines on `device`, whose CUDA context the thread must have."""
     try:
         nvjpeg.Decoder()
     except nvjpeg.NvjpegError as error:
         if error.status == nvjpeg.Status.ALLOCATOR_FAILURE:
-            raise  # which passes, and must not decide what the pixels are
+            raise  # memory may be free next time, and chance must not decide how pictures are decoded
         if error.status not in _NO_ENGINES:
             _warn_of_no_decoder(error)
         return False

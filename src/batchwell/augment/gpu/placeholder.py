@@ -41,9 +41,12 @@ class Placeholder(torch.Tensor):
 
     def continued(self) -> Any:
         """As the input of another step."""
-        return self if self.form.batch_shape else self.plans[0]
+        if self.form.batch_shape:
+            return self  # which the step rejects, as it would any batch
+        return self.plans[0]
 
     def resolved(self, use: str) -> torch.Tensor:
+        """Its values, made on the CPU. `use` names what needs them, for the error under "gpu"."""
         if self.is_required:
             raise misuse(
                 f'Under transform_on="gpu" a pipeline returns a placeholder, which was used as a picture '
@@ -74,6 +77,7 @@ class Placeholder(torch.Tensor):
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        # It is unpickled as a plain tensor: the first item of this list.
         return operator.getitem, ([self.resolved("pickle")], 0)
 
     def __copy__(self) -> torch.Tensor:
@@ -110,6 +114,7 @@ def misuse(message: str) -> TypeError:
 
 
 def _collate(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    """Placeholders of one form become one placeholder. With anything else among them, the CPU makes all."""
     first = batch[0]
     if all(is_placeholder(each) and each.cpu_result is None for each in batch):
         for each in batch:
@@ -124,9 +129,9 @@ def _collate(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 
 
 def _name_of(function: Callable[..., Any]) -> str:
-    is_attribute = getattr(function, "__name__", "") == "__get__"
-    named = getattr(function, "__self__", function) if is_attribute else function
-    return str(getattr(named, "__name__", named))
+    if getattr(function, "__name__", "") == "__get__":  # an attribute such as `shape` is being read
+        function = getattr(function, "__self__", function)
+    return str(getattr(function, "__name__", function))
 
 
 torch_private.collate_table[Placeholder] = _collate

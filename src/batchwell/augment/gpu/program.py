@@ -97,12 +97,12 @@ class Launch(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, first: int, end: int) -> Launch:
+        """For the rows from `first` up to `end`."""
         rows = table[first:end]
         most_pixels = (rows[:, NEW_HEIGHT] * rows[:, NEW_WIDTH]).max()
         most_channels = rows[:, VIEW + View._fields.index("channels")].max()
-        return cls(
-            first, end, int(most_pixels), int(most_channels), bool(rows[:, KIND].max() >= FIRST_LOOKUP)
-        )
+        has_lookups = rows[:, KIND].max() >= FIRST_LOOKUP
+        return cls(first, end, int(most_pixels), int(most_channels), bool(has_lookups))
 
 
 REGION = np.dtype(
@@ -128,6 +128,8 @@ class Round:
 
 @dataclass(frozen=True, slots=True)
 class Program:
+    """All the GPU's work for one batch."""
+
     forms: list[Form]
     """Of the tensors that it makes."""
     rounds: list[Round]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -160,6 +161,7 @@ class _Writer:
         self._outputs[tensor] += (_KINDS["output"], *view, picture, view.height, view.width, *parameters)
 
     def end_picture(self) -> None:
+        """Call after all views of a source. Only there can a round end."""
         if self._above + self._below >= ROUND_BYTES or self._jpeg_pixels >= ROUND_JPEG_PIXELS:
             self._close_round()
 
@@ -169,11 +171,13 @@ class _Writer:
         return self._rounds
 
     def _reserve(self, size: int, in_front: int) -> int:
-        self._below += -(-size // _ALIGNMENT) * _ALIGNMENT + in_front
+        """The address of `size` new bytes below all others, with `in_front` free bytes before them."""
+        self._below += math.ceil(size / _ALIGNMENT) * _ALIGNMENT + in_front
         return in_front - self._below
 
     def _open_round(self) -> None:
-        self._above = self._below = self._jpeg_pixels = 0
+        self._above = self._below = 0  # bytes taken on each side of address 0
+        self._jpeg_pixels = 0
         self._regions: list[tuple[int, ...]] = []
         # The rows' numbers, one after another.
         self._passes: dict[int, list[float]] = defaultdict(list)
@@ -217,10 +221,12 @@ def _described(operation: Pad | Scale | Warp | Recolour, size: Size) -> tuple[in
         return _KINDS[operation.kernel], size, (operation.amount, operation.rounding)
     if isinstance(operation, Warp):
         return _KINDS["warp_" + operation.interpolation], size, operation.matrix + operation.fill
-    return _KINDS["warp_nearest"], operation.size, (1, 0, -operation.left, 0, 1, -operation.top)
+    shift = (1, 0, -operation.left, 0, 1, -operation.top)  # padding is a warp whose fill is black
+    return _KINDS["warp_nearest"], operation.size, shift
 
 
 @functools.lru_cache(maxsize=64)
 def _output_parameters(output: Output) -> tuple[float, ...]:
+    """The scales and then the offsets, each filled up to `MOST_CHANNELS`, and zeros to the row's end."""
     spare = _ZEROS[len(output.scale) : layout.MOST_CHANNELS]
     return (*output.scale, *spare, *output.offset, *spare, *_ZEROS[2 * layout.MOST_CHANNELS :])

@@ -129,7 +129,8 @@ def lookups(arena, table, first, BLOCK: tl.constexpr):
         if kind == _BRIGHTNESS:
             result = scaled + rounding.to(tl.float32)
         elif kind == _POSTERIZE:
-            result = (levels & (0xFF00 >> tl.maximum(amount.to(tl.int32), 1))).to(tl.float32)
+            kept_bits = tl.maximum(amount.to(tl.int32), 1)
+            result = (levels & (0xFF00 >> kept_bits)).to(tl.float32)
         elif kind == _SOLARIZE:
             result = tl.where(levels.to(tl.float64) >= amount, 255 - levels, levels).to(tl.float32)
         elif kind == _CONTRAST:
@@ -212,11 +213,13 @@ def _to_byte(value):
 
 @triton.jit
 def _nearest(place, length, new_length):
+    """The input that lies under the centre of the output at `place`."""
     return ((2 * place.to(tl.int64) + 1) * length // (2 * new_length)).to(tl.int32)
 
 
 @triton.jit
 def _scaled(plane, row_step, pixel_step, height, width, y, x, new_height, new_width, RADIUS: tl.constexpr):
+    """A weighted mean of the inputs that the filter covers, plus the half that rounds it."""
     top, above, row_spacing, rows = _taps(y, height, new_height, RADIUS)
     left, before, column_spacing, columns = _taps(x, width, new_width, RADIUS)
     total, weights = tl.zeros(y.shape, tl.float32), tl.zeros(y.shape, tl.float32)
@@ -257,6 +260,7 @@ def _filter(distance, RADIUS: tl.constexpr):
 
 @triton.jit
 def _warped(plane, row_step, pixel_step, height, width, y, x, parameters, channel, kind):
+    """`parameters` are a `plan.Matrix`, and then each channel's fill."""
     centre_y, centre_x = y.to(tl.float32) + 0.5, x.to(tl.float32) + 0.5
     from_x = _real(parameters) * centre_x + (_real(parameters + 1) * centre_y + _real(parameters + 2))
     from_y = _real(parameters + 3) * centre_x + (_real(parameters + 4) * centre_y + _real(parameters + 5))
@@ -285,15 +289,15 @@ def _sample(plane, row_step, pixel_step, height, width, y, x, fill):
 
 @triton.jit
 def _saturated(pixel, channel_step, channel, parameters):
+    """Away from the pixel's grey."""
     grey = (
         _level(pixel) * _RED
         + _level(pixel + channel_step) * _GREEN
         + _level(pixel + 2 * channel_step) * _BLUE
     )
     factor = (1 + tl.load(parameters)).to(tl.float32)
-    return _level(pixel + channel * channel_step) * factor + (
-        _real(parameters + 1) - _real(parameters) * grey
-    )
+    amount, rounding = _real(parameters), _real(parameters + 1)
+    return _level(pixel + channel * channel_step) * factor + (rounding - amount * grey)
 
 
 @triton.jit
@@ -312,6 +316,7 @@ def _sharpened(plane, row_step, pixel_step, height, width, y, x, parameters, kin
 
 @triton.jit
 def _reflected(place, length):
+    """-1 becomes 1, and `length` becomes `length - 2`. In a picture of one pixel, both become 0."""
     last = length - 1
     return tl.maximum(last - tl.abs(last - tl.abs(place)), 0)
 
@@ -335,6 +340,7 @@ def _mean_grey(picture, row_step, pixel_step, channel_step, height, width, chann
 
 @triton.jit
 def _histogram(plane, row_step, pixel_step, height, width, BLOCK: tl.constexpr):
+    """How many pixels have each level."""
     count = height * width
     counts = tl.zeros([256], tl.int32)
     for start in range(0, count, BLOCK):
@@ -353,11 +359,13 @@ def _spread(counts, levels, rounding, kind):
     up_to = tl.cumsum(counts, 0)
     if kind == _AUTO_CONTRAST:
         span = (brightest - darkest).to(tl.int64)
-        dividend, divisor = (levels - darkest) * 510 + (2 * rounding).to(tl.int64) * span, 2 * span
+        # (level - darkest) * 255 / span + rounding, with both sides doubled, as rounding may be a half.
+        dividend = (levels - darkest) * 510 + (2 * rounding).to(tl.int64) * span
+        divisor = 2 * span
     elif kind == _EQUALIZE_AS_PILLOW:
         divisor = tl.sum(tl.where(levels < brightest, counts, 0), 0) // 255
         dividend = up_to - counts + divisor // 2
-    else:
+    else:  # as OpenCV
         divisor = tl.sum(tl.where(levels > darkest, counts, 0), 0)
         dividend = (up_to - (tl.sum(counts, 0) - divisor)) * 255 + divisor // 2
     return tl.where(divisor > 0, dividend // tl.maximum(divisor, 1), levels)
