@@ -369,6 +369,16 @@ def test_a_change_reaches_persistent_workers(stand_in, root):
     assert loader.stats().as_dict()["pictures_gpu"] == 12
 
 
+def test_slots_stay_pinned_while_files_and_pixels_travel_in_them(stand_in, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (400, 400, 3), np.uint8)  # too large to be copied out
+    files = {"jpeg": encoded(noise, quality=95), "png": encoded(noise, "PNG")}
+    dataset = Subset(folder_of(tmp_path, files, NORMALIZE), [0, 1] * 10)
+    batches = iter(loaders(stand_in, dataset, 2, num_workers=1, shuffle=False)[0])
+    for _ in range(9):
+        next(batches)
+    assert stand_in.pinned
+
+
 def test_threads_and_decoders_end_with_the_pass(stand_in, root):
     before = set(threading.enumerate())
     gc.disable()
