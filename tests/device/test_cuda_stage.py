@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from batchwell import DataLoader
+from batchwell.device import cuda
 from batchwell.libraries import torch_private
 from tests.stand_in_gpu import needs_cuda
-from tests.support import run_python, wait_until
+from tests.support import run_python, wait_until, write_script
 
 Pair = collections.namedtuple("Pair", "values label")
 WIDTH = 20_000  # wide enough to stay in the slot
@@ -177,6 +178,49 @@ def test_the_pinning_thread_uses_one_torch_thread_and_leaves_the_trainers_alone(
         torch.set_num_threads(before)
 
 
+def test_a_thread_goes_on_iterating_after_the_main_thread_has_returned(tmp_path):
+    script = """
+        import threading, types
+        import pytest, torch
+        from batchwell import DataLoader
+        from batchwell.device import cuda
+        from batchwell.libraries import torch_private
+        from tests.stand_in_gpu import StandInGpu
+
+        register = cuda.register
+        patch = pytest.MonkeyPatch()
+        gpu = StandInGpu(patch)
+        patch.setattr(torch_private, "can_pin", lambda: True)
+        patch.setattr(torch_private, "pin", lambda batch: batch)
+        patch.setattr(torch.cuda, "cudart", lambda: types.SimpleNamespace(cudaHostRegister=lambda *_: 0))
+        options = [{"device": gpu.device}, {"pin_memory": True}]
+        passes = [iter(DataLoader(range(20), num_workers=1, **each)) for each in options]
+        firsts = [next(batches) for batches in passes]
+        unfinished = iter(DataLoader(range(20), num_workers=1, device=gpu.device))  # must not delay the exit
+        next(unfinished)
+
+        def train():
+            threading.main_thread().join()
+            print(*(int(sum(batches)) for batches in passes), register(gpu.device, 0, 0))
+
+        threading.Thread(target=train).start()
+    """
+    done = run_python(write_script(tmp_path, script), TRITON_INTERPRET=0)
+    assert done.stdout.split() == ["190", "190", "True"], done.stderr
+
+
+def test_a_thread_that_cannot_select_its_gpu_raises_in_the_loop(stand_in, monkeypatch):
+    monkeypatch.setattr(cuda, "adopt", lambda device: int("no such GPU"))
+    with pytest.raises(ValueError, match="no such GPU"):
+        list(DataLoader(range(4), num_workers=1, device=stand_in.device))
+
+
+def test_the_threads_of_a_dropped_iterator_end(gpu):
+    before = set(threading.enumerate())
+    next(iter(DataLoader(range(40), num_workers=1, device=gpu.device)))
+    wait_until(lambda: set(threading.enumerate()) <= before)
+
+
 class TestOnTheGpuOnly:
     pytestmark = needs_cuda
 
@@ -207,7 +251,5 @@ class TestOnTheGpuOnly:
         assert run_python("-c", script).stdout.strip() == "False"
 
     def test_a_refused_registration_leaves_no_error_behind(self):
-        from batchwell.device import cuda
-
         assert not cuda.register(torch.device("cuda", 0), 0, 4096)
         assert torch.ones(2, device="cuda").sum() == 2

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
+
+from batchwell.device.helper_threads import HelperThreads
 
 
 def is_available() -> bool:
@@ -83,8 +84,8 @@ def hand_over(tensor: torch.Tensor) -> None:
 def register(device: torch.device, address: int, size: int) -> bool:
     """Pin host memory. False where the system does not allow it."""
     # A failure stays on record for its thread, where torch would raise it at the next kernel.
-    with ThreadPoolExecutor(1, initializer=adopt, initargs=(device,)) as thread:
-        status = thread.submit(torch.cuda.cudart().cudaHostRegister, address, size, 0).result()
+    with closing(HelperThreads(1, lambda: adopt(device))) as thread:
+        status = thread.submit(lambda: torch.cuda.cudart().cudaHostRegister(address, size, 0)).result()
     return int(status) == 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import queue
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchwell.base.offload import Offload, Refusal
 from batchwell.device import cuda, pinned_slots
+from batchwell.device.helper_threads import HelperThreads
 from batchwell.device.stage import helper_threads, is_movable, moved, outcome_of
 from batchwell.libraries import torch_private
 from batchwell.transport.nesting import replace_within
@@ -33,7 +34,7 @@ class CudaStage:
             self._lane_count = _DECODING_LANES
         self.ahead = self._lane_count if has_workers else 0
         self._idle_lanes: queue.SimpleQueue[_Lane] | None = None
-        self._threads: ThreadPoolExecutor | None = None
+        self._threads: HelperThreads | None = None
         self._pins_slots = True
 
     def start(self, batch: Any, reuse: bool) -> Future[_Copy]:
@@ -55,7 +56,7 @@ class CudaStage:
 
     def close(self) -> None:
         if self._threads is not None:
-            self._threads.shutdown()
+            self._threads.close()
         self._threads = self._idle_lanes = None
 
     def _open(self) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 from batchwell.device import cuda
+from batchwell.device.helper_threads import HelperThreads
 from batchwell.libraries import torch_private
 from batchwell.transport.nesting import replace_within
 from batchwell.transport.unpacker import Lease
@@ -65,7 +66,7 @@ class PinningStage:
     ahead = 1
 
     def __init__(self) -> None:
-        self._thread: ThreadPoolExecutor | None = None
+        self._thread: HelperThreads | None = None
 
     def start(self, batch: Lease, reuse: bool) -> Future[Any]:
         if self._thread is None:
@@ -79,7 +80,7 @@ class PinningStage:
 
     def close(self) -> None:
         if self._thread is not None:
-            self._thread.shutdown()
+            self._thread.close()
             self._thread = None
 
 
@@ -103,10 +104,10 @@ def outcome_of(function: Callable[[], Value]) -> Future[Value]:
     return outcome
 
 
-def helper_threads(count: int, device: torch.device | None) -> ThreadPoolExecutor:
+def helper_threads(count: int, device: torch.device | None) -> HelperThreads:
     """Threads that use one torch thread each, and `device` as their GPU."""
     torch.get_num_threads()  # settles this thread's own count, which would otherwise follow the helpers'
-    return ThreadPoolExecutor(count, "batchwell-device", _prepare_thread, (device,))
+    return HelperThreads(count, lambda: _prepare_thread(device))
 
 
 def _prepare_thread(device: torch.device | None) -> None:
