@@ -110,11 +110,11 @@ class Stream:
 
     @contextlib.contextmanager
     def current(self):
-        self.gpu.running.stream = self
+        outer, self.gpu.running.stream = getattr(self.gpu.running, "stream", None), self
         try:
             yield
         finally:
-            self.gpu.running.stream = None
+            self.gpu.running.stream = outer
 
     def copy(self, tensor):
         self.gpu.require(self.gpu.running.stream is self, "a copy is queued on the side stream")
@@ -152,13 +152,14 @@ class Engines:
     def _call(self, name, *arguments):
         name = name.removeprefix("nvjpeg")
         try:
+            self.gpu.require(getattr(self.gpu.running, "stream", None), f"{name}: its GPU is selected")
+            self.gpu.require(getattr(self.gpu.running, "has_context", False), "the thread has a context")
             if name.endswith("Destroy"):
                 del self.objects[arguments[0]]
                 return Status.SUCCESS
-            self.gpu.require(getattr(self.gpu.running, "has_context", False), "the thread has a context")
             if name == "CreateEx" and not self.gpu.has_engines:
                 return Status.ARCH_MISMATCH
-            if "Create" in name:
+            if "Create" in name and not hasattr(self, name):
                 arguments[-1][0] = handle = next(self._handles)
                 self.objects[handle] = None
                 return Status.SUCCESS

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -86,6 +87,9 @@ class Stream(Protocol):
     @property
     def handle(self) -> int:
         """As a `cudaStream_t`."""
+
+    def current(self) -> AbstractContextManager[None]:
+        """Within it, this thread has the stream's GPU selected."""
 
     def wait(self) -> None:
         """Until all that is queued has ended."""

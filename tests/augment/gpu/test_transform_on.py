@@ -390,6 +390,13 @@ def test_threads_and_decoders_end_with_the_pass(stand_in, root):
     assert {id(tensor) for batch in batches for tensor in batch} <= stand_in.handed_over
 
 
+def test_a_decoder_that_cannot_be_completed_leaves_nothing_behind(stand_in, root):
+    stand_in.engines.JpegStreamCreate = lambda *arguments: nvjpeg.Status.ALLOCATOR_FAILURE
+    with pytest.raises(nvjpeg.NvjpegError, match="ALLOCATOR_FAILURE"):
+        list(loaders(stand_in, images.Folder(root, transform=PLAIN))[0])
+    assert not stand_in.engines.objects
+
+
 def invert(pixels):
     return 255 - pixels
 

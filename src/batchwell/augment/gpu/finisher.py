@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +64,7 @@ class GpuFinisher:
         self._stream.wait()
         if self._decoder is None:
             self._decoder = nvjpeg.Decoder()
+            weakref.finalize(self, _close, self._decoder, self._stream, os.getpid()).atexit = False
         cause = self._decoder.decode(
             regions, program.files.ctypes.data, arena.data_ptr(), self._stream.handle
         )
@@ -77,6 +80,15 @@ class GpuFinisher:
 class _Refused(NamedTuple):
     file: npt.NDArray[np.uint8]
     cause: str
+
+
+def _close(decoder: nvjpeg.Decoder, stream: Stream, pid: int) -> None:
+    """On whichever thread drops the finisher, which may have another GPU selected, or none."""
+    if pid != os.getpid():
+        return  # a forked child must not call CUDA
+    with stream.current():
+        stream.wait()  # which gives the thread the GPU's context
+        decoder.close()
 
 
 def _is_hole(item: Any) -> bool:

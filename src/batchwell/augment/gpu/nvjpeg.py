@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-import os
-import weakref
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -85,15 +83,18 @@ def library() -> dict[str, Any]:
 
 
 class Decoder:
-    """For one thread at a time, which must have the CUDA context of the GPU in question."""
+    """For one thread at a time, which must have the CUDA context of the GPU in question, also to close it."""
 
     def __init__(self) -> None:
         self._functions = library()
         self._owned: dict[int, Any] = {}  # each handle, and the function that destroys it
-        weakref.finalize(self, _destroy, self._owned, os.getpid()).atexit = False
-        self._handle = self._create("nvjpegCreateEx", "nvjpegDestroy", BACKEND_HARDWARE, None, None, 0)
-        self._state = self._create("nvjpegJpegStateCreate", "nvjpegJpegStateDestroy", self._handle)
-        self._header = self._new_header()
+        try:
+            self._handle = self._create("nvjpegCreateEx", "nvjpegDestroy", BACKEND_HARDWARE, None, None, 0)
+            self._state = self._create("nvjpegJpegStateCreate", "nvjpegJpegStateDestroy", self._handle)
+            self._header = self._new_header()
+        except BaseException:
+            self.close()
+            raise
         self._parameters: list[int] = []  # a handle for each region of a call
         self._batch_size = 0  # what the state is prepared for
         self._arguments: list[Any] = []  # of the last call, as nvJPEG may read them after it has returned
@@ -114,6 +115,11 @@ class Decoder:
                 raise
             return str(error)
         return None
+
+    def close(self) -> None:
+        while self._owned:
+            handle, destroy = self._owned.popitem()  # the newest first
+            destroy(handle)
 
     def _prepare_for(self, count: int) -> None:
         while len(self._parameters) < count:
@@ -167,9 +173,3 @@ class Decoder:
     def _call(self, name: str, *arguments: Any) -> None:
         if status := self._functions[name](*arguments):
             raise NvjpegError(name, status)
-
-
-def _destroy(owned: dict[int, Any], pid: int) -> None:
-    if pid == os.getpid():  # a forked child must not call CUDA
-        for handle, destroy in reversed(owned.items()):
-            destroy(handle)

@@ -34,7 +34,7 @@ class GpuOffload:
 def has_engines(device: torch.device) -> bool:
     """Whether nvJPEG can decode with JPEG engines on `device`, whose CUDA context the thread must have."""
     try:
-        nvjpeg.Decoder()
+        nvjpeg.Decoder().close()
     except nvjpeg.NvjpegError as error:
         if error.status == nvjpeg.Status.ALLOCATOR_FAILURE:
             raise  # memory may be free next time, and chance must not decide how pictures are decoded
