@@ -141,3 +141,13 @@ class Plan(NamedTuple):
 
     def _changing_size(self, operation: Operation, size: Size) -> Plan:
         return Plan(self.source, size + self.shape[2:], (*self.operations, operation))
+
+
+def different_shapes(
+    name: str, shape: tuple[int, ...], other: str, other_shape: tuple[int, ...]
+) -> RuntimeError:
+    """The error for two samples whose results cannot be stacked."""
+    return RuntimeError(
+        f"images of shapes {shape} and {other_shape} cannot share a batch; crop or resize them to one size. "
+        f"They are {name} and {other}."
+    )

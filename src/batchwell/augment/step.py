@@ -13,7 +13,7 @@ from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.gpu.deferral import GpuDeferral, running_deferral
 from batchwell.augment.gpu.placeholder import Placeholder, misuse
 from batchwell.augment.picture import private_pixels
-from batchwell.augment.plan import Plan
+from batchwell.augment.plan import Plan, different_shapes
 from batchwell.base.scope import running_scope, transforming
 from batchwell.base.source import BatchRequest
 
@@ -78,7 +78,10 @@ class Step:
     def _each(
         self, request: BatchRequest, read: Callable[[int], Any], ending_in: Callable[[int], Ending]
     ) -> list[Any]:
-        return [self._result(read(index), ending_in(row)) for row, index in request.samples()]
+        results = [self._result(read(index), ending_in(row)) for row, index in request.samples()]
+        # Only now that no sample is running: each is sound, so `on_error` must not drop any for its size.
+        _require_one_size(results, lambda row: read(int(request.indices[row])).name)
+        return results
 
     def _result(self, image: Any, ending: Ending) -> Any:
         scope = running_scope()
@@ -111,6 +114,22 @@ def finished(result: Any, ending: Ending) -> Any:
         return ending(result)
     is_pixels = isinstance(result, np.ndarray) and result.ndim in (2, 3) and result.size
     return private_pixels(result) if is_pixels else result
+
+
+def _require_one_size(results: list[Any], name_of_row: Callable[[int], str]) -> None:
+    first_shapes = _shapes_in(results[0])
+    for row, result in enumerate(results):
+        for first_shape, shape in zip(first_shapes, _shapes_in(result), strict=True):
+            if shape != first_shape:
+                raise different_shapes(name_of_row(0), first_shape, name_of_row(row), shape)
+
+
+def _shapes_in(result: Any) -> list[tuple[int, ...]]:
+    if isinstance(result, tuple):
+        return [shape for view in result for shape in _shapes_in(view)]
+    if isinstance(result, Placeholder):
+        return [result.form.shape]
+    return [tuple(result.shape)]
 
 
 def interpolation_name(interpolation: Any, known: Collection[str]) -> str:

@@ -488,10 +488,23 @@ def test_under_auto_a_collate_fn_may_use_the_pictures_and_a_bad_file_is_still_sk
         assert_same(on_host(automatic), on_host(on_cpu))
 
 
-def test_pictures_of_different_sizes_cannot_share_a_batch(gpu, tmp_path):
-    dataset = folder_of(tmp_path, {"1": encoded(photo(70, 80)), "2": encoded(photo(80, 70))}, NORMALIZE)
-    with pytest.raises(RuntimeError, match="cannot share a batch"):
-        list(loaders(gpu, dataset)[0])
+@pytest.mark.parametrize("mode", ["cpu", "auto", "gpu"])
+@pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
+@pytest.mark.parametrize("transform", [NORMALIZE, A.Views([PLAIN, NORMALIZE])], ids=["one", "views"])
+def test_pictures_of_different_sizes_are_named_and_never_dropped(gpu, tmp_path, mode, on_error, transform):
+    dataset = folder_of(tmp_path, {**sound_files(4), "0": encoded(photo(80, 70))}, transform)
+    loader, _ = loaders(gpu, dataset, mode=mode, on_error=on_error, shuffle=False)
+    with pytest.raises(
+        RuntimeError, match=r"\(3, 80, 70\) and \(3, 70, 80\) cannot share.*0\.jpg and .*1\.jpg"
+    ):
+        next(iter(loader))
+    assert not loader.stats().errors
+
+
+def test_pictures_of_different_sizes_from_an_own_dataset_are_named_by_their_places(gpu, tmp_path):
+    folder_of(tmp_path, {**sound_files(4), "2": encoded(photo(80, 70))})
+    with pytest.raises(RuntimeError, match=r"cannot share a batch.*entry 0 and entry 2"):
+        list(loaders(gpu, Own(tmp_path, NORMALIZE), on_error="skip", shuffle=False)[0])
 
 
 def test_without_cuda_gpu_is_an_error_and_auto_is_the_cpus_result(root, monkeypatch):

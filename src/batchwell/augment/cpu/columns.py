@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from batchwell.augment.cpu.execution import result_of
@@ -40,15 +41,10 @@ class Columns:
             self._tensors.append(as_tensor(self._arrays[-1], plan.output))
         column = self._arrays[number]
         if column.shape[1:] != shape:
-            raise different_shapes(column.shape[1:], shape)
+            # An error here would blame this sample, so the caller compares the shapes afterwards.
+            return np.empty(shape, dtype)
         cell: Pixels = column[row]
         return cell
-
-
-def different_shapes(one: tuple[int, ...], other: tuple[int, ...]) -> RuntimeError:
-    return RuntimeError(
-        f"images of shapes {one} and {other} cannot share a batch; crop or resize them to one size"
-    )
 
 
 def _nested_like(sample: Any, columns: Iterator[torch.Tensor]) -> Any:

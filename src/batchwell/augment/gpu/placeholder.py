@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.augment.cpu.columns import different_shapes
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.gpu.form import Form
-from batchwell.augment.plan import Plan
+from batchwell.augment.plan import Plan, different_shapes
 from batchwell.base.scope import running_scope
 from batchwell.libraries import torch_private
 from batchwell.transport.nesting import replace_within
@@ -117,9 +116,9 @@ def _collate(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     """Placeholders of one form become one placeholder. With anything else among them, the CPU makes all."""
     first = batch[0]
     if all(is_placeholder(each) and each.cpu_result is None for each in batch):
-        for each in batch:
+        for row, each in enumerate(batch):
             if each.form.picture_shape != first.form.picture_shape:
-                raise different_shapes(first.form.picture_shape, each.form.picture_shape)
+                raise different_shapes("entry 0", first.form.shape, f"entry {row}", each.form.shape)
         if all(each.form == first.form for each in batch):
             form = first.form._replace(batch_shape=(len(batch), *first.form.batch_shape))
             return Placeholder.of([plan for each in batch for plan in each.plans], form, first.is_required)
