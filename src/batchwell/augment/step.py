@@ -10,8 +10,10 @@ from torch.utils.data import default_collate
 
 from batchwell.augment.cpu.columns import Columns
 from batchwell.augment.cpu.execution import result_of
+from batchwell.augment.gpu.array_placeholder import unwrapped
 from batchwell.augment.gpu.deferral import GpuDeferral, running_deferral
-from batchwell.augment.gpu.placeholder import Placeholder, misuse
+from batchwell.augment.gpu.misuse import misuse
+from batchwell.augment.gpu.placeholder import Placeholder
 from batchwell.augment.picture import private_pixels
 from batchwell.augment.plan import Plan, different_shapes
 from batchwell.base.scope import running_scope, transforming
@@ -27,6 +29,7 @@ class Step:
     def __call__(self, image: Any) -> Any:
         deferral = self._checked_deferral()
         ending = result_of if deferral is None else deferral.ending
+        image = unwrapped(image)
         if isinstance(image, Placeholder):  # of an earlier call, which has counted it
             return finished(self._apply(image.continued(), ending), ending)
         return self._result(image, ending)

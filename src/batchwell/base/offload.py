@@ -56,6 +56,9 @@ class Deferral(Protocol):
     misuse: Exception | None
     """Why the batch cannot be finished on the GPU. No sample is to blame, so `on_error` does not apply."""
 
+    def examine(self, error: Exception) -> None:
+        """Sets `misuse` if this error of the dataset or of `collate_fn` is owed to a placeholder."""
+
     def seal(self, batch: Any, empty: Callable[[tuple[int, ...], Any], Any]) -> tuple[Any, PictureCounts]:
         """The collated batch as a `Finisher` takes it, with its large buffers in memory from `empty`."""
 

@@ -92,9 +92,16 @@ def is_plain_subclass(kind: type[torch.Tensor]) -> bool:
     )
 
 
-def tensor_without_values(kind: type[Subclass], shape: tuple[int, ...], dtype: torch.dtype) -> Subclass:
-    """An instance of a Tensor subclass that has no memory, and gets every operation on it dispatched."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=_CPU)
+def tensor_without_values(
+    kind: type[Subclass], shape: tuple[int, ...], dtype: torch.dtype, complaint: str
+) -> Subclass:
+    """An instance of a Tensor subclass that has no memory, and gets every operation on it dispatched.
+
+    What asks for its address without a dispatch gets a RuntimeError with `complaint`, and not a null pointer.
+    """
+    tensor = torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=_CPU)
+    torch._C._set_storage_access_error_msg(tensor, complaint)
+    return tensor
 
 
 def is_datapipe(dataset: Any) -> bool:

@@ -43,7 +43,7 @@ class _Search:
         self._visited: dict[int, tuple[Any, Any]] = {}  # the item too, so that its id is not used again
 
     def visit(self, item: Any, depth: int) -> Any:
-        if isinstance(item, _NEVER_TARGETS):
+        if issubclass(type(item), _NEVER_TARGETS):  # `isinstance` would believe a proxy's `__class__`
             return item
         if id(item) not in self._visited:
             if depth > MOST_DEPTH:

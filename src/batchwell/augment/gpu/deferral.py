@@ -7,14 +7,16 @@ from typing import Any
 
 from batchwell.augment.cpu.execution import picture_after, result_of
 from batchwell.augment.cpu.normalization import Empty
+from batchwell.augment.gpu.array_placeholder import ArrayPlaceholder, unwrapped
 from batchwell.augment.gpu.form import Form
+from batchwell.augment.gpu.misuse import batch_deferral, out_of_reach, rejects_placeholder, used_as_picture
 from batchwell.augment.gpu.placeholder import Placeholder, is_placeholder
 from batchwell.augment.gpu.program import Program
+from batchwell.augment.gpu.strays import strays_in
 from batchwell.augment.gpu.translation import translate
 from batchwell.augment.picture import JpegPart, private_pixels
 from batchwell.augment.plan import Crop, Plan, Scale, Shared
 from batchwell.base.offload import PictureCounts, Refusal
-from batchwell.base.scope import running_scope
 from batchwell.images.baseline import is_whole_baseline
 from batchwell.images.jpeg import Jpeg
 from batchwell.images.orientation import UPRIGHT
@@ -50,12 +52,16 @@ class GpuDeferral:
         self._has_engines = has_engines
         self._refusal = refusal
         self._last_accepted: Jpeg | None = None  # views ask about the same file one after another
+        self._has_given_arrays = False
 
     def ending(self, plan: Plan) -> Any:
         """For a result that the user's code gets to see."""
-        if plan.output is None and not self.is_required:
+        if plan.output is not None:
+            return self.placeholder_for(plan)
+        if not self.is_required:
             return result_of(plan)  # it expects an array, and only a tensor can put off its values
-        return self.placeholder_for(plan)
+        self._has_given_arrays = True
+        return ArrayPlaceholder(self.placeholder_for(plan))
 
     def placeholder_for(self, plan: Plan) -> Placeholder:
         """Whatever a worker decodes, it decodes now: an error then belongs to the running sample."""
@@ -63,21 +69,37 @@ class GpuDeferral:
             plan = _begun_on_cpu(plan)
         return Placeholder.of([plan], Form.of(plan), self.is_required)
 
+    def examine(self, error: Exception) -> None:
+        """As `base.offload.Deferral.examine`."""
+        if self.misuse is not None or not rejects_placeholder(error, self._has_given_arrays):
+            return
+        if self.is_required:
+            self.misuse = used_as_picture(f"{type(error).__name__}: {str(error).strip()}")
+            self.misuse.__cause__ = error
+        else:
+            self.misuse = error  # which has the batch made again on the CPU, unless it is a stream's
+
     def seal(self, batch: Any, empty: Empty) -> tuple[Any, PictureCounts]:
         """A `SealedBatch`, or the batch itself if nothing in it is left for the GPU."""
-        pending: list[Placeholder] = []
+        forms: list[Form] = []
+        plans: list[list[Plan]] = []
 
-        def hole_for(placeholder: Placeholder) -> Any:
+        def hole_for(item: Placeholder | ArrayPlaceholder) -> Any:
+            placeholder = unwrapped(item)
             if placeholder.cpu_result is not None:
                 return placeholder.cpu_result
-            pending.append(placeholder)
-            return Hole(len(pending) - 1)
+            forms.append(placeholder.form)
+            plans.append([self._final(plan) for plan in placeholder.plans])
+            return Hole(len(forms) - 1)
 
-        batch = replace_within(batch, is_placeholder, hole_for)
-        if not pending:
+        batch = replace_within(batch, lambda item: is_placeholder(unwrapped(item)), hole_for)
+        for stray in strays_in(batch):
+            if stray.is_required:
+                raise out_of_reach()
+            stray.become_tensor()
+        if not forms:
             return batch, PictureCounts()
-        plans = [[self._final(plan) for plan in placeholder.plans] for placeholder in pending]
-        program = translate([placeholder.form for placeholder in pending], plans, empty)
+        program = translate(forms, plans, empty)
         undecoded = [isinstance(plan.source, JpegPart) for column in plans for plan in column]
         return SealedBatch(batch, program), PictureCounts(undecoded.count(True), undecoded.count(False))
 
@@ -107,10 +129,8 @@ class GpuDeferral:
 
 def running_deferral() -> GpuDeferral | None:
     """That of the batch that is being made, if its pictures are finished on the GPU."""
-    scope = running_scope()
-    if scope is not None and isinstance(scope.deferral, GpuDeferral):
-        return scope.deferral
-    return None
+    deferral = batch_deferral()
+    return deferral if isinstance(deferral, GpuDeferral) else None
 
 
 def _suits_engines(jpeg: Jpeg) -> bool:

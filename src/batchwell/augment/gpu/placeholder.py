@@ -7,13 +7,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.gpu.form import Form
+from batchwell.augment.gpu.misuse import NO_MEMORY, batch_deferral, used_as_picture
 from batchwell.augment.plan import Plan, different_shapes
-from batchwell.base.scope import running_scope
 from batchwell.libraries import torch_private
 from batchwell.transport.nesting import replace_within
 
@@ -34,7 +33,7 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def of(cls, plans: list[Plan], form: Form, is_required: bool) -> Placeholder:
-        placeholder = torch_private.tensor_without_values(cls, form.shape, form.dtype)
+        placeholder = torch_private.tensor_without_values(cls, form.shape, form.dtype, NO_MEMORY)
         placeholder.plans, placeholder.form, placeholder.is_required = plans, form, is_required
         return placeholder
 
@@ -47,14 +46,14 @@ class Placeholder(torch.Tensor):
     def resolved(self, use: str) -> torch.Tensor:
         """Its values, made on the CPU. `use` names what needs them, for the error under "gpu"."""
         if self.is_required:
-            raise misuse(
-                f'Under transform_on="gpu" a pipeline returns a placeholder, which was used as a picture '
-                f"({use}). Return it from __getitem__ as it is and leave stacking to default_collate. "
-                'Work on the pictures in batch_transform=, or let transform_on="auto" make these on the CPU.'
-            )
+            raise used_as_picture(use)
         if self.cpu_result is None:
             self.cpu_result = self._made_on_cpu()
         return self.cpu_result
+
+    def become_tensor(self) -> None:
+        """Turn into the CPU's result in place, for whoever holds it."""
+        torch.utils.swap_tensors(self, copy.copy(self.resolved("become_tensor")))
 
     @classmethod
     def __torch_function__(
@@ -69,18 +68,14 @@ class Placeholder(torch.Tensor):
     def as_subclass(self, cls: Any) -> Any:
         return self.resolved("as_subclass").as_subclass(cls)
 
-    def __getattr__(self, name: str) -> Any:
-        """A Tensor lacks `name`, but an array may have it."""
-        if self.form.dtype is torch.uint8 and self.is_required and hasattr(np.ndarray, name):
-            self.resolved(name)
-        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         # It is unpickled as a plain tensor: the first item of this list.
         return operator.getitem, ([self.resolved("pickle")], 0)
 
     def __copy__(self) -> torch.Tensor:
-        return self.__deepcopy__({})
+        if self.is_required:
+            return self  # nothing can change it
+        return copy.copy(self.resolved("copy"))  # which shares its values, as any tensor's copy does
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         if self.cpu_result is not None:
@@ -103,26 +98,18 @@ def is_placeholder(item: Any) -> bool:
     return isinstance(item, Placeholder)
 
 
-def misuse(message: str) -> TypeError:
-    """An error to raise. The running batch notes it, so that no `except` or `on_error` can hide it."""
-    error = TypeError(message)
-    scope = running_scope()
-    if scope is not None and scope.deferral is not None:
-        scope.deferral.misuse = scope.deferral.misuse or error
-    return error
-
-
 def _collate(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     """Placeholders of one form become one placeholder. With anything else among them, the CPU makes all."""
     first = batch[0]
-    if all(is_placeholder(each) and each.cpu_result is None for each in batch):
+    is_deferring = batch_deferral() is not None  # a dataset may have kept them from another loader's pass
+    if is_deferring and all(is_placeholder(each) and each.cpu_result is None for each in batch):
         for row, each in enumerate(batch):
             if each.form.picture_shape != first.form.picture_shape:
                 raise different_shapes("entry 0", first.form.shape, f"entry {row}", each.form.shape)
         if all(each.form == first.form for each in batch):
             form = first.form._replace(batch_shape=(len(batch), *first.form.batch_shape))
             return Placeholder.of([plan for each in batch for plan in each.plans], form, first.is_required)
-    use = "stacked with pictures of another kind"
+    use = "stacked with pictures of another kind, or by a loader that works on the CPU"
     tensors = replace_within(list(batch), is_placeholder, lambda each: each.resolved(use))
     return torch_private.collate(tensors, collate_fn_map=collate_fn_map)
 
