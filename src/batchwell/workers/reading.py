@@ -162,6 +162,8 @@ def seal(scope: BatchScope, status: Status, allocate: Allocate | None, result: R
     if deferral is None:
         result.pictures = PictureCounts(cpu=scope.pictures) if scope.pictures else None
         return
+    for failure in result.failures:
+        deferral.examine(failure.error)
     error = deferral.misuse
     if error is None and result.has_batch:
         status.enter(SEALING)
