@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -55,6 +56,9 @@ class Deferral(Protocol):
     misuse: Exception | None
     """Why the batch cannot be finished on the GPU. No sample is to blame, so `on_error` does not apply."""
 
+    def examine(self, error: Exception) -> None:
+        """Sets `misuse` if this error of the dataset or of `collate_fn` is owed to a placeholder."""
+
     def seal(self, batch: Any, empty: Callable[[tuple[int, ...], Any], Any]) -> tuple[Any, PictureCounts]:
         """The collated batch as a `Finisher` takes it, with its large buffers in memory from `empty`."""
 
@@ -86,6 +90,9 @@ class Stream(Protocol):
     @property
     def handle(self) -> int:
         """As a `cudaStream_t`."""
+
+    def current(self) -> AbstractContextManager[None]:
+        """Within it, this thread has the stream's GPU selected."""
 
     def wait(self) -> None:
         """Until all that is queued has ended."""

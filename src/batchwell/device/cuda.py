@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import closing, contextmanager
 
 import torch
+
+from batchwell.device.helper_threads import HelperThreads
 
 
 def is_available() -> bool:
@@ -20,7 +21,9 @@ def is_cuda(device: torch.device) -> bool:
 
 def with_index(device: torch.device) -> torch.device:
     """Plain "cuda" means another GPU on each thread, so this settles it as the calling thread sees it."""
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    if device.index is not None:
+        return device
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def adopt(device: torch.device) -> None:
@@ -48,15 +51,19 @@ class SideStream:
     def handle(self) -> int:
         return int(self._stream.cuda_stream)
 
-    def current(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def current(self) -> Iterator[None]:
         """Within it, torch queues this thread's work here."""
-        return torch.cuda.stream(self._stream)
+        # Alone, the stream would end by selecting the earlier GPU, which opens a context on an unused one.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """Call within `current`. Keep `tensor` unchanged until `wait` has returned."""
         return tensor.to(self.device, non_blocking=True)
 
     def wait(self) -> None:
+        """Until all that is queued here has ended."""
         ended = torch.cuda.Event(blocking=True)  # sleeps, where a plain wait would keep a core busy
         ended.record(self._stream)
         ended.synchronize()
@@ -77,11 +84,12 @@ def hand_over(tensor: torch.Tensor) -> None:
 def register(device: torch.device, address: int, size: int) -> bool:
     """Pin host memory. False where the system does not allow it."""
     # A failure stays on record for its thread, where torch would raise it at the next kernel.
-    with ThreadPoolExecutor(1, initializer=adopt, initargs=(device,)) as thread:
-        status = thread.submit(torch.cuda.cudart().cudaHostRegister, address, size, 0).result()
+    with closing(HelperThreads(1, lambda: adopt(device))) as thread:
+        status = thread.submit(lambda: torch.cuda.cudart().cudaHostRegister(address, size, 0)).result()
     return int(status) == 0
 
 
 def unregister(device: torch.device, address: int) -> None:
+    """Undo `register`."""
     with torch.cuda.device(device):
         torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(address))

@@ -1,7 +1,8 @@
 """The three Triton kernels that run a program's table: `lookups`, `operations` and `outputs`.
 
 A kernel's programs each take one block of one row. The arithmetic is that of the `cpu` package, in the same
-order, so that most results are equal to the bit.
+order, so that most results are equal to the bit. A compiled `/` of float32 is only approximate, so that is
+written as `tl.div_rn`.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
@@ -22,7 +23,7 @@ from batchwell.augment.gpu.program import Kind, Round
 BLOCK = 512
 COUNTING_BLOCK = 2048
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # a fused multiply-add would round unlike the CPU's
-_MOST_PICTURE_BYTES = 1 << 31  # places within a picture are 32-bit numbers
+_MOST_PLACES = 1 << 31  # within a picture, they are 32-bit numbers
 _launching = threading.Lock()  # a first launch compiles, which two threads must not do at once
 
 # Kernels can read only such globals.
@@ -50,11 +51,11 @@ _EQUALIZE_AS_PILLOW = tl.constexpr(Kind.EQUALIZE_AS_PILLOW.value)
 
 def run(round_: Round, arena: torch.Tensor, forms: list[Form], tensors: list[torch.Tensor]) -> None:
     """Queue a round's work on the current stream. Its sources are in the arena already."""
-    if round_.arena_bytes >= _MOST_PICTURE_BYTES:
-        raise ValueError("a picture that needs 2 GiB of GPU memory or more cannot be transformed there")
+    _check_sizes(round_, forms)
     table = torch.from_numpy(round_.table)
-    # A copy from unpinned memory could wait for all the work that is queued on the stream.
-    table = table.pin_memory().to(arena.device, non_blocking=True) if arena.is_cuda else table
+    if arena.is_cuda:  # the interpreter's is not
+        # A copy from unpinned memory could wait for all the work that is queued on the stream.
+        table = table.pin_memory().to(arena.device, non_blocking=True)
     with _launching, torch.cuda.device_of(arena):
         for launch in round_.passes:
             rows, blocks = launch.end - launch.first, triton.cdiv(launch.most_pixels, BLOCK)
@@ -73,6 +74,14 @@ def run(round_: Round, arena: torch.Tensor, forms: list[Form], tensors: list[tor
             )
 
 
+def _check_sizes(round_: Round, forms: list[Form]) -> None:
+    # An output can be the larger, as grey is repeated for each of its channels.
+    output_sizes = [launch.most_pixels * forms[number].channels for number, launch in round_.outputs.items()]
+    if max(round_.arena_bytes, *output_sizes) >= _MOST_PLACES:
+        raise ValueError("a picture that needs 2 GiB of GPU memory or more cannot be transformed there")
+
+
+# Triton would compile again for each argument that is 1 or a multiple of 16, but for `do_not_specialize`.
 @triton.jit(do_not_specialize=["first", "blocks"])
 def operations(arena, table, first, blocks, BLOCK: tl.constexpr):
     """One operation of any kind on each picture. The second axis of the grid is the channel."""
@@ -120,7 +129,8 @@ def lookups(arena, table, first, BLOCK: tl.constexpr):
         if kind == _BRIGHTNESS:
             result = scaled + rounding.to(tl.float32)
         elif kind == _POSTERIZE:
-            result = (levels & (0xFF00 >> tl.maximum(amount.to(tl.int32), 1))).to(tl.float32)
+            kept_bits = tl.maximum(amount.to(tl.int32), 1)
+            result = (levels & (0xFF00 >> kept_bits)).to(tl.float32)
         elif kind == _SOLARIZE:
             result = tl.where(levels.to(tl.float64) >= amount, 255 - levels, levels).to(tl.float32)
         elif kind == _CONTRAST:
@@ -203,11 +213,13 @@ def _to_byte(value):
 
 @triton.jit
 def _nearest(place, length, new_length):
+    """The input that lies under the centre of the output at `place`."""
     return ((2 * place.to(tl.int64) + 1) * length // (2 * new_length)).to(tl.int32)
 
 
 @triton.jit
 def _scaled(plane, row_step, pixel_step, height, width, y, x, new_height, new_width, RADIUS: tl.constexpr):
+    """A weighted mean of the inputs that the filter covers, plus the half that rounds it."""
     top, above, row_spacing, rows = _taps(y, height, new_height, RADIUS)
     left, before, column_spacing, columns = _taps(x, width, new_width, RADIUS)
     total, weights = tl.zeros(y.shape, tl.float32), tl.zeros(y.shape, tl.float32)
@@ -219,18 +231,19 @@ def _scaled(plane, row_step, pixel_step, height, width, y, x, new_height, new_wi
             weight = tl.where(inside, row_weight * _filter(before + across * column_spacing, RADIUS), 0.0)
             total += weight * tl.load(line + (left + across) * pixel_step, inside, 0).to(tl.float32)
             weights += weight
-    return total / weights + 0.5
+    return tl.div_rn(total, weights) + 0.5
 
 
 @triton.jit
 def _taps(place, length, new_length, RADIUS: tl.constexpr):
     """An output's inputs: the first, its distance and their spacing in the filter's units, and how many."""
-    step = length.to(tl.float32) / new_length.to(tl.float32)
+    step = tl.div_rn(length.to(tl.float32), new_length.to(tl.float32))
     stretch = tl.maximum(step, 1.0)
     centre = (place.to(tl.float32) + 0.5) * step
     first = tl.maximum(centre - RADIUS * stretch + 0.5, 0.0).to(tl.int32)
     count = (2 * RADIUS * stretch).to(tl.int32) + 1
-    return first, (first.to(tl.float32) + 0.5 - centre) / stretch, 1 / stretch, tl.minimum(count, length)
+    distance = tl.div_rn(first.to(tl.float32) + 0.5 - centre, stretch)
+    return first, distance, tl.div_rn(1.0, stretch), tl.minimum(count, length)
 
 
 @triton.jit
@@ -247,6 +260,7 @@ def _filter(distance, RADIUS: tl.constexpr):
 
 @triton.jit
 def _warped(plane, row_step, pixel_step, height, width, y, x, parameters, channel, kind):
+    """`parameters` are a `plan.Matrix`, and then each channel's fill."""
     centre_y, centre_x = y.to(tl.float32) + 0.5, x.to(tl.float32) + 0.5
     from_x = _real(parameters) * centre_x + (_real(parameters + 1) * centre_y + _real(parameters + 2))
     from_y = _real(parameters + 3) * centre_x + (_real(parameters + 4) * centre_y + _real(parameters + 5))
@@ -275,15 +289,15 @@ def _sample(plane, row_step, pixel_step, height, width, y, x, fill):
 
 @triton.jit
 def _saturated(pixel, channel_step, channel, parameters):
+    """Away from the pixel's grey."""
     grey = (
         _level(pixel) * _RED
         + _level(pixel + channel_step) * _GREEN
         + _level(pixel + 2 * channel_step) * _BLUE
     )
     factor = (1 + tl.load(parameters)).to(tl.float32)
-    return _level(pixel + channel * channel_step) * factor + (
-        _real(parameters + 1) - _real(parameters) * grey
-    )
+    amount, rounding = _real(parameters), _real(parameters + 1)
+    return _level(pixel + channel * channel_step) * factor + (rounding - amount * grey)
 
 
 @triton.jit
@@ -302,6 +316,7 @@ def _sharpened(plane, row_step, pixel_step, height, width, y, x, parameters, kin
 
 @triton.jit
 def _reflected(place, length):
+    """-1 becomes 1, and `length` becomes `length - 2`. In a picture of one pixel, both become 0."""
     last = length - 1
     return tl.maximum(last - tl.abs(last - tl.abs(place)), 0)
 
@@ -325,6 +340,7 @@ def _mean_grey(picture, row_step, pixel_step, channel_step, height, width, chann
 
 @triton.jit
 def _histogram(plane, row_step, pixel_step, height, width, BLOCK: tl.constexpr):
+    """How many pixels have each level."""
     count = height * width
     counts = tl.zeros([256], tl.int32)
     for start in range(0, count, BLOCK):
@@ -343,11 +359,13 @@ def _spread(counts, levels, rounding, kind):
     up_to = tl.cumsum(counts, 0)
     if kind == _AUTO_CONTRAST:
         span = (brightest - darkest).to(tl.int64)
-        dividend, divisor = (levels - darkest) * 510 + (2 * rounding).to(tl.int64) * span, 2 * span
+        # (level - darkest) * 255 / span + rounding, with both sides doubled, as rounding may be a half.
+        dividend = (levels - darkest) * 510 + (2 * rounding).to(tl.int64) * span
+        divisor = 2 * span
     elif kind == _EQUALIZE_AS_PILLOW:
         divisor = tl.sum(tl.where(levels < brightest, counts, 0), 0) // 255
         dividend = up_to - counts + divisor // 2
-    else:
+    else:  # as OpenCV
         divisor = tl.sum(tl.where(levels > darkest, counts, 0), 0)
         dividend = (up_to - (tl.sum(counts, 0) - divisor)) * 255 + divisor // 2
     return tl.where(divisor > 0, dividend // tl.maximum(divisor, 1), levels)
