@@ -4,7 +4,7 @@ import pytest
 
 from batchwell import hdf5
 from batchwell.cli.main import main
-from batchwell.hdf5.replica import Replica
+from batchwell.hdf5.tools.replica import Replica
 from testdata import hdf5 as files
 from tests.hdf5.same import assert_same
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from batchwell.cli.main import main
-from batchwell.hdf5.scan import Scan
+from batchwell.hdf5.tools.scan import Scan
 from testdata import hdf5 as files
 
 DATA = files.numbers((64, 600))

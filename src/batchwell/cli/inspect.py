@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if files := hdf5_files(arguments.path):
-        from batchwell.hdf5.report import describe_file
+        from batchwell.hdf5.tools.description import describe_file
 
         if arguments.path.is_dir():
             raise DataError(f"{arguments.path} is a folder of HDF5 files: inspect one, such as {files[0]}")

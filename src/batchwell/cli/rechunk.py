@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from batchwell.hdf5.rechunk import rechunk
+    from batchwell.hdf5.tools.rechunk import rechunk
 
     # So that a job that is cancelled removes its draft.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

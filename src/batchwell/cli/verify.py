@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if files := hdf5_files(arguments.path):
-        from batchwell.hdf5.scan import Scan
+        from batchwell.hdf5.tools.scan import Scan
 
         scan = Scan(files)
         found, failed = _read_all(scan, arguments, "piece")

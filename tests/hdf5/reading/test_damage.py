@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from batchwell import DataError, hdf5
-from batchwell.hdf5 import codecs, disk
-from batchwell.hdf5.files import FileVersion
+from batchwell.hdf5.reading import filters
+from batchwell.storage import byte_ranges
+from batchwell.storage.file_version import FileVersion
 from testdata import hdf5 as files
 from tests.hdf5.same import assert_same, batch_of
 
@@ -108,7 +109,7 @@ def test_truncation_in_the_middle_of_reads_raises_no_sigbus(tmp_path):
     cutter.start()
     with pytest.raises(OSError, match="truncated"):
         while True:
-            disk.gather(version, offsets, 4096, out)
+            byte_ranges.gather(version, offsets, 4096, out)
     cutter.join()
 
 
@@ -130,7 +131,7 @@ def stored_chunk(folder, values, codec):
         properties = file["data"].id.get_create_plist()
         listed = [properties.get_filter(each) for each in range(properties.get_nfilters())]
         return file["data"].id.read_direct_chunk((0, 0))[1], [
-            codecs.Filter(each[0], each[2]) for each in listed
+            filters.Filter(each[0], each[2]) for each in listed
         ]
 
 
@@ -155,12 +156,12 @@ def test_a_gzip_bomb_is_not_inflated(tmp_path):
 @pytest.mark.parametrize("codec", sorted(set(files.CODECS) - {"none", "shuffle"}))
 def test_decoders_survive_mangled_chunks(tmp_path, codec):
     stored, filters = stored_chunk(tmp_path, DATA[:4], codec)
-    decode, random = codecs.decoder(filters, DATA[:4].nbytes, 4), np.random.default_rng(0)
+    decode, random = filters.decoder(filters, DATA[:4].nbytes, 4), np.random.default_rng(0)
     for _ in range(int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 300))):
         mangled = bytearray(stored[: random.integers(len(stored))] if random.random() < 0.2 else stored)
         for place in random.integers(random.choice([16, 256, len(stored)]), size=random.integers(1, 4)):
             mangled[place : place + 1] = struct.pack("B", random.choice([0, 255, random.integers(256)]))
-        with contextlib.suppress(codecs.CorruptChunk, codecs.LeaveToHDF5):
+        with contextlib.suppress(filters.CorruptChunk, filters.LeaveToHDF5):
             plain = bytes(decode(bytes(mangled), 0))
             assert len(plain) == DATA[:4].nbytes
             assert (

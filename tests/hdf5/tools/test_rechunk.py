@@ -4,7 +4,7 @@ import h5py
 import pytest
 
 from batchwell import DataError
-from batchwell.hdf5.rechunk import rechunk
+from batchwell.hdf5.tools.rechunk import rechunk
 from testdata import hdf5 as files
 from tests.hdf5.same import assert_same
 

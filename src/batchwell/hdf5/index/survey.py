@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.chunked import ChunkedReader
-from batchwell.hdf5.files import FileVersion, absolute, opened
-from batchwell.hdf5.layout import BEING_WRITTEN, ChunkTable, Layout, describe, list_chunks
 from batchwell.hdf5.library import H5PY_ERRORS, blaming, decoded, encoded, find, h5py
-from batchwell.hdf5.reader import ContiguousReader, Place, Reader
+from batchwell.hdf5.reading.chunked_reader import ChunkedReader
+from batchwell.hdf5.reading.layout import BEING_WRITTEN, ChunkTable, Layout, describe, list_chunks
+from batchwell.hdf5.reading.reader import ContiguousReader, Place, Reader
+from batchwell.storage.file_version import FileVersion, absolute, opened
 
 DEEPEST = 100  # groups within groups
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.hdf5.cache import ChunkCache, Numbers, shared_cache
-from batchwell.hdf5.reader import Array, Reader
-from batchwell.hdf5.selection import along
+from batchwell.hdf5.reading.reader import Array, Reader
+from batchwell.hdf5.reading.selection import along
+from batchwell.storage.block_cache import ChunkCache, Numbers, shared_cache
 
 LONGEST_ROW = 2048  # bytes
 _BLOCK_BYTES = 1 << 20

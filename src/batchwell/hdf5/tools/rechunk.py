@@ -14,15 +14,15 @@ import numpy as np
 from tqdm import tqdm
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.chunks import WASTEFUL
-from batchwell.hdf5.files import FileVersion, opened, release
-from batchwell.hdf5.layout import row_waste
+from batchwell.hdf5.index.survey import Survey, open_reader
 from batchwell.hdf5.library import blaming, h5py, open_h5
-from batchwell.hdf5.reader import Reader
-from batchwell.hdf5.replica import Replica
-from batchwell.hdf5.selection import Selection, along
-from batchwell.hdf5.survey import Survey, open_reader
+from batchwell.hdf5.reading.chunk_store import WASTEFUL
+from batchwell.hdf5.reading.layout import row_waste
+from batchwell.hdf5.reading.reader import Reader
+from batchwell.hdf5.reading.selection import Selection, along
+from batchwell.hdf5.tools.replica import Replica
 from batchwell.memory.limits import memory_limit
+from batchwell.storage.file_version import FileVersion, opened, release
 
 COMPRESSIONS = {"gzip": 1, "lzf": 32000, "lz4": 32004, "zstd": 32015}
 

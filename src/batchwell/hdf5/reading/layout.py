@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.hdf5.codecs import Filter, can_decode
 from batchwell.hdf5.library import h5py
+from batchwell.hdf5.reading.filters import Filter, can_decode
 
 BEING_WRITTEN = "open for writing"
 MOST_LISTED_CHUNKS = 1 << 26  # past this, chunks are looked up through HDF5 one at a time

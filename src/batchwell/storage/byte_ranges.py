@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.hdf5 import mapping
-from batchwell.hdf5.files import FileVersion, mapped, opened
+from batchwell.storage import mapped_file
+from batchwell.storage.file_version import FileVersion, mapped, opened
 
 if sys.platform == "linux":
     import resource
@@ -32,7 +32,7 @@ def gather(version: FileVersion, offsets: Offsets, length: int, out: npt.NDArray
     if file.is_cold and count > 1:
         _announce(file.fd, _merged(offsets, length))
     region = mapped(version) if length < _LONG_PIECE and count > _FEW_PIECES else None
-    if region is None or not mapping.gather(offsets + region.address, length, out):
+    if region is None or not mapped_file.gather(offsets + region.address, length, out):
         fd, target = file.fd, out.reshape(-1).view(np.uint8).data
         for at, offset in zip(range(0, count * length, length), offsets.tolist(), strict=True):
             piece = target[at : at + length]
@@ -87,7 +87,7 @@ class AcrossFiles:
         out: npt.NDArray[Any],
     ) -> bool:
         """Piece i lies in the `files[i]`th of `versions`. False if the files must be read one by one."""
-        if length >= _LONG_PIECE or not mapping.can_gather():
+        if length >= _LONG_PIECE or not mapped_file.can_gather():
             return False
         regions = list(map(mapped, versions))
         bases = [region.address for region in regions if region is not None]
@@ -95,8 +95,8 @@ class AcrossFiles:
             return False
         addresses, waits = np.array(bases)[files] + offsets, _device_waits()
         if self._is_cold:
-            mapping.announce(addresses, length)
-        complete = mapping.gather(addresses, length, out)
+            mapped_file.announce(addresses, length)
+        complete = mapped_file.gather(addresses, length, out)
         self._is_cold = _device_waits() > waits
         return complete
 

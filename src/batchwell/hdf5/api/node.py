@@ -6,12 +6,12 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from batchwell.hdf5.files import FileVersion, opened
 from batchwell.hdf5.library import blaming, decoded
 from batchwell.memory.shared_file import is_spawning
+from batchwell.storage.file_version import FileVersion, opened
 
 if TYPE_CHECKING:
-    from batchwell.hdf5.file import File
+    from batchwell.hdf5.api.stand_ins import File
 
 
 class Node:

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from batchwell.hdf5.files import FileVersion
+from batchwell.hdf5.api.node import Node
+from batchwell.hdf5.index.lookup import look_up
+from batchwell.hdf5.index.survey import open_reader
 from batchwell.hdf5.library import h5py
-from batchwell.hdf5.lookup import look_up
-from batchwell.hdf5.node import Node
-from batchwell.hdf5.reader import Array, Reader
-from batchwell.hdf5.selection import parse
-from batchwell.hdf5.survey import open_reader
+from batchwell.hdf5.reading.reader import Array, Reader
+from batchwell.hdf5.reading.selection import parse
+from batchwell.storage.file_version import FileVersion
 
 if TYPE_CHECKING:
-    from batchwell.hdf5.file import File
+    from batchwell.hdf5.api.stand_ins import File
 
 _ITERATION_BYTES = 8 << 20
 

@@ -12,9 +12,10 @@ import torch
 
 import batchwell
 from batchwell import BatchwellWarning, hdf5
-from batchwell.hdf5 import cache, codecs
+from batchwell.hdf5.reading import filters
 from batchwell.memory.limits import memory_limit
 from batchwell.memory.shared_file import family_file
+from batchwell.storage import block_cache
 from testdata import hdf5 as files
 from tests.hdf5.same import assert_same, batch_of
 from tests.support import count_ours
@@ -33,7 +34,7 @@ def memory_taken():
 
 
 def forbid_decoding(monkeypatch):
-    monkeypatch.setattr(codecs._library("deflate"), "zlib_decompress", None)
+    monkeypatch.setattr(filters._library("deflate"), "zlib_decompress", None)
 
 
 class OpensInWorker(torch.utils.data.Dataset):
@@ -121,7 +122,7 @@ def halt_half_way(path, signal_number):
     write = os.pwrite
 
     def write_half(fd, part, offset):
-        if len(part) > cache.UNIT:  # not the key
+        if len(part) > block_cache.UNIT:  # not the key
             write(fd, part[: len(part) // 2], offset)
             os.kill(os.getpid(), signal_number)
         return write(fd, part, offset)
@@ -146,12 +147,12 @@ def test_a_writer_halted_half_way_through_an_entry_harms_nobody(path, cache_of, 
 
 
 def stop_with_the_lock():
-    with cache._head_lock(family_file().fd, tries=1):
+    with block_cache._head_lock(family_file().fd, tries=1):
         os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def test_a_stopped_holder_of_the_lock_blocks_no_read(path):
-    cache.shared_cache()
+    block_cache.shared_cache()
     holder = FORK.Process(target=stop_with_the_lock)
     holder.start()
     try:

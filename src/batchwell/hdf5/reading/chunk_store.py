@@ -12,13 +12,13 @@ import numpy as np
 from tqdm import tqdm
 
 from batchwell.base.errors import warn
-from batchwell.hdf5 import disk
-from batchwell.hdf5.cache import ChunkCache, Numbers, cache_size, claim_warning
-from batchwell.hdf5.codecs import Buffer, CorruptChunk, LeaveToHDF5, decoder
-from batchwell.hdf5.inflating import inflate_into
-from batchwell.hdf5.layout import UNWRITTEN, ChunkTable
 from batchwell.hdf5.library import H5PY_ERRORS
-from batchwell.hdf5.reader import Array, Reader
+from batchwell.hdf5.reading.filters import Buffer, CorruptChunk, LeaveToHDF5, decoder
+from batchwell.hdf5.reading.inflating import inflate_into
+from batchwell.hdf5.reading.layout import UNWRITTEN, ChunkTable
+from batchwell.hdf5.reading.reader import Array, Reader
+from batchwell.storage import byte_ranges
+from batchwell.storage.block_cache import ChunkCache, Numbers, cache_size, claim_warning
 
 WASTEFUL = 4  # reads that decode this many times what they return go through the cache
 
@@ -68,7 +68,7 @@ class Chunks:
             offsets, lengths, masks = table[part].T.tolist()
             if UNWRITTEN in offsets:
                 offsets, lengths = np.maximum(table[part, :2], 0).T.tolist()
-            stored = disk.read(self._reader.place.home, offsets, lengths)
+            stored = byte_ranges.read(self._reader.place.home, offsets, lengths)
             for number, data, mask in zip(part.tolist(), stored, masks, strict=True):
                 yield self._through_h5py(number) if mask == UNWRITTEN else self._undo(number, data, mask)
 
@@ -79,7 +79,9 @@ class Chunks:
         offsets, lengths, masks = self.table[numbers].T.tolist()
         if any(masks) or out.nbytes > 8 * _GROUP_BYTES:
             return False
-        return inflate_into(disk.read_in_turn(self._reader.place.home, offsets, lengths), self.size, out)
+        return inflate_into(
+            byte_ranges.read_in_turn(self._reader.place.home, offsets, lengths), self.size, out
+        )
 
     def decoded_into(self, cache: ChunkCache, numbers: Numbers) -> Iterator[tuple[int, Buffer]]:
         """(place in `numbers`, plain bytes) for chunks that the cache lacked; they are in it afterwards."""
@@ -91,7 +93,7 @@ class Chunks:
         entries = cache.entries((self.size,), np.uint8)
         self.expect(len(numbers))
         if self.table is not None and len(starts) > 1:
-            disk.announce(self._reader.place.home, self.table[numbers, :2])
+            byte_ranges.announce(self._reader.place.home, self.table[numbers, :2])
         for first in starts:
             part, missing = numbers[first : first + group], []
             for at, stamp in enumerate(cache.find(self.token, part).tolist(), first):

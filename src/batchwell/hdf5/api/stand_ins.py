@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from batchwell.hdf5.cache import CacheTicket
-from batchwell.hdf5.dataset import Dataset
-from batchwell.hdf5.files import FileVersion, opened, release
+from batchwell.hdf5.api.dataset import Dataset
+from batchwell.hdf5.api.node import Node
+from batchwell.hdf5.index.lookup import look_up, name_of
+from batchwell.hdf5.index.survey import Survey, joined
 from batchwell.hdf5.library import blaming, decoded, h5py
-from batchwell.hdf5.lookup import look_up, name_of
-from batchwell.hdf5.node import Node
-from batchwell.hdf5.survey import Survey, joined
+from batchwell.storage.block_cache import CacheTicket
+from batchwell.storage.file_version import FileVersion, opened, release
 
 # These only say how h5py gets at the bytes of one ordinary file.
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "core", "direct", "windows", "fileobj")

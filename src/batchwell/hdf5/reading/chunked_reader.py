@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.hdf5 import disk
-from batchwell.hdf5.cache import ChunkCache, Numbers, shared_cache
-from batchwell.hdf5.chunks import WASTEFUL, Chunks
-from batchwell.hdf5.layout import ChunkTable, Layout
-from batchwell.hdf5.reader import Array, Place, Reader, direct_target
-from batchwell.hdf5.selection import Selection, as_array, by_chunk, grouped, is_whole
+from batchwell.hdf5.reading.chunk_store import WASTEFUL, Chunks
+from batchwell.hdf5.reading.layout import ChunkTable, Layout
+from batchwell.hdf5.reading.reader import Array, Place, Reader, direct_target
+from batchwell.hdf5.reading.selection import Selection, as_array, by_chunk, grouped, is_whole
+from batchwell.storage import byte_ranges
+from batchwell.storage.block_cache import ChunkCache, Numbers, shared_cache
 
 _SMALL_CHUNK, _SMALL_ARRAY = 128 << 10, 8 << 20  # bytes: below both, two long copies beat many short ones
 
@@ -131,10 +131,10 @@ class ChunkedReader(Reader):
         length = self.chunks.size // self._sides[0]
         offsets = (entries[..., 0] + within[:, None] * length).reshape(-1)
         if self._sides[1:] == self.shape[1:] and direct_target(out, self.dtype) is out:
-            disk.gather(self.place.home, offsets, length, out)
+            byte_ranges.gather(self.place.home, offsets, length, out)
         else:
             pieces = np.empty(len(offsets) * length, np.uint8)
-            disk.gather(self.place.home, offsets, length, pieces)
+            byte_ranges.gather(self.place.home, offsets, length, pieces)
             self._join(pieces, 0, out)
         return True
 

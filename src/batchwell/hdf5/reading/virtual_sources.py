@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.files import FileVersion, OpenFile, opened
 from batchwell.hdf5.library import H5PY_ERRORS, h5py, reason
-from batchwell.hdf5.selection import Selection
+from batchwell.hdf5.reading.selection import Selection
+from batchwell.storage.file_version import FileVersion, OpenFile, opened
 
 _DEEPEST = 16  # virtual datasets made of virtual datasets
 _MOST_KEPT_OPEN = 8

@@ -25,15 +25,15 @@ from tqdm import tqdm
 from batchwell.base.errors import DataError
 from batchwell.base.scope import derive_seed
 from batchwell.base.version import __version__
-from batchwell.hdf5.cache import CacheTicket
-from batchwell.hdf5.codecs import Filter, installed_libraries
-from batchwell.hdf5.files import FileVersion, Recent, release
-from batchwell.hdf5.layout import BEING_WRITTEN, Encoding, Layout
+from batchwell.hdf5.index.survey import Survey, open_reader, reader_for
 from batchwell.hdf5.library import blaming, decoded, encoded, h5py
-from batchwell.hdf5.reader import Place, Reader
-from batchwell.hdf5.survey import Survey, open_reader, reader_for
+from batchwell.hdf5.reading.filters import Filter, installed_libraries
+from batchwell.hdf5.reading.layout import BEING_WRITTEN, Encoding, Layout
+from batchwell.hdf5.reading.reader import Place, Reader
 from batchwell.memory.shared_file import SharedFile, is_spawning
+from batchwell.storage.block_cache import CacheTicket
 from batchwell.storage.cache_folder import cache_folder, write_private
+from batchwell.storage.file_version import FileVersion, Recent, release
 
 _MAGIC = b"BWHDF5I1"  # the last byte is the version of the format
 _PREFACE = struct.Struct("<8sQQ")  # magic, CRC-32 of the rest, length of the JSON header

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.files import FileVersion
+from batchwell.hdf5.index.survey import DEEPEST, Survey, joined
 from batchwell.hdf5.library import blaming, decoded, encoded, h5py
-from batchwell.hdf5.survey import DEEPEST, Survey, joined
+from batchwell.storage.file_version import FileVersion
 
 
 class Replica:

@@ -8,14 +8,14 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.cache import cache_size
-from batchwell.hdf5.catalog import with_progress
-from batchwell.hdf5.chunks import WASTEFUL
-from batchwell.hdf5.codecs import missing_filter
-from batchwell.hdf5.files import FileVersion
-from batchwell.hdf5.layout import row_waste
+from batchwell.hdf5.index.catalog import with_progress
+from batchwell.hdf5.index.survey import Survey
 from batchwell.hdf5.library import blaming, h5py, open_h5
-from batchwell.hdf5.survey import Survey
+from batchwell.hdf5.reading.chunk_store import WASTEFUL
+from batchwell.hdf5.reading.filters import missing_filter
+from batchwell.hdf5.reading.layout import row_waste
+from batchwell.storage.block_cache import cache_size
+from batchwell.storage.file_version import FileVersion
 
 Facts = dict[str, Any]
 

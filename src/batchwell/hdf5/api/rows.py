@@ -16,15 +16,15 @@ from torch.utils.data import default_collate
 
 from batchwell.base.errors import DataError
 from batchwell.base.source import BatchRequest, Source
-from batchwell.hdf5.cache import Numbers, cache_size, claim_warning
-from batchwell.hdf5.catalog import CatalogBuilder, cached_catalog, with_progress
-from batchwell.hdf5.chunks import WASTEFUL, warn_of_waste
-from batchwell.hdf5.column import Column, Picks
-from batchwell.hdf5.files import AnyPath, FileVersion, absolute, release
+from batchwell.hdf5.api.column import Column, Picks
+from batchwell.hdf5.api.values import checked_cast, collates_as_tensor
+from batchwell.hdf5.index.catalog import CatalogBuilder, cached_catalog, with_progress
+from batchwell.hdf5.index.survey import Survey, joined
 from batchwell.hdf5.library import h5py, open_h5
-from batchwell.hdf5.survey import Survey, joined
-from batchwell.hdf5.values import checked_cast, collates_as_tensor
+from batchwell.hdf5.reading.chunk_store import WASTEFUL, warn_of_waste
 from batchwell.memory.flat_arrays import checked_index
+from batchwell.storage.block_cache import Numbers, cache_size, claim_warning
+from batchwell.storage.file_version import AnyPath, FileVersion, absolute, release
 
 
 class Rows(Source):

@@ -11,13 +11,13 @@ import numpy as np
 
 from batchwell.base.errors import DataError
 from batchwell.base.source import Source
-from batchwell.hdf5.catalog import Catalog, CatalogBuilder, with_progress
-from batchwell.hdf5.chunked import ChunkedReader
-from batchwell.hdf5.files import FileVersion
-from batchwell.hdf5.layout import UNWRITTEN
+from batchwell.hdf5.index.catalog import Catalog, CatalogBuilder, with_progress
+from batchwell.hdf5.index.survey import Survey
 from batchwell.hdf5.library import blaming, h5py, open_h5
-from batchwell.hdf5.reader import Reader
-from batchwell.hdf5.survey import Survey
+from batchwell.hdf5.reading.chunked_reader import ChunkedReader
+from batchwell.hdf5.reading.layout import UNWRITTEN
+from batchwell.hdf5.reading.reader import Reader
+from batchwell.storage.file_version import FileVersion
 
 Damage = tuple[str, str]
 """What is damaged, and the error."""

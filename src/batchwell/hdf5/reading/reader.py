@@ -13,14 +13,14 @@ import numpy.typing as npt
 
 from batchwell.base.errors import DataError
 from batchwell.base.scope import derive_seed
-from batchwell.hdf5 import disk
-from batchwell.hdf5.codecs import missing_filter
-from batchwell.hdf5.files import FileVersion, opened
-from batchwell.hdf5.layout import Layout
 from batchwell.hdf5.library import H5PY_ERRORS, blaming, reason
-from batchwell.hdf5.mapping import can_gather
-from batchwell.hdf5.selection import Axis, Selection, along, as_array, is_whole
-from batchwell.hdf5.virtual import VirtualSources
+from batchwell.hdf5.reading.filters import missing_filter
+from batchwell.hdf5.reading.layout import Layout
+from batchwell.hdf5.reading.selection import Axis, Selection, along, as_array, is_whole
+from batchwell.hdf5.reading.virtual_sources import VirtualSources
+from batchwell.storage import byte_ranges
+from batchwell.storage.file_version import FileVersion, opened
+from batchwell.storage.mapped_file import can_gather
 
 Array = npt.NDArray[Any]
 
@@ -130,7 +130,7 @@ class ContiguousReader(Reader):
         """Stack the datasets at these offsets, which have this one's file, shape and type."""
         target = direct_target(out, self.dtype)
         try:
-            disk.gather(self.place.home, offsets, target.nbytes // len(offsets), target)
+            byte_ranges.gather(self.place.home, offsets, target.nbytes // len(offsets), target)
         except OSError as error:
             raise self.failure(error) from error
         self.check()
@@ -158,7 +158,7 @@ class ContiguousReader(Reader):
             for axis in range(1, outer):
                 offsets = np.add.outer(offsets, as_array(selection[axis]) * self._strides[axis]).reshape(-1)
             target = direct_target(out, self.dtype)
-            disk.gather(self.place.home, offsets, length, target)
+            byte_ranges.gather(self.place.home, offsets, length, target)
             if target is not out:
                 out[...] = target
 

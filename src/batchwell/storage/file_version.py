@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from batchwell.base.errors import DataError
 from batchwell.hdf5.library import find, open_h5
-from batchwell.hdf5.mapping import FileMapping
+from batchwell.storage.mapped_file import FileMapping
 
 T = TypeVar("T")
 AnyPath = str | os.PathLike[str]

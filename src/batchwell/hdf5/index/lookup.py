@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.files import FileVersion, Recent, opened, release
-from batchwell.hdf5.layout import BEING_WRITTEN
+from batchwell.hdf5.index.survey import Survey, open_reader
 from batchwell.hdf5.library import blaming, decoded, h5py
-from batchwell.hdf5.reader import Reader
-from batchwell.hdf5.survey import Survey, open_reader
+from batchwell.hdf5.reading.layout import BEING_WRITTEN
+from batchwell.hdf5.reading.reader import Reader
+from batchwell.storage.file_version import FileVersion, Recent, opened, release
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,13 +12,13 @@ import torch
 
 from batchwell.base.errors import DataError
 from batchwell.base.source import BatchRequest, Source
-from batchwell.hdf5.catalog import Catalog, CatalogBuilder, cached_catalog, with_progress
-from batchwell.hdf5.files import AnyPath, FileVersion, absolute, opened, release
+from batchwell.hdf5.api.values import NUMBERS, as_sample, checked_cast, collates_as_tensor, sample_type
+from batchwell.hdf5.index.catalog import Catalog, CatalogBuilder, cached_catalog, with_progress
+from batchwell.hdf5.index.survey import Survey, joined
 from batchwell.hdf5.library import blaming, decoded, encoded, h5py, open_h5
-from batchwell.hdf5.reader import ContiguousReader, Reader
-from batchwell.hdf5.survey import Survey, joined
-from batchwell.hdf5.values import NUMBERS, as_sample, checked_cast, collates_as_tensor, sample_type
+from batchwell.hdf5.reading.reader import ContiguousReader, Reader
 from batchwell.memory.flat_arrays import checked_index
+from batchwell.storage.file_version import AnyPath, FileVersion, absolute, opened, release
 
 
 class Keyed(Source):

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.cache import Numbers
-from batchwell.hdf5.catalog import Catalog
-from batchwell.hdf5.disk import AcrossFiles
-from batchwell.hdf5.layout import row_waste
-from batchwell.hdf5.reader import Array, ContiguousReader, Reader, direct_target
-from batchwell.hdf5.resident import LONGEST_ROW, ResidentRows
-from batchwell.hdf5.selection import grouped
-from batchwell.hdf5.values import NUMBERS, as_sample, sample_type
+from batchwell.hdf5.api.values import NUMBERS, as_sample, sample_type
+from batchwell.hdf5.index.catalog import Catalog
+from batchwell.hdf5.reading.layout import row_waste
+from batchwell.hdf5.reading.reader import Array, ContiguousReader, Reader, direct_target
+from batchwell.hdf5.reading.resident_rows import LONGEST_ROW, ResidentRows
+from batchwell.hdf5.reading.selection import grouped
+from batchwell.storage.block_cache import Numbers
+from batchwell.storage.byte_ranges import AcrossFiles
 
 
 @dataclass(frozen=True, slots=True)

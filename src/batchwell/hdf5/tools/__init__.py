@@ -1,0 +1,1 @@
+"""The work behind the commands `inspect`, `verify` and `rechunk`."""
