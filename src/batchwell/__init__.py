@@ -12,6 +12,7 @@ from batchwell.libraries.hdf5_plugins import register_plugins as _register_plugi
 from batchwell.loader.dataloader import DataLoader
 from batchwell.loader.mix import Mix
 from batchwell.memory.containers import SharedDict, SharedList
+from batchwell.old_names import install as _install_old_names
 
 __all__ = [
     "BatchwellWarning",
@@ -29,6 +30,7 @@ __all__ = [
 
 _LOADED_ON_USE = ("augment", "events", "hdf5", "images", "integrations", "lmdb")
 
+_install_old_names()
 _after_import("h5py", _register_plugins)
 _after_import("accelerate", lambda: importlib.import_module("batchwell.integrations.accelerate").install())
 

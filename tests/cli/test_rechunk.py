@@ -63,7 +63,7 @@ def test_links_attributes_references_and_the_user_block_survive(tmp_path):
     assert target.read_bytes()[:10] == b"MATLAB 7.3"
     with h5py.File(target) as new:
         data = new["z/data"]
-        assert list(new) == ["z", "hard", "soft", "far", "frame", "cells"]
+        assert list(new["/"]) == ["z", "hard", "soft", "far", "frame", "cells"]
         assert data == new["hard"] == new["soft"] == new["z/loop/data"] == new[new["cells"][0]]
         assert (data.attrs["unit"], data.attrs["gain"], data.dims[0][0].name) == ("µm", 2, "/frame")
         assert_same(data[new.attrs["region"]], VALUES[2:4])

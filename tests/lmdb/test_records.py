@@ -189,12 +189,13 @@ def test_a_database_written_to_while_in_use_is_an_error_and_not_wrong_data(numbe
         records[5]
 
 
-def test_a_file_replaced_by_one_of_the_same_outline_is_read_rightly(tmp_path):
+def test_a_file_replaced_by_one_of_the_same_outline_is_an_error(tmp_path):
     old = write_lmdb(tmp_path / "old", {b"a": b"1", b"b": b"22"}, subdir=False)
-    os.utime(old, (1, 1))
     records = Records(old)
     shutil.copyfile(write_lmdb(tmp_path / "new", {b"a": b"333", b"b": b"4444"}, subdir=False), old)
-    assert list(records) == [b"333", b"4444"]
+    with pytest.raises(DataError, match="has changed since it was opened"):
+        records[0]
+    assert list(Records(old)) == [b"333", b"4444"]
 
 
 def test_what_is_no_usable_database_says_so(tmp_path):

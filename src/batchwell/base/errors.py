@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
+from types import FrameType
 from typing import Any
 
 _NOT_THE_USERS = ("batchwell.", "torch.utils.data.")
+# Control characters, except white space, show that a text holds binary data. Bytes that are not UTF-8 show
+# how far it reaches, but are no such sign themselves: a file's name may hold them.
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
+_NOT_TEXT = r"[\x00-\x08\x0e-\x1f\x7f\udc80-\udcff]"
+_BINARY = re.compile(f"{_NOT_TEXT}(.*{_NOT_TEXT})?", re.DOTALL)
 
 
 class DataError(OSError):
     """A file that cannot be read as asked. The message names the file, the object in it and the cause."""
 
     __module__ = "batchwell"
+
+    def __init__(self, *arguments: object) -> None:
+        # Data ends up in a message when it is mistaken for a name, as a damaged image is for a path.
+        super().__init__(*map(_without_binary, arguments))
 
 
 class WorkerCrashed(RuntimeError):
@@ -60,8 +71,19 @@ class BatchwellWarning(UserWarning):
 
 def warn(message: str) -> None:
     """A BatchwellWarning that points at the user's own line."""
-    frame: Any = sys._getframe()
+    frame = sys._getframe()
     level = 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
-        frame, level = frame.f_back, level + 1
+    while frame.f_back is not None and not _is_the_users(frame):
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, BatchwellWarning, stacklevel=level)
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return not frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS)
+
+
+def _without_binary(message: object) -> object:
+    if not isinstance(message, str) or not _CONTROL.search(message):
+        return message
+    return _BINARY.sub("<binary data>", message)

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 ALL = frozenset({"random", "numpy", "torch"})
 _TWISTER_WORDS = 624
+_MOST_WORDS_DRAWN = 64 * _TWISTER_WORDS
 
 
 def seed_generators(seed: int, which: Collection[str] = ALL) -> None:
@@ -28,6 +30,7 @@ def seed_generators(seed: int, which: Collection[str] = ALL) -> None:
 
 @contextlib.contextmanager
 def generators_put_back() -> Iterator[None]:
+    """Whatever is drawn within it, the generators go on afterwards as if nothing had been."""
     before = GeneratorStates.capture()
     try:
         yield
@@ -37,15 +40,20 @@ def generators_put_back() -> Iterator[None]:
 
 @dataclass(frozen=True, slots=True)
 class GeneratorStates:
+    """All three generators at one moment."""
+
     python: tuple[Any, ...]
     numpy: Any
+    """The dict of `np.random.get_state`. It has a "key" if the generator is a Mersenne twister."""
     torch: torch.Tensor
 
     @classmethod
     def capture(cls) -> GeneratorStates:
+        """As they are now."""
         return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
 
     def restore(self) -> None:
+        """Put the generators back to this moment."""
         random.setstate(self.python)
         state = self.numpy["state"]
         if "key" in state:  # NumPy reads a list 20 times faster than an array here
@@ -69,11 +77,13 @@ class GeneratorStates:
         numpy = {**self.numpy, "state": dict(self.numpy["state"])}
         if "key" in numpy["state"]:
             numpy["state"]["key"] = _to_text(numpy["state"]["key"].astype("<u4"))
-        python = [self.python[0], _to_text(np.array(self.python[1], "<u4")), self.python[2]]
+        version, words, gauss = self.python
+        python = [version, _to_text(np.array(words, "<u4")), gauss]
         return {"random": python, "numpy": numpy, "torch": torch_state_to_text(self.torch)}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> GeneratorStates:
+        """The inverse of `to_plain`. Raises if `plain` is damaged."""
         version, words, gauss = plain["random"]
         numpy = {**plain["numpy"], "state": dict(plain["numpy"]["state"])}
         if "key" in numpy["state"]:
@@ -86,14 +96,18 @@ class GeneratorStates:
 
     def _numpy_twister(self) -> tuple[int, ...]:
         state = self.numpy["state"]
-        return (*state["key"].tolist(), state["pos"]) if "key" in state else ()
+        if "key" not in state:
+            return ()
+        return (*state["key"].tolist(), state["pos"])
 
 
 def torch_state_to_text(state: torch.Tensor) -> str:
+    """The state of a `torch.Generator`, for saved state."""
     return _to_text(state.numpy())
 
 
 def torch_state_from_text(text: str) -> torch.Tensor:
+    """The inverse of `torch_state_to_text`."""
     return torch.from_numpy(_from_text(text, "u1"))
 
 
@@ -107,12 +121,12 @@ def _continues(earlier: tuple[int, ...], later: tuple[int, ...]) -> bool:
         twister.setstate((3, state, None))
         return twister.randbytes(4 * words)
 
-    return output(later, 4) in output(earlier, 64 * _TWISTER_WORDS)
+    return output(later, 4) in output(earlier, _MOST_WORDS_DRAWN)
 
 
-def _to_text(array: Any) -> str:
+def _to_text(array: npt.NDArray[Any]) -> str:
     return base64.b64encode(array.tobytes()).decode()
 
 
-def _from_text(text: str, dtype: str) -> Any:
+def _from_text(text: str, dtype: str) -> npt.NDArray[Any]:
     return np.frombuffer(base64.b64decode(text, validate=True), dtype).copy()

@@ -26,6 +26,7 @@ class PictureCounts(NamedTuple):
     """Made on the CPU from start to end."""
 
     def plus(self, other: PictureCounts) -> PictureCounts:
+        """The sum, count by count."""
         return PictureCounts(self.gpu + other.gpu, self.mixed + other.mixed, self.cpu + other.cpu)
 
 
@@ -38,14 +39,17 @@ class Refusal:
 
     @classmethod
     def of(cls, files: list[Any]) -> Refusal:
+        """The first refusal of a batch, from the bytes of the files at fault."""
         return cls(frozenset(map(zlib.crc32, files)))
 
     def after(self, earlier: Refusal | None) -> Refusal:
+        """Joined with the batch's earlier refusals, if it has any."""
         if earlier is None:
             return self
         return Refusal(earlier.checksums | self.checksums, earlier.times + self.times)
 
     def covers(self, file: bytes) -> bool:
+        """Whether a worker must decode this file."""
         return self.times >= _MOST_REFUSALS or zlib.crc32(file) in self.checksums
 
 
@@ -74,6 +78,8 @@ class Offload(Protocol):
 
 
 class Finisher(Protocol):
+    """Turns a sealed batch's placeholders into tensors on the GPU."""
+
     def finish(self, batch: Any) -> tuple[Any, list[torch.Tensor]] | Refusal:
         """A sealed batch with its pictures in their places, and those tensors. The stream may still run."""
 

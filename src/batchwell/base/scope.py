@@ -7,7 +7,7 @@ import hashlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,13 @@ import torch
 from batchwell.base.offload import Deferral
 
 WHOLE_BATCH = -1  # the cursor's value while code runs for a batch and not for one sample
+
+
+class Cursor(Protocol):
+    """One number, `cursor[0]`: the row that is running, or negative. A worker's lies in shared memory."""
+
+    def __getitem__(self, index: int, /) -> int: ...
+    def __setitem__(self, index: int, row: int, /) -> None: ...
 
 
 def rng() -> np.random.Generator:
@@ -57,7 +64,7 @@ def _digest(parts: Sequence[int | str]) -> bytes:
 
 
 class BatchScope:
-    """Entered while one batch is made. `cursor[0]` is the row that is running, or negative."""
+    """Entered while one batch is made. `key` and each row's place in `positions` seed its generator."""
 
     __slots__ = (
         "_generators",
@@ -72,7 +79,7 @@ class BatchScope:
     )
 
     def __init__(
-        self, key: tuple[int, ...], positions: Sequence[int], cursor: Any, deferral: Deferral | None = None
+        self, key: tuple[int, ...], positions: Sequence[int], cursor: Cursor, deferral: Deferral | None = None
     ) -> None:
         self.key = key
         self.positions = positions
@@ -93,13 +100,11 @@ class BatchScope:
         _running.scope = self._outer
 
     def generator(self) -> np.random.Generator:
+        """That of the running row, or of the batch as a whole."""
         row = max(self.cursor[0], WHOLE_BATCH)
         if row not in self._generators:
-            place: tuple[Any, ...] = (
-                ("sample", self.positions[row]) if row >= 0 else ("batch", *self.positions[:1])
-            )
             # As `default_rng(derive_seed(...))`, which would spend a fifth of its time splitting the number.
-            words = np.frombuffer(_digest((*self.key, *place)), "<u4")
+            words = np.frombuffer(_digest(self._seed_parts(row)), "<u4")
             self._generators[row] = np.random.Generator(np.random.PCG64(words))
         return self._generators[row]
 
@@ -108,6 +113,11 @@ class BatchScope:
         self._generators.clear()
         self.pictures = 0
 
+    def _seed_parts(self, row: int) -> tuple[int | str, ...]:
+        if row == WHOLE_BATCH:
+            return (*self.key, "batch", *self.positions[:1])
+        return (*self.key, "sample", self.positions[row])
+
 
 class transforming:
     """`with transforming():` books the time inside as transforming in `loader.stats()`. It may nest."""
@@ -115,10 +125,11 @@ class transforming:
     __slots__ = ("_scope", "_start")
 
     def __enter__(self) -> None:
+        self._scope = None  # stays None outside a batch, and within another `transforming`
         scope = _running.scope
-        self._scope = None if scope is None or scope.in_transform else scope
-        if self._scope is not None:
-            self._scope.in_transform = True
+        if scope is not None and not scope.in_transform:
+            self._scope = scope
+            scope.in_transform = True
             self._start = time.perf_counter()
 
     def __exit__(self, *exception: object) -> None:

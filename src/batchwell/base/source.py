@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 from torch.utils.data import Dataset
 
-from batchwell.base.scope import WHOLE_BATCH, transforming
+from batchwell.base.scope import WHOLE_BATCH, Cursor, transforming
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,13 +24,15 @@ class BatchRequest:
     """Like `np.empty(shape, dtype)`. In a worker the array lies in the batch's shared slot, so it must
     not be kept after `read_batch` returns."""
 
-    cursor: Any = None
+    cursor: Cursor | None = None
+    """Where the loader sees which sample is running."""
 
     def samples(self) -> Iterator[tuple[int, int]]:
         """(row, index) pairs. Each is the running sample (for `rng()`, timeouts, crashes) in turn."""
         cursor = [WHOLE_BATCH] if self.cursor is None else self.cursor
-        for cursor[0], index in enumerate(self.indices.tolist()):
-            yield cursor[0], index
+        for row, index in enumerate(self.indices.tolist()):
+            cursor[0] = row
+            yield row, index
         cursor[0] = WHOLE_BATCH
 
 

@@ -59,19 +59,25 @@ def unwrap(dataset: Any) -> tuple[list[Any], Any]:
 def sample_name(dataset: Any, index: Any) -> str | None:
     """The path or key of a sample, where the dataset that holds it can tell."""
     try:
-        while True:
-            if is_plain(dataset, Subset):
-                dataset, index = dataset.dataset, dataset.indices[index]
-            elif is_plain(dataset, Indexed):
-                dataset = dataset.dataset
-            elif is_plain(dataset, ConcatDataset):
-                index = range(len(dataset))[index]
-                part = bisect.bisect_right(dataset.cumulative_sizes, index)
-                dataset, index = dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part]
-            else:
-                return _leaf_name(dataset, operator.index(index) if hasattr(index, "__index__") else index)
+        return _leaf_name(*_leaf(dataset, index))
     except Exception:  # a name is a courtesy, and must not hide the failure that it describes
         return None
+
+
+def _leaf(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The dataset within all plain wrappers that holds a sample, and its index there."""
+    if is_plain(dataset, Subset):
+        return _leaf(dataset.dataset, dataset.indices[index])
+    if is_plain(dataset, Indexed):
+        return _leaf(dataset.dataset, index)
+    if is_plain(dataset, ConcatDataset):
+        index = range(len(dataset))[index]  # which may count from the end
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        starts = [0, *dataset.cumulative_sizes]
+        return _leaf(dataset.datasets[part], index - starts[part])
+    if hasattr(index, "__index__"):
+        return dataset, operator.index(index)
+    return dataset, index
 
 
 def _leaf_name(dataset: Any, index: Any) -> str | None:

@@ -17,11 +17,14 @@ _AHEAD = 12  # events; the loop is bound by cache misses, so it asks for their c
 def spread(
     grid: Any, x: Any, y: Any, positive: Any, times: Any, last_bin: float, span: float, truncate: bool
 ) -> None:
+    """Overwrite `grid` with the events' trilinear weights. `span` of time maps onto bins 0 to `last_bin`."""
     bins, height, width = grid.shape
-    cells, cleared = grid.reshape(-1), 0
+    cells = grid.reshape(-1)
+    cleared = 0  # bins
     one, line, plane = np.uintp(1), np.uintp(width), np.uintp(height * width)
     for event in range(len(times)):
-        at_t, at_y, at_x = np.float32((times[event] - times[0]) * last_bin / span), y[event], x[event]
+        at_t = np.float32((times[event] - times[0]) * last_bin / span)
+        at_y, at_x = y[event], x[event]
         sign = np.float32(2 * positive[event] - 1)
         while cleared < bins and cleared <= at_t + 2:  # just before use, so that the bin is still in cache
             grid[cleared] = 0
@@ -34,6 +37,7 @@ def spread(
             & (at_x >= 0)
             & (at_x < width - 1)
         ):
+            # All eight cells are within the grid, so nothing needs a check.
             t, row, column = np.int32(at_t), np.int32(at_y), np.int32(at_x)
             early, late = sign * _share(t, at_t), sign * _share(t + 1, at_t)
             upper, lower = _share(row, at_y), _share(row + 1, at_y)
@@ -53,6 +57,7 @@ def spread(
             cells[first + line] += late * lower * left
             cells[first + line + one] += late * lower * right
         elif -2 < at_t < bins and -2 < at_y < height and -2 < at_x < width:  # NaN is in neither case
+            # Near an edge, where some of the cells lie outside.
             low_t = int(at_t) if truncate else math.floor(at_t)
             low_y = int(at_y) if truncate else math.floor(at_y)
             low_x = int(at_x) if truncate else math.floor(at_x)
@@ -80,11 +85,13 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 @helper
 def _share(cell: Any, coordinate: Any) -> Any:
+    """The weight of one cell along one axis."""
     return _ONE - abs(np.float32(cell) - coordinate)
 
 
 @compiled(fastmath={"reassoc"})  # lets the sums use vector registers
 def standardize(cells: Any) -> None:
+    """Give the non-zero cells mean 0 and unbiased deviation 1, in place."""
     count, total = 0, 0.0
     for at in range(len(cells)):
         count += cells[at] != 0

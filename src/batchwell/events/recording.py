@@ -13,7 +13,11 @@ import numpy.typing as npt
 from batchwell.base.errors import DataError, warn
 from batchwell.hdf5 import Dataset, File
 
-Events = dict[str, npt.NDArray[Any]]
+Column = npt.NDArray[Any]
+Events = dict[str, Column]
+
+_SEARCH_STEP = 4096  # events, where `events/t` has no chunks to go by
+_NAMES_SHOWN = 30
 
 
 class Recording:
@@ -34,12 +38,7 @@ class Recording:
             raise DataError(f"{self.path}: events/t: holds {self._times.dtype}, not whole microseconds")
         self._index = self._column(file, "ms_to_idx") if "ms_to_idx" in file else None
         self.start_us = self._offset(file)
-        self.end_us = self.start_us + (int(self._times[-1]) + 1 if len(self) else 0)
-        if len(self) and not 0 <= int(self._times[0]) < self.end_us - self.start_us:
-            raise DataError(
-                f"{self.path}: events/t: runs from {self._times[0]} to {self._times[-1]}, "
-                "but times must start at 0 or later and never fall"
-            )
+        self.end_us = self.start_us + self._duration()
         file.release_handles()
 
     def __len__(self) -> int:
@@ -60,7 +59,8 @@ class Recording:
             )
         start, end = start_us - self.start_us, end_us - self.start_us
         first, times = self._bracket_by_index(start, end) or self._bracket_by_search(start, end)
-        if (falls := times[1:] < times[:-1]).any():
+        falls = times[1:] < times[:-1]
+        if falls.any():
             raise DataError(
                 f"{self.path}: events/t: time runs backwards at event {first + falls.argmax() + 1}"
             )
@@ -69,16 +69,31 @@ class Recording:
         events["t"] = np.add(times[low:high], self.start_us, dtype=np.int64, casting="unsafe")
         return events
 
-    def _bracket_by_index(self, start: int, end: int) -> tuple[int, npt.NDArray[Any]] | None:
-        """The times of a run of events that holds the window, and the number of the first."""
-        if self._index is None or not len(self._index) or start // 1000 > len(self._index):
+    def _duration(self) -> int:
+        """From 0 to just past the last event."""
+        if not len(self):
+            return 0
+        first, last = int(self._times[0]), int(self._times[-1])
+        if not 0 <= first <= last:
+            raise DataError(
+                f"{self.path}: events/t: runs from {first} to {last}, "
+                "but times must start at 0 or later and never fall"
+            )
+        return last + 1
+
+    def _bracket_by_index(self, start: int, end: int) -> tuple[int, Column] | None:
+        """A run of events that holds the window: the number of the first, and their times."""
+        index = self._index
+        start_ms, end_ms = start // 1000, -(-end // 1000)
+        if index is None or not len(index) or end_ms > len(index):
             return None
-        entries = [min(start // 1000, len(self._index) - 1), -(-end // 1000)]
-        if entries[1] > len(self._index):
-            return None
-        low, high, *_ = *map(int, self._index[[m for m in entries if m < len(self._index)]]), len(self)
+        if end_ms < len(index):
+            low, high = map(int, index[[start_ms, end_ms]])
+        else:  # the index ends with the last millisecond's start
+            low, high = int(index[min(start_ms, len(index) - 1)]), len(self)
         # With one more event on each side, the times themselves show whether the index is right.
-        low, high = min(max(low - 1, 0), len(self)), min(max(high + 1, 0), len(self))
+        low = min(max(low - 1, 0), len(self))
+        high = min(max(high + 1, 0), len(self))
         times = self._times[low:high]
         is_covered = (
             len(times)
@@ -91,25 +106,27 @@ class Recording:
         self._index = None
         return None
 
-    def _bracket_by_search(self, start: int, end: int) -> tuple[int, npt.NDArray[Any]]:
+    def _bracket_by_search(self, start: int, end: int) -> tuple[int, Column]:
         low, high = self._block_before(start), self._block_before(end)
         return low, self._times[low : max(low, high) + self._block]
 
     @property
     def _block(self) -> int:
-        return (self._times.chunks or (4096,))[0]
+        """How many times are read at once anyway."""
+        return (self._times.chunks or (_SEARCH_STEP,))[0]
 
     def _block_before(self, time: int) -> int:
         """The start of the last block of events that begins before `time`."""
         starts = range(0, len(self), self._block)
-        return max(bisect.bisect_left(starts, time, key=lambda at: int(self._times[at])) - 1, 0) * self._block
+        earlier_blocks = bisect.bisect_left(starts, time, key=lambda at: int(self._times[at]))
+        return max(earlier_blocks - 1, 0) * self._block
 
     def _column(self, file: File, name: str) -> Dataset:
         column = file.get(name)
         if not isinstance(column, Dataset):
             raise DataError(
                 f"{self.path}: there is no dataset {name!r}, which the DSEC layout needs. "
-                f"The file holds: {', '.join(list(file)[:30]) or 'nothing'}"
+                f"The file holds: {', '.join(list(file)[:_NAMES_SHOWN]) or 'nothing'}"
             )
         if column.ndim != 1 or column.dtype.kind not in "biuf":
             raise DataError(
@@ -127,5 +144,5 @@ class Recording:
         raise DataError(f"{self.path}: t_offset: is not one whole number of microseconds")
 
 
-def _native(values: npt.NDArray[Any]) -> npt.NDArray[Any]:
+def _native(values: Column) -> Column:
     return values.astype(values.dtype.newbyteorder("="), copy=False)

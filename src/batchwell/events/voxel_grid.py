@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ import numpy.typing as npt
 import torch
 
 Floats = npt.NDArray[np.float32]
+Flags = npt.NDArray[np.bool_]
+Times = npt.NDArray[np.int64] | npt.NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,7 @@ class VoxelGrid:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """(bins, height, width)."""
         return self.bins, self.height, self.width
 
     def __call__(self, events: Mapping[str, Any]) -> torch.Tensor:
@@ -71,7 +74,8 @@ class VoxelGrid:
 
 
 @functools.cache
-def _kernels() -> tuple[Any, Any]:
+def _kernels() -> tuple[Callable[..., None], Callable[[Floats], None]]:
+    """`spread` and `standardize`: compiled by Numba where that is installed."""
     if importlib.util.find_spec("numba") is None:
         return spread_with_numpy, standardize_with_numpy
     compiled = importlib.import_module("batchwell.events.kernels")
@@ -85,8 +89,8 @@ def spread_with_numpy(
     grid: Floats,
     x: Floats,
     y: Floats,
-    positive: Any,
-    times: Any,
+    positive: Flags,
+    times: Times,
     last_bin: float,
     span: float,
     truncate: bool,
@@ -94,20 +98,22 @@ def spread_with_numpy(
     """The arithmetic of `kernels.spread`, in the same order."""
     points = np.stack([((times - times[0]) * last_bin / span).astype(np.float32), y, x], axis=1)
     near = ((points > -2) & (points < grid.shape)).all(axis=1)
-    points, signs = points[near], np.where(positive[near], np.float32(1), np.float32(-1))
+    points = points[near]
+    signs = np.where(positive[near], np.float32(1), np.float32(-1))
     corners = np.array(list(itertools.product((0, 1), repeat=3)), np.float32)
     cells = (np.trunc if truncate else np.floor)(points)[:, None] + corners
     shares = 1 - np.abs(cells - points[:, None])
     weights = signs[:, None] * shares[..., 0] * shares[..., 1] * shares[..., 2]
     inside = ((cells >= 0) & (cells < grid.shape)).all(axis=2)
     grid.fill(0)
-    np.add.at(
-        grid.reshape(-1), np.ravel_multi_index(cells[inside].astype(np.intp).T, grid.shape), weights[inside]
-    )
+    flat_cells = np.ravel_multi_index(cells[inside].astype(np.intp).T, grid.shape)
+    np.add.at(grid.reshape(-1), flat_cells, weights[inside])
 
 
 def standardize_with_numpy(cells: Floats) -> None:
-    values = cells[used := cells != 0].astype(np.float64)
+    """The arithmetic of `kernels.standardize`."""
+    used = cells != 0
+    values = cells[used].astype(np.float64)
     if len(values):
         deviation = values.std(ddof=1) if len(values) > 1 else 0.0
         cells[used] = (values - values.mean()) / (deviation or 1.0)

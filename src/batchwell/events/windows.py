@@ -14,7 +14,7 @@ import torch
 from batchwell.base.errors import DataError
 from batchwell.base.scope import transforming
 from batchwell.base.source import BatchRequest, Source
-from batchwell.events.recording import Events, Recording
+from batchwell.events.recording import Column, Events, Recording
 from batchwell.events.voxel_grid import VoxelGrid
 from batchwell.hdf5 import Dataset, File
 
@@ -40,25 +40,15 @@ class Windows(Source):
         if np.ndim(duration_us) or _whole("duration_us", duration_us) <= 0:
             raise ValueError(f"duration_us must be one positive number, not {duration_us}")
         self.duration_us = int(duration_us)
-        self.recording = recording = Recording(path)
+        self.recording = Recording(path)
         self.rectify_map = None if rectify_map is None else _load_map(rectify_map)
         self.transform = transform
         self.ends_us: range | npt.NDArray[np.int64]
         if ends_us is None:
-            last = recording.end_us + (self.duration_us - 1 if clip else 0)
-            self.ends_us = range(recording.start_us + self.duration_us, last + 1, self.duration_us)
-            return
-        self.ends_us = ends = _whole("ends_us", ends_us)
-        if ends.ndim != 1:
-            raise ValueError(f"ends_us must be a list of times, not of shape {ends.shape}")
-        outside = np.flatnonzero((ends - self.duration_us < recording.start_us) | (ends > recording.end_us))
-        if len(outside) and not clip:
-            others = f" So are {len(outside) - 1} others." if len(outside) > 1 else ""
-            raise ValueError(
-                f"{self.sample_name(outside[0])}: window {outside[0]} is outside the recording, which runs "
-                f"from {recording.start_us} to {recording.end_us} µs, with t_offset included.{others} "
-                "Leave out those times and their labels, or pass clip=True."
-            )
+            self.ends_us = self._back_to_back(clip)
+        else:
+            self.ends_us = _whole("ends_us", ends_us)
+            self._check_ends(self.ends_us, clip)
 
     def __len__(self) -> int:
         return len(self.ends_us)
@@ -70,10 +60,12 @@ class Windows(Source):
         return f"<Windows: {len(self)} of {self.duration_us} µs in {self.recording.path}>"
 
     def sample_name(self, index: int) -> str:
+        """The file and the window's times."""
         end = int(self.ends_us[index])
         return f"{self.recording.path}, {end - self.duration_us} to {end} µs"
 
     def read_batch(self, request: BatchRequest) -> Any | None:
+        """Under a `VoxelGrid`, each grid is written straight into the batch."""
         if type(self.transform) is not VoxelGrid:
             return None
         grids = request.empty((len(request.indices), *self.transform.shape), np.float32)
@@ -85,25 +77,48 @@ class Windows(Source):
 
     @property
     def runs_user_code(self) -> bool:
+        """A `VoxelGrid` is our own, and draws nothing."""
         return self.transform is not None and type(self.transform) is not VoxelGrid
 
-    def _events(self, index: int) -> Events:
-        recording, end = self.recording, int(self.ends_us[operator.index(index)])
-        edges = (
-            min(max(edge, recording.start_us), recording.end_us) for edge in (end - self.duration_us, end)
+    def _back_to_back(self, clip: bool) -> range:
+        last_end = self.recording.end_us
+        if clip:
+            last_end += self.duration_us - 1
+        return range(self.recording.start_us + self.duration_us, last_end + 1, self.duration_us)
+
+    def _check_ends(self, ends: npt.NDArray[np.int64], clip: bool) -> None:
+        if ends.ndim != 1:
+            raise ValueError(f"ends_us must be a list of times, not of shape {ends.shape}")
+        recording = self.recording
+        outside = np.flatnonzero((ends - self.duration_us < recording.start_us) | (ends > recording.end_us))
+        if clip or not len(outside):
+            return
+        others = f" So are {len(outside) - 1} others." if len(outside) > 1 else ""
+        raise ValueError(
+            f"{self.sample_name(outside[0])}: window {outside[0]} is outside the recording, which runs "
+            f"from {recording.start_us} to {recording.end_us} µs, with t_offset included.{others} "
+            "Leave out those times and their labels, or pass clip=True."
         )
-        events = recording.between(*edges)
+
+    def _clipped(self, time_us: int) -> int:
+        return min(max(time_us, self.recording.start_us), self.recording.end_us)
+
+    def _events(self, index: int) -> Events:
+        end = int(self.ends_us[operator.index(index)])
+        events = self.recording.between(self._clipped(end - self.duration_us), self._clipped(end))
         if self.rectify_map is not None:
             events["x"], events["y"] = self._rectified(self.rectify_map, events["x"], events["y"], index)
         return events
 
-    def _rectified(self, table: npt.NDArray[np.float32], x: Any, y: Any, index: int) -> tuple[Any, Any]:
+    def _rectified(
+        self, table: npt.NDArray[np.float32], x: Column, y: Column, index: int
+    ) -> tuple[Column, Column]:
         height, width, _ = table.shape
         if x.dtype.kind not in "iu" or y.dtype.kind not in "iu":
             raise DataError(
                 f"{self.recording.path}: events/x, y: hold {x.dtype}, not the raw pixels that a map needs"
             )
-        if len(x) and not (0 <= x.min() <= int(x.max()) < width and 0 <= y.min() <= int(y.max()) < height):
+        if not _lies_within(x, width) or not _lies_within(y, height):
             raise DataError(
                 f"{self.sample_name(index)}: events at x {x.min()} to {x.max()}, y {y.min()} to {y.max()} "
                 f"lie outside the rectify map of height {height} and width {width}"
@@ -114,24 +129,36 @@ class Windows(Source):
         return points.real.copy(), points.imag.copy()
 
 
-def _whole(name: str, values: Any) -> npt.NDArray[np.int64]:
+def _lies_within(pixels: Column, extent: int) -> bool:
+    return not len(pixels) or 0 <= int(pixels.min()) <= int(pixels.max()) < extent
+
+
+def _whole(name: str, values: npt.ArrayLike) -> npt.NDArray[np.int64]:
     """`np.loadtxt` gives floats; they are exact up to 2**53."""
     array = np.asarray(values)
-    is_whole = array.dtype == np.float64 and bool(((array == np.round(array)) & (abs(array) <= 2**53)).all())
-    if array.dtype.kind not in "iu" and not is_whole:
+    if array.dtype == np.float64:
+        is_whole = bool(((array == np.round(array)) & (abs(array) <= 2**53)).all())
+    else:
+        is_whole = array.dtype.kind in "iu"
+    if not is_whole:
         raise ValueError(f"{name} must be whole microseconds, as integers or float64")
     return array.astype(np.int64)
 
 
-def _load_map(source: Any) -> npt.NDArray[np.float32]:
+def _load_map(source: npt.ArrayLike | str | os.PathLike[str]) -> npt.NDArray[np.float32]:
     if isinstance(source, str | os.PathLike):
-        with File(source) as file:
-            if not isinstance(dataset := file.get("rectify_map"), Dataset):
-                raise DataError(f"{source}: there is no dataset 'rectify_map'. It holds: {', '.join(file)}")
-            if dataset.ndim != 3 or dataset.shape[2] != 2:
-                raise DataError(f"{source}: rectify_map: its shape {dataset.shape} is not (height, width, 2)")
-            source = dataset[...]
+        source = _read_map(source)
     table = np.asarray(source).astype(np.float32, order="C")
     if table.ndim != 3 or table.shape[2] != 2:
         raise ValueError(f"rectify_map must have the shape (height, width, 2), not {table.shape}")
     return table
+
+
+def _read_map(path: str | os.PathLike[str]) -> npt.NDArray[Any]:
+    with File(path) as file:
+        dataset = file.get("rectify_map")
+        if not isinstance(dataset, Dataset):
+            raise DataError(f"{path}: there is no dataset 'rectify_map'. It holds: {', '.join(file)}")
+        if dataset.ndim != 3 or dataset.shape[2] != 2:
+            raise DataError(f"{path}: rectify_map: its shape {dataset.shape} is not (height, width, 2)")
+        return np.asarray(dataset)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwell.base.errors import DataError
+from batchwell.storage.file_version import FileVersion, Stamp
 
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _META = struct.Struct("<II16xIH42x48sQQ")
@@ -23,6 +24,8 @@ _DAMAGED = ": truncated or damaged LMDB: "
 
 @dataclass(frozen=True, slots=True)
 class Format:
+    """What differs between the versions of LMDB's file."""
+
     header: int
     """Bytes at the start of each page. It ends with the page's flags and the two bounds of its free space."""
     base: int
@@ -35,10 +38,12 @@ _FORMATS = {1: Format(16, 0, 1), 3: Format(24, 24, 2)}
 
 
 def data_file_of(path: str) -> str:
+    """The file within an LMDB's folder, or else `path` itself."""
     return os.path.join(path, "data.mdb") if os.path.isdir(path) else path
 
 
 def is_lmdb(path: str) -> bool:
+    """Whether `path` is an LMDB's folder or file, going by its first bytes."""
     if not os.path.isfile(data_file_of(path)):
         return False
     with open(data_file_of(path), "rb") as file:
@@ -51,53 +56,63 @@ def is_damage(error: DataError) -> bool:
 
 
 class DataFile:
-    """Picklable; opens the file on first use in each process, and notices when it has been written to."""
+    """Picklable; opens the file on first use in each process, and notices when it has changed."""
 
     def __init__(self, path: str) -> None:
         self.path = data_file_of(path)
         if not os.path.isfile(self.path):
             raise DataError(f"{path}: no LMDB here: expected a folder with data.mdb, or such a file")
-        self._descriptor: int | None = None
-        self.size = os.fstat(self._opened()).st_size
+        self._attach(FileVersion.of(self.path))
+        self.size = self.identity.size
         self._read_meta()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_descriptor": None}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "identity" in state:  # the first release's pickles get theirs from `adopt_present_file`
+            self._attach(self.identity)
 
     def read(self, offset: int, size: int) -> bytes:
+        """Exactly `size` bytes. Call `confirm_unchanged` before trusting them."""
         if offset + size > self.size:
             raise self.damaged(f"{size:,} bytes at {offset:,} lie past its end")
+        file = self.identity.opened()
         try:
-            data = _pread(self._opened(), size, offset)
-            while len(data) < size and (more := _pread(self._opened(), size - len(data), offset + len(data))):
+            data = _pread(file.fd, size, offset)
+            while len(data) < size and (more := _pread(file.fd, size - len(data), offset + len(data))):
                 data += more  # Linux reads 2 GiB at most
         except DataError:
             raise
         except OSError as error:
             raise DataError(f"{self.path}: cannot be read: {error.strerror}") from None
         if len(data) < size:
+            self.identity.release()
             raise DataError(f"{self.path}: truncated since it was opened")
         return data
 
     def confirm_unchanged(self) -> None:
         """Call after reading. A writer leaves our pages alone until it has committed twice."""
+        # Every commit shows in the meta pages, also one that neither `stat` nor the fingerprint would see.
         if self.read(0, len(self._meta_pages)) != self._meta_pages:
+            self.identity.release()
             raise DataError(f"{self.path} has been written to since it was opened. Make a new Records.")
+        self.identity.check("its records")
 
-    def modified(self) -> int:
-        return os.fstat(self._opened()).st_mtime_ns
+    def adopt_present_file(self, modified_ns: int) -> bool:
+        """For a pickle of the first release, which knew only size and time. Whether those still hold."""
+        try:
+            self._attach(FileVersion.of(self.path))
+        except DataError:  # a pickle loads without its file, and raises when it is read
+            self._attach(FileVersion(self.path, Stamp(0, self.size, modified_ns, 0), None))
+        return self.identity.size == self.size and self.identity.stamp.modified_ns == modified_ns
 
     def damaged(self, cause: str) -> DataError:
+        """The error for pages that make no sense. A file that has changed explains that, and raises here."""
+        self.identity.check("its pages")
         return DataError(f"{self.path}{_DAMAGED}{cause}")
 
-    def _opened(self) -> int:
-        if self._descriptor is None:
-            try:
-                self._descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-            except OSError as error:
-                raise DataError(f"{self.path}: cannot be opened: {error.strerror}") from None
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
-        return self._descriptor
+    def _attach(self, identity: FileVersion) -> None:
+        self.identity = identity
+        weakref.finalize(self, identity.release).atexit = False
 
     def _read_meta(self) -> None:
         if self.size < 32:

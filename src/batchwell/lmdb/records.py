@@ -47,7 +47,6 @@ class Records(EncodedSource):
         file = DataFile(self.path)
         self._tree = Tree(file, None if database is None else _as_key(database))
         self._index: Index | None = None
-        self._indexed_at = file.modified()
         if keys is None:
             self._index = index_samples(self._tree)
             self._keys = self._index.keys
@@ -108,13 +107,11 @@ class Records(EncodedSource):
     def _read(self, index: int) -> Encoded:
         data = Encoded(self._value(index))
         data.name = self.sample_name(index)
-        data.set_version(len(data), self._tree.file.modified())
         return data
 
     def _value(self, index: int) -> bytes:
         try:
-            # A file that was touched, or replaced by one of the same outline, may have moved its values.
-            if self._index is None or self._tree.file.modified() != self._indexed_at:
+            if self._index is None:
                 return self.read(self._keys[index])
             value = self._tree.file.read(
                 self._index.offsets.values.item(index), self._index.sizes.values.item(index)
@@ -125,6 +122,12 @@ class Records(EncodedSource):
         except DataError as error:
             raise DataError(f"{error} (reading key {repr(self._keys[index])[1:]})") from None
         return value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        indexed_at = vars(self).pop("_indexed_at", None)  # from the first release
+        if indexed_at is not None and not self._tree.file.adopt_present_file(indexed_at):
+            self._index = None  # the values may have moved, so each is looked up by its key
 
     def _holds(self, key: str) -> bool:
         return self._tree.find(_as_key(key)) is not None

@@ -34,7 +34,7 @@ class SlowSample(NamedTuple):
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Stats:
     """Totals since the loader was made. The four stages are summed over all workers."""
 
@@ -56,6 +56,11 @@ class Stats:
     """Resident bytes by process id, of the running workers or else of the last ones."""
     pictures: PictureCounts = _NO_PICTURES
     """Results of `augment`'s pipelines: made on the `gpu`, begun by a worker (`mixed`), made on the `cpu`."""
+
+    def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
+        if isinstance(state, list):  # from the first release, which had fewer fields
+            state = vars(Stats(*state))
+        vars(self).update(state)
 
     @property
     def wait_fraction(self) -> float:

@@ -26,6 +26,8 @@ from batchwell.memory.shared_file import SharedFile, is_spawning
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 
+_ListState = tuple[SharedFile | bytes, int, int]  # the content, the size of its items, and their count
+
 
 class SharedList(Sequence[Item]):
     """A read-only list. Each read gives a new object, which is the reader's own to change."""
@@ -36,9 +38,9 @@ class SharedList(Sequence[Item]):
         with open(file.fd, "wb", closefd=False) as stream:
             for item in items:
                 ends.append(ends[-1] + stream.write(pickle_compactly(item)))
-            stream.write(bytes(-ends[-1] % 8))
+            padding = stream.write(bytes(-ends[-1] % 8))  # so that `ends` is aligned
             stream.write(ends)
-        self._attach(file, -(-ends[-1] // 8) * 8, len(ends) - 1)
+        self._attach(file, ends[-1] + padding, len(ends) - 1)
 
     @property
     def nbytes(self) -> int:
@@ -65,11 +67,12 @@ class SharedList(Sequence[Item]):
     def __repr__(self) -> str:
         return f"<SharedList of {len(self):,} items, {self.nbytes:,} bytes>"
 
-    def __getstate__(self) -> tuple[Any, int, int]:
-        content = self._file if is_spawning() else self._items.tobytes() + self._ends.tobytes()
-        return content, len(self._items), len(self)
+    def __getstate__(self) -> _ListState:
+        if is_spawning():
+            return self._file, len(self._items), len(self)
+        return self._items.tobytes() + self._ends.tobytes(), len(self._items), len(self)
 
-    def __setstate__(self, state: tuple[Any, int, int]) -> None:
+    def __setstate__(self, state: _ListState) -> None:
         content, size, count = state
         if isinstance(content, bytes):
             file = SharedFile("list")
@@ -81,7 +84,8 @@ class SharedList(Sequence[Item]):
     def _attach(self, file: SharedFile, size: int, count: int) -> None:
         self._file = file
         whole = mapping.Mapping(file.fd, size + 8 * (count + 1)).bytes().data
-        self._items, self._ends = whole[:size], whole[size:].cast("q")
+        self._items = whole[:size]
+        self._ends = whole[size:].cast("q")
 
 
 class SharedDict(Mapping[Key, Item]):
@@ -139,6 +143,7 @@ def _canonical(key: object) -> bytes:
 
 
 def pickle_compactly(item: object) -> bytes:
+    """As `pickle.dumps`, but a tensor takes only its own values along."""
     if type(item) in (str, bytes, int, float):
         return pickle.dumps(item, 4)
     stream = io.BytesIO()
@@ -150,11 +155,19 @@ class _TensorsByValue(pickle.Pickler):
     """torch would store the whole storage behind a view, and take ten times as long to load it."""
 
     def reducer_override(self, item: Any) -> Any:
-        plain = type(item) is torch.Tensor and item.layout is torch.strided and item.is_cpu
-        if not plain or item.is_quantized or item.is_nested or item.requires_grad or not item.numel():
+        if not _is_plain_tensor(item):
             return NotImplemented
         flat = item.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format).view(-1)
         return _tensor, (bytearray(flat.view(torch.uint8).numpy()), item.dtype, tuple(item.shape))
+
+
+def _is_plain_tensor(item: object) -> bool:
+    """Whether its values, type and shape are all that there is to it."""
+    if type(item) is not torch.Tensor or item.layout is not torch.strided or not item.is_cpu:
+        return False
+    if item.is_quantized or item.is_nested or item.requires_grad:
+        return False
+    return item.numel() > 0
 
 
 def _tensor(content: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -23,8 +23,9 @@ class FlatArray:
     def __init__(self, parts: Sequence[npt.ArrayLike], dtype: npt.DTypeLike) -> None:
         arrays = [np.asarray(part, dtype) for part in parts]
         size = sum(array.nbytes for array in arrays)
-        file = SharedFile("index") if size >= _WORTH_A_FILE else None
-        if file is not None:
+        file = None
+        if size >= _WORTH_A_FILE:
+            file = SharedFile("index")
             os.ftruncate(file.fd, size)
         self._map(file, size, dtype)
         if arrays:
@@ -43,7 +44,13 @@ class FlatArray:
 
     def _map(self, file: SharedFile | None, size: int, dtype: npt.DTypeLike) -> None:
         self._file = file
-        memory = mmap.mmap(-1 if file is None else file.fd, size) if size else bytearray()
+        memory: mmap.mmap | bytearray
+        if file is not None:
+            memory = mmap.mmap(file.fd, size)
+        elif size:
+            memory = mmap.mmap(-1, size)  # anonymous, and still shared with forked workers
+        else:
+            memory = bytearray()  # a mapping cannot be empty
         self.values: npt.NDArray[Any] = np.frombuffer(memory, dtype)
 
 

@@ -12,8 +12,7 @@ _ASSUMED_MEMORY = 8 << 30  # where the system does not tell (Windows)
 
 def memory_limit(root: Path = Path("/")) -> int:
     """Bytes: the machine's memory or the tightest cgroup limit."""
-    known = hasattr(os, "sysconf")
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else _ASSUMED_MEMORY]
+    limits = [_machines_memory()]
     for folder in _cgroup_folders("memory", root):
         words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
@@ -22,11 +21,11 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores in this process's affinity mask, or its cgroup quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = _allowed_cores()
     for folder in _cgroup_folders("cpu", root):
-        words = _words(folder / "cpu.max") or (
-            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        )
+        words = _words(folder / "cpu.max")
+        if not words:  # cgroups v1
+            words = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdigit():
             cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
     return max(cores, 1)
@@ -49,13 +48,25 @@ def oom_kills(root: Path = Path("/")) -> int | None:
     return None
 
 
+def _machines_memory() -> int:
+    if not hasattr(os, "sysconf"):
+        return _ASSUMED_MEMORY
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _allowed_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
     """This process's cgroup and its ancestors, innermost first, for cgroups v1 and v2."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if controllers and controller not in controllers.split(","):
             continue
-        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")  # v2 names no controllers
         inner = Path(path.lstrip("/"))
         yield from (mount / folder for folder in (inner, *inner.parents))
 

@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -25,7 +25,7 @@ if sys.platform != "win32":
 class Mapping:
     """The first `size` bytes of a file, writable. Unmapped when the last reference to it dies."""
 
-    _unmap: Any = None
+    _unmap: Callable[[int, int], object] | None = None  # held here, since a module's names die at exit
 
     def __init__(self, fd: int, size: int, private: bool = False) -> None:
         self.size = size
@@ -42,11 +42,14 @@ class Mapping:
 
     def bytes(self, offset: int = 0, size: int | None = None) -> npt.NDArray[np.uint8]:
         """A view that keeps the mapping alive."""
-        return np.asarray(Span(self, self.address + offset, self.size - offset if size is None else size))
+        if size is None:
+            size = self.size - offset
+        return np.asarray(Span(self, self.address + offset, size))
 
     def discard(self, start: int, stop: int) -> None:
         """Free the whole pages within `start:stop`. They then read as zeros in every process."""
-        start, stop = -(-start // PAGE) * PAGE, stop // PAGE * PAGE
+        start += -start % PAGE
+        stop -= stop % PAGE
         if sys.platform == "linux" and stop > start:
             _libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)
 

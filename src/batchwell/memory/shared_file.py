@@ -35,11 +35,8 @@ class SharedFile:
     """
 
     def __init__(self, purpose: str, fd: int | None = None) -> None:
-        if fd is None and has_memfd():
-            fd = _create_memfd(purpose)
-        elif fd is None:
-            with tempfile.TemporaryFile(prefix=f"batchwell-{purpose}-") as file:
-                fd = os.dup(file.fileno())
+        if fd is None:
+            fd = _create_file(purpose)
         self.fd = fd
         self.purpose = purpose
         self.close = weakref.finalize(self, os.close, fd)
@@ -80,6 +77,13 @@ def _attach(purpose: str, handle: Any) -> SharedFile:
     fd = handle.detach()
     os.set_inheritable(fd, False)
     return SharedFile(purpose, fd)
+
+
+def _create_file(purpose: str) -> int:
+    if has_memfd():
+        return _create_memfd(purpose)
+    with tempfile.TemporaryFile(prefix=f"batchwell-{purpose}-") as file:
+        return os.dup(file.fileno())
 
 
 def _create_memfd(purpose: str) -> int:

@@ -1,1 +1,1 @@
-"""What all sources that read files have in common."""
+"""What all sources that read files share: paths, fields, versions, byte ranges and caches."""

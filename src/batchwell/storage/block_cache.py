@@ -1,4 +1,4 @@
-"""Decoded chunks, shared by a training process and all its workers, under one bound.
+"""Decoded blocks, such as HDF5's chunks, shared by a training process and all its workers, under one bound.
 
 The cache is a ring in the family's anonymous file, with a hash table in front. A place in the ring is
 named by a *stamp*, lap and position, and the *head* is the next stamp to be given out.
@@ -23,11 +23,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
+from batchwell.base.scope import derive_seed
 from batchwell.memory.limits import local_ranks, memory_limit
 from batchwell.memory.shared_file import SharedFile, family_file, is_spawning, join_family
 
@@ -35,22 +36,27 @@ if sys.platform != "win32":
     import fcntl
 
 Numbers = npt.NDArray[np.int64]
+Stamps = TypeVar("Stamps", int, Numbers)
+Buffer = bytes | bytearray | memoryview | npt.NDArray[np.uint8]
+Token = tuple[int, int]
+"""The name of one version of one dataset, from `token_of`."""
 
 UNIT = 64  # bytes: entries are aligned to this, and start with one unit that holds their key
 _LAP = 1 << 34  # in units: the largest ring is 1 TiB
-_HEAD, _BOUND, _LAPPED, _WARNED = range(4)  # the words of the header
+_HEAD, _BOUND, _LAPPED, _WARNED = range(4)  # the words of the header. _BOUND is one more, or 0 if unset
 _HEADER_BYTES = 1 << 16
 _MOST_SLOTS = 1 << 23
 _RING_START = _HEADER_BYTES + 8 * _MOST_SLOTS  # the file is sparse: only what is used takes memory
-_WAYS = 4
-_SMALLEST = 1 << 16
+_WAYS = 4  # slots in which a block may be entered
+_SMALLEST = 1 << 16  # bytes: a smaller bound turns the cache off
+_KEY = struct.Struct("qq48x")
+_CLAIMS = 1 << 61  # claims lock bytes from here on, far past the end of the file
 
 
 def cache_size() -> int:
     """The most bytes that the shared cache of decoded chunks may take."""
-    fd = family_file().fd
-    if sys.platform != "win32" and (word := os.pread(fd, 8, 8 * _BOUND)).strip(b"\0"):
-        return int.from_bytes(word, sys.byteorder) - 1
+    if (bound := _bound_in_force()) is not None:
+        return bound
     if chosen := os.environ.get("BATCHWELL_HDF5_CACHE_SIZE"):
         try:
             return _allowed(chosen)
@@ -69,8 +75,14 @@ def set_cache_size(size: int | str) -> None:
         raise TimeoutError("a stopped process holds the lock of the HDF5 chunk cache")
 
 
-class ChunkCache:
-    """This process's view of the cache at one bound. A key is (token of a dataset, number of a chunk)."""
+def token_of(*parts: str) -> Token:
+    """The token of the dataset that these parts name. They must include its files' versions."""
+    digest = derive_seed(*parts)
+    return digest >> 68, digest & (2**60 - 1) | 1
+
+
+class BlockCache:
+    """This process's view of the cache at one bound. A key is (token of a dataset, number of a block)."""
 
     def __init__(self, fd: int, bound: int) -> None:
         self._fd = fd
@@ -84,10 +96,11 @@ class ChunkCache:
         self._tags = np.ndarray(self._units, np.int64, self._memory, _RING_START + 8, (UNIT,))
 
     def fits(self, size: int) -> bool:
+        """Whether a block of `size` bytes can be kept at all."""
         return size + 2 * UNIT <= self._units * UNIT
 
-    def find(self, token: tuple[int, int], numbers: Numbers) -> Numbers:
-        """The stamp of each chunk, or 0. What is read at a stamp counts only if it stays `intact`."""
+    def find(self, token: Token, numbers: Numbers) -> Numbers:
+        """The stamp of each block, or 0. What is read at a stamp counts only if it stays `intact`."""
         stamps = self._probe(token, numbers, 0)
         for way in range(1, _WAYS):
             if stamps.all():
@@ -96,65 +109,88 @@ class ChunkCache:
             stamps[missing] = self._probe(token, numbers[missing], way)
         return stamps
 
-    def entries(self, shape: tuple[int, ...], dtype: Any) -> npt.NDArray[Any]:
-        """The ring as an array whose `[position(stamp)]` is that stamp's chunk. Never `take` on it."""
+    def entries(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+        """The ring as an array whose `[position(stamp)]` is that stamp's block. Never `take` on it."""
         strides = [np.dtype(dtype).itemsize]
         for extent in reversed(shape):
             strides.insert(0, strides[0] * extent)
-        count = self._units - -(-strides[0] // UNIT)
+        count = self._units - _units_for(strides[0])
         return np.ndarray((count, *shape), dtype, self._memory, _RING_START + UNIT, (UNIT, *strides[1:]))
 
     @staticmethod
-    def position(stamps: Any) -> Any:
+    def position(stamps: Stamps) -> Stamps:
+        """Where in the ring each stamp lies, in units."""
         return stamps & (_LAP - 1)
 
-    def intact(self, stamps: Any) -> Any:
+    def intact(self, stamps: int | Numbers) -> Any:
+        """For each stamp, whether the head has yet to come round to it."""
         return stamps >= self._header[_HEAD] - _LAP
 
-    def put(self, token: tuple[int, int], number: int, chunk: Any) -> None:
-        """Keep a chunk's bytes, unless that would mean waiting for another process."""
-        self.put_parts(token, number, len(chunk), [chunk])
+    def put(self, token: Token, number: int, block: Buffer) -> None:
+        """Keep a block's bytes, unless that would mean waiting for another process."""
+        self.put_parts(token, number, len(block), [block])
 
-    def put_parts(self, token: tuple[int, int], number: int, size: int, parts: Iterable[Any]) -> None:
+    def put_parts(self, token: Token, number: int, size: int, parts: Iterable[Buffer]) -> None:
+        """As `put`, for a block of `size` bytes that comes in parts."""
+        key = _KEY.pack(token[0] ^ number, token[1])
         with _writing:
-            stamp = self._reserve(1 + -(-size // UNIT))
-            at = start = _RING_START + self.position(stamp) * UNIT
-            with _lock(self._fd, start, UNIT + size, tries=1 if stamp else 0) as locked:
-                if not locked or not self.intact(stamp):
-                    return
-                for part in itertools.chain([struct.pack("qq48x", token[0] ^ number, token[1])], parts):
-                    if not _write(self._fd, part, at):
-                        return
-                    at += len(part)
-        slots = [(_first_slot(token, way) + number) % self._slot_count for way in range(_WAYS)]
-        free = next((slot for slot in slots if not self.intact(self._slots[slot])), None)
-        self._slots[min(slots, key=self._slots.__getitem__) if free is None else free] = stamp
+            stamp = self._reserve(1 + _units_for(size))
+            if not stamp or not self._write_entry(stamp, UNIT + size, itertools.chain([key], parts)):
+                return
+        self._slots[self._slot_for(token, number)] = stamp
 
-    def claim(self, token: tuple[int, int]) -> contextlib.AbstractContextManager[bool]:
+    def claim(self, token: Token) -> contextlib.AbstractContextManager[bool]:
         """Gives True to one process at a time, so that a long entry is not written twice."""
-        return _lock(self._fd, (1 << 61) + token[0], 1, tries=1)
+        return _lock(self._fd, _CLAIMS + token[0], 1, tries=1)
 
     @property
     def is_current(self) -> bool:
+        """False once the bound has been set anew; this view then finds nothing."""
         return bool(self._header[_BOUND] == self.bound + 1)
 
     @property
     def has_overflowed(self) -> bool:
+        """Whether old blocks have had to make room."""
         return bool(self._header[_LAPPED])
 
     @property
     def is_half_empty(self) -> bool:
-        return not self.has_overflowed and self.position(self._header[_HEAD]) < self._units // 2
+        """Whether more than half of the ring has never been used."""
+        head: int = self._header[_HEAD]
+        return not self.has_overflowed and self.position(head) < self._units // 2
 
-    def _probe(self, token: tuple[int, int], numbers: Numbers, way: int) -> Numbers:
+    def _probe(self, token: Token, numbers: Numbers, way: int) -> Numbers:
         stamps = self._slots.take(numbers + _first_slot(token, way) % self._slot_count, mode="wrap")
         positions = np.minimum(stamps & (_LAP - 1), self._units - 1)
         found = self._keys[positions] == numbers ^ token[0]
         found &= self._tags[positions] == token[1]
         found &= self.intact(stamps)
-        return stamps * found if self.is_current else np.zeros_like(stamps)
+        if not self.is_current:
+            return np.zeros_like(stamps)
+        stamps *= found
+        return stamps
+
+    def _write_entry(self, stamp: int, size: int, parts: Iterable[Buffer]) -> bool:
+        at = _RING_START + self.position(stamp) * UNIT
+        with _lock(self._fd, at, size, tries=1) as locked:
+            if not locked or not self.intact(stamp):
+                return False
+            for part in parts:
+                if not _write(self._fd, part, at):
+                    return False
+                at += len(part)
+        return True
+
+    def _slot_for(self, token: Token, number: int) -> int:
+        """The first of the block's slots that is free, or else the one with the oldest entry."""
+        slots = [(_first_slot(token, way) + number) % self._slot_count for way in range(_WAYS)]
+        for slot in slots:
+            if not self.intact(self._slots[slot]):
+                return slot
+        return min(slots, key=self._slots.__getitem__)
 
     def _reserve(self, units: int) -> int:
+        """Move the head past a new entry and give its stamp, or 0 if that cannot be done now."""
         with _head_lock(self._fd, tries=20) as locked:
             if not locked or not self.is_current:
                 return 0
@@ -166,14 +202,12 @@ class ChunkCache:
             return stamp
 
 
-def shared_cache() -> ChunkCache | None:
+def shared_cache() -> BlockCache | None:
     """The cache at its present bound; None if it is off."""
     global _view
     if _view is None or not _view.is_current:
-        _view, fd = None, family_file().fd
-        if sys.platform != "win32" and (bound := cache_size()) and _configure(fd, bound, replace=False):
-            with contextlib.suppress(OSError, ValueError):  # no address space left, or resized just now
-                _view = ChunkCache(fd, bound)
+        _view = None  # first, so that its address space is free for the next
+        _view = _open_view()
     return _view
 
 
@@ -183,8 +217,9 @@ def claim_warning() -> bool:
         return False
     fd = family_file().fd
     with _writing, _head_lock(fd, tries=20) as locked:
-        first = locked and not os.pread(fd, 1, 8 * _WARNED).strip(b"\0")
-        return first and os.pwrite(fd, b"\1", 8 * _WARNED) == 1
+        if not locked or _header_word(fd, _WARNED):
+            return False
+        return os.pwrite(fd, b"\1", 8 * _WARNED) == 1
 
 
 class CacheTicket:
@@ -197,23 +232,52 @@ class CacheTicket:
             family_file()  # not while a spawned child imports the script: its parent's is on the way
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheTicket, (family_file(),) if is_spawning() else ()
+        if is_spawning():
+            return CacheTicket, (family_file(),)
+        return CacheTicket, ()
+
+
+def _open_view() -> BlockCache | None:
+    if sys.platform == "win32":
+        return None
+    fd, bound = family_file().fd, cache_size()
+    if not bound or not _configure(fd, bound, replace=False):
+        return None
+    try:
+        return BlockCache(fd, bound)
+    except (OSError, ValueError):  # no address space left, or resized just now
+        return None
+
+
+def _bound_in_force() -> int | None:
+    """None until some process of the family has set up the cache."""
+    if sys.platform == "win32":
+        return None
+    word = _header_word(family_file().fd, _BOUND)
+    return word - 1 if word else None
+
+
+def _header_word(fd: int, word: int) -> int:
+    """Read without a mapping, so it is 0 while the file is still empty."""
+    return int.from_bytes(os.pread(fd, 8, 8 * word), sys.byteorder)
 
 
 def _configure(fd: int, bound: int, replace: bool) -> bool:
+    """Start an empty cache under `bound`, or keep one that exists unless `replace`. False if it is locked."""
     with _writing, _head_lock(fd, tries=20_000 if replace else 200) as locked:
         if not locked:
             return False
-        head, current = struct.unpack("qq", os.pread(fd, 16, 0).ljust(16, b"\0"))
-        if current and not replace:
+        head = _header_word(fd, _HEAD)
+        exists = bool(_header_word(fd, _BOUND))
+        if exists and not replace:
             return True
         if os.fstat(fd).st_size < _RING_START + bound:
             os.ftruncate(fd, _RING_START + bound)  # never smaller: others have it mapped
-        size = 0 if current else _HEADER_BYTES
+        size = 0 if exists else _HEADER_BYTES  # 0 maps the whole file
         with mmap.mmap(fd, size) as memory, memoryview(memory) as whole, whole[:32].cast("q") as header:
             header[_BOUND] = 0
             header[_HEAD] = (head // _LAP + 3) * _LAP  # every stamp so far is now out of date
-            if current:
+            if exists:
                 header[_LAPPED] = header[_WARNED] = 0
                 with contextlib.suppress(AttributeError, OSError):  # only Linux takes the pages back
                     memory.madvise(mmap.MADV_REMOVE, _HEADER_BYTES)
@@ -227,6 +291,7 @@ def _head_lock(fd: int, tries: int) -> contextlib.AbstractContextManager[bool]:
 
 @contextlib.contextmanager
 def _lock(fd: int, start: int, length: int, tries: int) -> Iterator[bool]:
+    """Gives whether these bytes of the file could be locked."""
     for attempt in range(tries):
         if attempt:
             time.sleep(20e-6)
@@ -242,24 +307,30 @@ def _lock(fd: int, start: int, length: int, tries: int) -> Iterator[bool]:
     yield False
 
 
-def _write(fd: int, part: Any, offset: int) -> bool:
+def _write(fd: int, part: Buffer, offset: int) -> bool:
     # Written, not mapped: that spares the page faults, and a full disk is an error and not SIGBUS.
     try:
-        return os.pwrite(fd, part, offset) == len(part)
+        return os.pwrite(fd, part, offset) == len(part)  # type: ignore[arg-type]
     except OSError:
         return False  # no room: the reader has its bytes all the same
 
 
-def _first_slot(token: tuple[int, int], way: int) -> int:
-    """A dataset's chunks take consecutive slots, from a different start in each way."""
+def _first_slot(token: Token, way: int) -> int:
+    """A dataset's blocks take consecutive slots, from a different start in each way."""
     return token[0] + way * token[1]
 
 
+def _units_for(size: int) -> int:
+    return -(-size // UNIT)
+
+
 def _allowed(size: int | str) -> int:
+    """The bound in bytes that a user's wish comes to."""
     parsed = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(?:I?B)?", str(size).strip().upper())
     if not parsed:
         raise ValueError(f"{size!r} is not a cache size: give bytes, or a size such as '512M' or '8G'")
-    wanted = int(float(parsed[1]) * 1024 ** " KMGT".index(parsed[2] or " "))
+    number, prefix = parsed.groups()
+    wanted = int(float(number) * 1024 ** ["", "K", "M", "G", "T"].index(prefix))
     allowed = min(wanted, memory_limit() // 2 // local_ranks(), (_LAP - 1) * UNIT)
     return allowed if allowed >= _SMALLEST else 0
 
@@ -269,7 +340,7 @@ def _renew_lock() -> None:
     _writing = threading.Lock()
 
 
-_view: ChunkCache | None = None
+_view: BlockCache | None = None
 _writing = threading.Lock()  # record locks do not keep the threads of one process apart
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)

@@ -26,12 +26,15 @@ class Encoded(bytes):
 
     @property
     def known_sound(self) -> bool:
+        """Whether some worker has decoded this version to its end."""
         return self.cell is not None and bool(self.cell[0] == self.version)
 
     def set_version(self, *identity: int) -> None:
+        """Tell this version of the file from others, by numbers that change with it."""
         self.version = hash(identity) & 0xFFFFFFFF | 1  # never 0, which every cell starts as
 
     def note_sound(self) -> None:
+        """Record that this version has decoded to its end."""
         if self.cell is not None:
             self.cell[0] = self.version
 
@@ -55,9 +58,10 @@ class EncodedSource(Source):
 
     def __getitem__(self, index: int) -> Any:
         index = checked_index(index, len(self))
-        sample = (
-            self._transformed(self._encoded(index)) if self._hands_over_encoded() else self._decoded(index)
-        )
+        if self._hands_over_encoded():
+            sample = self._transformed(self._encoded(index))
+        else:
+            sample = self._decoded(index)
         return self._labelled(sample, index)
 
     @property
@@ -71,9 +75,13 @@ class EncodedSource(Source):
 
     @property
     def runs_user_code(self) -> bool:
-        return self.transform is not None and getattr(self.transform, "runs_user_code", True) is not False
+        """False also for a transform that says so itself, as `augment`'s do."""
+        if self.transform is None:
+            return False
+        return getattr(self.transform, "runs_user_code", True) is not False
 
     def read_batch(self, request: BatchRequest) -> Any | None:
+        """The batch, where the transform can fill it from encoded bytes."""
         if not self._hands_over_encoded():
             return None
         images = self.transform.fill_batch(request, self._encoded)  # type: ignore[union-attr]
@@ -94,6 +102,7 @@ class EncodedSource(Source):
         return sample if self._labels is None else (sample, self._labels.values[index].item())
 
     def _read(self, index: int) -> Encoded:
+        """The sample's bytes, with their name."""
         raise NotImplementedError
 
     def _decoded(self, index: int) -> Any:

@@ -1,173 +1,187 @@
-"""One version of a file, and the few handles on it that this process keeps open."""
+"""Is this the same file? One rule for every source that has indexed a file's offsets.
+
+What `stat` tells is the quick check. When that differs, as it does on FUSE mounts and on another machine,
+the file's size and a fingerprint of its content decide.
+"""
 
 from __future__ import annotations
 
+import operator
 import os
 import stat
 import time
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
-from batchwell.base.errors import DataError
-from batchwell.hdf5.library import find, open_h5
-from batchwell.storage.mapped_file import FileMapping
+from batchwell.base.errors import DataError, warn
+from batchwell.storage import open_files
+from batchwell.storage.fingerprint import LARGEST_READ_WHOLE, fingerprint
+from batchwell.storage.mapped_file import MappedFile
+from batchwell.storage.open_files import OpenFile
+from batchwell.storage.paths import AnyPath, absolute
+from batchwell.storage.recent import Recent
 
-T = TypeVar("T")
-AnyPath = str | os.PathLike[str]
+_CLOCK_TICK = 0.011  # seconds between two values of a file's time
+_COARSE_CLOCK_TICK = 2.0  # on a file system that keeps whole seconds
 
 
 class MissingFile(DataError, FileNotFoundError):
-    """Also what code written for h5py catches."""
+    """No file has this path. Code that was written for other libraries catches it too."""
 
 
-@dataclass(frozen=True, slots=True)
-class FileVersion:
-    """A file as it was at one moment. Offsets, indexes and cached chunks hold for one version only."""
+class Stamp(NamedTuple):
+    """What `stat` tells of a file. While it stays the same, so does the content."""
 
-    path: str
     inode: int
     size: int
     modified_ns: int
     changed_ns: int
+
+
+# A plain tuple equals a Stamp, and is quicker to make after each read.
+_stamp_fields = operator.attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+
+
+@dataclass(unsafe_hash=True)
+class FileVersion:
+    """A file as it was at one moment. Offsets, indexes and cached blocks hold for one version only."""
+
+    path: str
+    stamp: Stamp
+    fingerprint: int | None = field(compare=False)
+    """None in what the first release pickled, so there the stamp alone decides."""
+    may_grow: bool = field(default=False, compare=False, repr=False)
+    """Whether a writer is expected to append to it."""
     options: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """For `h5py.File`."""
+    """For the library that opens it."""
+
+    def __post_init__(self) -> None:
+        self.size = self.stamp.size
+        self._vouched = self.stamp  # the latest stamp under which the path was seen to hold this content
 
     @classmethod
-    def of(cls, path: AnyPath, **options: Any) -> FileVersion:
+    def of(cls, path: AnyPath, kind: str = "a file") -> FileVersion:
+        """The file as it is now. `kind` says what was expected, should it be a folder."""
         path = absolute(path)
-        status = _status(path)
+        status = _settled_status(path)
         if not stat.S_ISREG(status.st_mode):
-            raise DataError(f"{path}: not an HDF5 file, but a folder or a device")
-        # A write within the file system's current clock tick would go unnoticed, so let that tick pass.
-        tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.011
-        if 0 <= (age := time.time() - status.st_mtime) < tick:
-            time.sleep(tick - age)
-            status = _status(path)
-        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, options)
-
-    def check(self, name: str) -> None:
-        """Raise unless the path still holds this version. Called after a read, it vouches for that read."""
+            raise DataError(f"{path}: not {kind}, but a folder or a device")
+        stamp = Stamp(*_stamp_fields(status))
         try:
-            now = os.stat(self.path)
+            checksum = _fingerprints.get((path, stamp), lambda: fingerprint(path, stamp.size))
         except OSError as error:
-            raise DataError(f"{self.path}: {name}: the file is gone ({error.strerror})") from None
-        if now.st_mtime_ns == self.modified_ns and now.st_size == self.size and now.st_ino == self.inode:
+            raise DataError(f"{path}: {error.strerror}") from None
+        return cls(path, stamp, checksum)
+
+    @classmethod
+    def from_row(cls, row: list[Any]) -> FileVersion:
+        """The inverse of `as_row`. The first release's rows end before the fingerprint."""
+        path, stamp, rest = row[0], Stamp(*row[1:5]), row[5:]
+        return cls(path, stamp, rest[0] if rest else None)
+
+    def as_row(self) -> list[Any]:
+        """Text and numbers only, for an index."""
+        return [self.path, *self.stamp, self.fingerprint]
+
+    def check(self, subject: str) -> None:
+        """Raise unless the path still holds this content. Called after a read, it vouches for that read.
+
+        `subject` is what was being read, for the message.
+        """
+        try:
+            now = _stamp_fields(os.stat(self.path))
+        except OSError as error:
+            raise DataError(f"{self.path}: {subject}: the file is gone ({error.strerror})") from None
+        if now != self._vouched:
+            self._check_content(Stamp(*now), subject)
+
+    def is_untouched(self) -> bool:
+        """Whether even the stamp is the same: the question for whoever can as well read the file anew."""
+        try:
+            return bool(_stamp_fields(os.stat(self.path)) == self.stamp)
+        except OSError:
+            return False
+
+    def opened(self) -> OpenFile:
+        """Hold the result while reading, and call `check` afterwards."""
+        return open_files.opened(self.path, self._vouched)
+
+    def mapped(self) -> MappedFile | None:
+        """The whole file as a mapping, or None where the system does not allow one."""
+        return open_files.mapped(self.path, self._vouched, self.size)
+
+    def release(self) -> None:
+        """Close this process's handles on the file. Whoever still reads it opens it again."""
+        open_files.close(self.path, self._vouched)
+
+    def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
+        if isinstance(state, list):  # from the first release
+            path, *stamp, options = state
+            state = vars(FileVersion(path, Stamp(*stamp), None, bool(options.get("swmr")), options))
+        vars(self).update(state)
+
+    def _check_content(self, now: Stamp, subject: str) -> None:
+        is_in_place = now.inode == self._vouched.inode
+        if self.may_grow and is_in_place:
             return
-        if now.st_ino != self.inode:
-            change = "replaced"
-        elif self.options.get("swmr"):
-            return  # its writer is expected to append
-        elif now.st_size != self.size:
-            change = f"{'truncated' if now.st_size < self.size else 'grown'} to {now.st_size} bytes"
-        else:
-            change = "modified"
-        raise DataError(
-            f"{self.path}: {name}: the file has changed since it was opened: it was {change}. "
-            "Open it again to read what it holds now."
-        )
+        self.release()  # the handles may be those of a file that is no longer at the path
+        if not self._has_same_content(now):
+            raise DataError(
+                f"{self.path}: {subject}: the file has changed since it was opened: it was "
+                f"{_describe_change(self._vouched, now)}. Open it again to read what it holds now."
+            )
+        if is_in_place and now.modified_ns != self._vouched.modified_ns and self.size > LARGEST_READ_WHOLE:
+            _warn_of_possible_edit(self.path)
+        self._vouched = now
 
-
-class OpenFile:
-    """A descriptor and an h5py handle, each made on first use and closed with this object."""
-
-    def __init__(self, version: FileVersion) -> None:
-        self.version = version
-        self._objects: Recent[Any] = Recent(32)
-        self.is_cold = True
-        self._fd = -1
-        self._h5: Any = None
-
-    @property
-    def fd(self) -> int:
-        if self._fd < 0:
-            self._fd = self._open()
-            weakref.finalize(self, os.close, self._fd).atexit = False
-        return self._fd
-
-    def h5(self) -> Any:
-        if not self._h5:
-            self._h5 = open_h5(self.version.path, **self.version.options)
-        return self._h5
-
-    def find(self, name: str) -> Any:
-        """An h5py object, kept open so that its chunk cache lasts."""
-        return self._objects.get(name, lambda: find(self.h5(), name, self.version.path))
-
-    def forget(self, name: str) -> None:
-        self._objects.drop(name)
-
-    def _open(self) -> int:
-        try:
-            fd = os.open(self.version.path, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError as error:
-            raise DataError(f"{self.version.path}: {error.strerror}") from None
-        if os.fstat(fd).st_ino != self.version.inode:
-            os.close(fd)
-            raise DataError(f"{self.version.path}: the file was replaced since it was opened")
-        return fd
-
-
-def opened(version: FileVersion) -> OpenFile:
-    """Hold the result while reading: the pool may drop it at any time, and the last holder closes it."""
-    file = _open_files.get(version.path, lambda: OpenFile(version))
-    held = file.version
-    if held is version or (held == version and (held.options.get("swmr") or not version.options.get("swmr"))):
-        return file
-    # HDF5 shares what it knows among all opens of an inode, so the other version's handle must go first.
-    _open_files.drop(version.path)
-    return OpenFile(version)
-
-
-def mapped(version: FileVersion) -> FileMapping | None:
-    def make() -> FileMapping | None:
-        file = opened(version)
-        return FileMapping.of(file.fd, version.size)
-
-    return _mappings.get(version, make)
+    def _has_same_content(self, now: Stamp) -> bool:
+        if now.size != self.size:
+            return False
+        if self.fingerprint is None:
+            return now.inode == self.stamp.inode and now.modified_ns == self.stamp.modified_ns
+        return FileVersion.of(self.path).fingerprint == self.fingerprint
 
 
 def release(versions: Iterable[FileVersion]) -> None:
-    """Close this process's handles on these files. Whoever still reads them opens them again."""
+    """Close this process's handles on all these files."""
     for version in versions:
-        _open_files.drop(version.path)
-        _mappings.drop(version)
+        version.release()
 
 
-def absolute(path: AnyPath) -> str:
-    """Unlike `os.path.abspath`, this leaves `link/..` to mean what it means to the system."""
-    path = os.fsdecode(path)
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+def _describe_change(before: Stamp, now: Stamp) -> str:
+    if now.inode != before.inode:
+        return "replaced"
+    if now.size < before.size:
+        return f"truncated to {now.size} bytes"
+    if now.size > before.size:
+        return f"grown to {now.size} bytes"
+    return "modified"
 
 
-class Recent(Generic[T]):
-    """The values used last, at most `limit` of them. Lock-free, so safe across threads and forks."""
+def _warn_of_possible_edit(path: str) -> None:
+    """Once in each process, since `touch` is usually run on all files of a dataset."""
+    global _has_warned
+    if _has_warned:
+        return
+    _has_warned = True
+    warn(
+        f"{path} was touched or written to since it was opened. Its size and the parts that were compared "
+        "are the same, so reading goes on. If it was edited, make the dataset again: old and new values "
+        "may otherwise be mixed."
+    )
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._values: OrderedDict[Hashable, T] = OrderedDict()
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        try:
-            self._values.move_to_end(key)
-            return self._values[key]
-        except KeyError:
-            pass
-        value = self._values[key] = make()
-        try:
-            while len(self._values) > self._limit:
-                self._values.popitem(last=False)
-        except KeyError:
-            pass  # another thread emptied it
-        return value
-
-    def drop(self, key: Hashable) -> None:
-        self._values.pop(key, None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self._limit,)
+def _settled_status(path: str) -> os.stat_result:
+    """A second write within one tick of the file system's clock would go unnoticed, so let that tick pass."""
+    status = _status(path)
+    keeps_whole_seconds = status.st_ctime_ns % 10**9 == 0
+    tick = _COARSE_CLOCK_TICK if keeps_whole_seconds else _CLOCK_TICK
+    age = time.time() - status.st_mtime
+    if not 0 <= age < tick:
+        return status
+    time.sleep(tick - age)
+    return _status(path)
 
 
 def _status(path: str) -> os.stat_result:
@@ -179,11 +193,5 @@ def _status(path: str) -> os.stat_result:
         raise DataError(f"{path}: {error.strerror}") from None
 
 
-def _most_open_files() -> int:
-    """Each takes up to two descriptors: together a quarter of the process's limit."""
-    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
-    return max(2, min(limit // 8, 128)) if limit > 0 else 128
-
-
-_open_files: Recent[OpenFile] = Recent(_most_open_files())
-_mappings: Recent[FileMapping | None] = Recent(8192)  # these need no descriptor
+_fingerprints: Recent[int] = Recent(8192)  # for datasets that open their file again for each sample
+_has_warned = False

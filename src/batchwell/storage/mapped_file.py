@@ -18,26 +18,34 @@ import numpy as np
 import numpy.typing as npt
 
 _MOST_PIECES = 1024  # in one call: IOV_MAX
+_IOVEC_BYTES = 16
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
-class FileMapping:
+class MappedFile:
+    """A read-only mapping at `address`, which only `gather` may read. It ends with this object."""
+
     def __init__(self, address: int, size: int) -> None:
         self.address = address
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
 
     @classmethod
-    def of(cls, fd: int, size: int) -> FileMapping | None:
+    def of(cls, fd: int, size: int) -> MappedFile | None:
         """None where the system, a sandbox or the file system does not allow it."""
         if not can_gather():
             return None
         address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
-        return None if address == _MAP_FAILED else cls(address, size)
+        if address == _MAP_FAILED:
+            return None
+        return cls(address, size)
 
 
 @functools.cache
 def can_gather() -> bool:
-    if sys.platform != "linux" or sys.maxsize < 2**32 or os.environ.get("BATCHWELL_NO_MMAP", "0") != "0":
+    """Whether `gather` works here. It needs 64-bit Linux, and a sandbox may forbid the call."""
+    if os.environ.get("BATCHWELL_NO_MMAP", "0") != "0":
+        return False
+    if sys.platform != "linux" or sys.maxsize < 2**32:
         return False
     if not hasattr(ctypes.CDLL(None), "process_vm_writev"):
         return False
@@ -47,15 +55,18 @@ def can_gather() -> bool:
 
 def gather(addresses: npt.NDArray[np.int64], length: int, out: npt.NDArray[Any]) -> bool:
     """Fill contiguous `out` with `length` bytes from each address; False if one cannot be read."""
-    count, copy, pid, target = len(addresses), _libc().process_vm_writev, os.getpid(), _address_of(out)
+    copy = _libc().process_vm_writev
+    count, pid, target = len(addresses), os.getpid(), _address_of(out)
     vectors = np.empty((count + 1, 2), np.int64)  # struct iovec: the target, then every piece
     vectors[1:, 0] = addresses
     vectors[1:, 1] = length
     table = _address_of(vectors)
     for first in range(0, count, _MOST_PIECES):
         pieces = min(_MOST_PIECES, count - first)
-        vectors[0, 0], vectors[0, 1] = target + first * length, pieces * length
-        if copy(pid, table + 16 * (first + 1), pieces, table, 1, 0) != pieces * length:
+        size = pieces * length
+        vectors[0, 0] = target + first * length
+        vectors[0, 1] = size
+        if copy(pid, table + _IOVEC_BYTES * (first + 1), pieces, table, 1, 0) != size:
             return False
     return True
 
@@ -64,7 +75,8 @@ def announce(addresses: npt.NDArray[np.int64], length: int) -> None:
     """Start reading these pieces from the device, all at once."""
     advise = _libc().madvise
     for address in addresses.tolist():
-        advise(address - address % mmap.PAGESIZE, length + address % mmap.PAGESIZE, mmap.MADV_WILLNEED)
+        within_page = address % mmap.PAGESIZE
+        advise(address - within_page, within_page + length, mmap.MADV_WILLNEED)
 
 
 def _address_of(array: npt.NDArray[Any]) -> int:
@@ -72,7 +84,7 @@ def _address_of(array: npt.NDArray[Any]) -> int:
 
 
 @functools.cache
-def _libc() -> Any:
+def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None)
     pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes, libc.mmap.restype = [pointer, size, number, number, number, size], pointer

@@ -15,8 +15,10 @@ def test_keys_come_in_h5pys_order_and_shapes_may_differ(tmp_path, track_order):
     arrays = {key: files.numbers((len(key), 7), ">f8", len(key)) for key in ("zebra", "10", "9", "äpfel2")}
     path = files.write(tmp_path / "a.h5", arrays, {"track_order": track_order}, compression="gzip")
     store = pickle.loads(pickle.dumps(hdf5.Keyed(path, dtype=np.uint16)))
+    expected = list(arrays) if track_order else sorted(arrays)
+    assert store.keys() == list(hdf5.File(path)) == expected
     with h5py.File(path) as file:
-        assert store.keys() == list(file)
+        assert list(file["/"]) == expected  # h5py 3.11 sorts by name if `file` itself is asked
     for index, key in enumerate(store.keys()):
         assert_same([store[index], store[key]], [arrays[key].astype(np.uint16)] * 2)
         assert key in store and store.keys().index(key) == index

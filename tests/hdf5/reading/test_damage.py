@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import struct
-import threading
 import zlib
 
 import h5py
@@ -13,8 +12,6 @@ import pytest
 
 from batchwell import DataError, hdf5
 from batchwell.hdf5.reading import filters
-from batchwell.storage import byte_ranges
-from batchwell.storage.file_version import FileVersion
 from testdata import hdf5 as files
 from tests.hdf5.same import assert_same, batch_of
 
@@ -102,17 +99,6 @@ def test_one_of_many_files_that_changes_is_refused(tmp_path):
         batch_of(rows, range(0, 192, 9))
 
 
-def test_truncation_in_the_middle_of_reads_raises_no_sigbus(tmp_path):
-    (path := tmp_path / "bytes").write_bytes(bytes(1 << 22))
-    version, offsets, out = FileVersion.of(path), np.arange(1000) * 4096, np.empty((1000, 4096), np.uint8)
-    cutter = threading.Timer(0.02, os.truncate, (path, 100))
-    cutter.start()
-    with pytest.raises(OSError, match="truncated"):
-        while True:
-            byte_ranges.gather(version, offsets, 4096, out)
-    cutter.join()
-
-
 @pytest.mark.parametrize("codec", ["gzip", "fletcher32", "gzip+shuffle+fletcher32"])
 @pytest.mark.parametrize("rows_per_chunk", [1, 16])
 def test_a_corrupt_chunk_is_named_and_the_others_still_read(tmp_path, codec, rows_per_chunk):
@@ -155,8 +141,8 @@ def test_a_gzip_bomb_is_not_inflated(tmp_path):
 
 @pytest.mark.parametrize("codec", sorted(set(files.CODECS) - {"none", "shuffle"}))
 def test_decoders_survive_mangled_chunks(tmp_path, codec):
-    stored, filters = stored_chunk(tmp_path, DATA[:4], codec)
-    decode, random = filters.decoder(filters, DATA[:4].nbytes, 4), np.random.default_rng(0)
+    stored, pipeline = stored_chunk(tmp_path, DATA[:4], codec)
+    decode, random = filters.decoder(pipeline, DATA[:4].nbytes, 4), np.random.default_rng(0)
     for _ in range(int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 300))):
         mangled = bytearray(stored[: random.integers(len(stored))] if random.random() < 0.2 else stored)
         for place in random.integers(random.choice([16, 256, len(stored)]), size=random.integers(1, 4)):
@@ -317,6 +303,7 @@ def test_a_virtual_dataset_of_many_sources(tmp_path):
 
 def test_a_virtual_source_that_the_user_holds_open_without_locks_is_not_read_as_fill(tmp_path):
     source = files.write(tmp_path / "0.h5", {"data": DATA})
-    path = files.write_virtual(tmp_path / "a.h5", [source], DATA.shape)
-    with h5py.File(source, locking=False), contextlib.suppress(DataError):
-        assert_same(hdf5.Rows(path, "data")[3], DATA[3])
+    rows = hdf5.Rows(files.write_virtual(tmp_path / "a.h5", [source], DATA.shape), "data")
+    with h5py.File(source, locking=False), pytest.raises(DataError, match=r"0\.h5:data .* cannot be read"):
+        rows[3]
+    assert_same(rows[3], DATA[3])

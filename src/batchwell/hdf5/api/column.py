@@ -9,131 +9,193 @@ from typing import Any
 import numpy as np
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.api.values import NUMBERS, as_sample, sample_type
+from batchwell.hdf5.api.values import NUMBERS, as_sample, collates_as_tensor, sample_type
 from batchwell.hdf5.index.catalog import Catalog
-from batchwell.hdf5.reading.layout import row_waste
-from batchwell.hdf5.reading.reader import Array, ContiguousReader, Reader, direct_target
+from batchwell.hdf5.reading.contiguous_reader import ContiguousReader
+from batchwell.hdf5.reading.reader import Array, Reader, direct_target
 from batchwell.hdf5.reading.resident_rows import LONGEST_ROW, ResidentRows
 from batchwell.hdf5.reading.selection import grouped
+from batchwell.hdf5.reading.waste import row_waste
 from batchwell.storage.block_cache import Numbers
 from batchwell.storage.byte_ranges import AcrossFiles
 
 
 @dataclass(frozen=True, slots=True)
 class Picks:
-    """Some rows: the files that hold them, and for each row its file among those and its place there."""
+    """Some rows, and the files that hold them."""
 
     files: list[int]
     file_of_row: Numbers | None
+    """For each row, which of `files` holds it. None if there is only one."""
     rows: Numbers
+    """Each counted within its own file."""
 
 
 class Column:
+    """`entries` are the dataset's numbers in `catalog`, one for each file."""
+
     def __init__(self, catalog: Catalog, entries: range, axis: int, cast: np.dtype[Any] | None) -> None:
-        self._catalog, self._entries, self._axis, self._cast = catalog, entries, axis, cast
+        self._catalog = catalog
+        self._entries = entries
+        self._axis = axis
+        self._cast = cast
         self._across = AcrossFiles()
+        first = catalog.new_reader(entries[0])
+        self._name = first.location.name
+        self._stored = first.dtype
+        self.row_shape, self.dtype = self._form(first)
+
         self.lengths: list[int] = []
         self.wastes: list[tuple[float, int]] = []
         """For each file: the bytes decoded for one returned, and the bytes that the cache would need."""
         self.mismatch: str | None = None
         """How the rows of one file differ from those of the first, if any do."""
-        first = catalog.new_reader(entries[0])
-        self.row_shape, self.dtype = self._form(first)
-        self._stored = first.dtype
         offsets = []
         for reader in map(catalog.new_reader, entries):
-            form, axis = self._form(reader), self._axis_of(reader)
-            if form != (self.row_shape, self.dtype) and not form[1].kind == self.dtype.kind == "S":
-                self.mismatch = self.mismatch or (
-                    f"{reader.place.file.path}: {reader.place.name}: rows of {form[1]} {form[0]} differ from "
-                    f"the {self.dtype} {self.row_shape} in {first.place.file.path}"
-                )
-            self.lengths.append(reader.shape[axis])
-            layout = reader.layout
-            waste = row_waste(layout.shape, layout.chunks, axis) if layout.encoding.filters else 1.0
-            self.wastes.append((waste, math.prod(reader.shape) * reader.dtype.itemsize))
-            in_one_piece = isinstance(reader, ContiguousReader) and axis == 0 and reader.dtype == first.dtype
-            offsets.append(layout.offset if in_one_piece and reader.place.home is reader.place.file else 0)
-        self._offsets = np.array(offsets) if all(offsets) and not self.mismatch else None
-        self._name = first.place.name
-        self._resident = None
-        row_bytes = math.prod(self.row_shape) * self._stored.itemsize
-        if len(entries) == 1 and self._offsets is not None and row_bytes <= LONGEST_ROW:
-            self._resident = ResidentRows(self.lengths[0], row_bytes)
+            self.lengths.append(reader.shape[self._axis_of(reader)])
+            self.wastes.append((self._waste(reader), math.prod(reader.shape) * reader.dtype.itemsize))
+            self.mismatch = self.mismatch or self._difference(reader, first)
+            offsets.append(self._offset_of_plain_rows(reader))
 
-    def reader(self, file: int) -> Reader:
-        return self._catalog.reader(self._entries[file])
+        self._offsets: Numbers | None = None  # of row 0 in each file, if all rows can be gathered as bytes
+        self._resident: ResidentRows | None = None
+        if None not in offsets and not self.mismatch:
+            self._offsets = np.array(offsets)
+            row_bytes = math.prod(self.row_shape) * self._stored.itemsize
+            if len(entries) == 1 and row_bytes <= LONGEST_ROW:
+                self._resident = ResidentRows(self.lengths[0], row_bytes)
+
+    @property
+    def fills_tensors(self) -> bool:
+        """Whether a batch is one tensor, which `fill` can write."""
+        return collates_as_tensor(self.dtype) and not self.mismatch
 
     def sample(self, file: int, row: int) -> Any:
-        reader = self.reader(file)
-        is_usual = not self.mismatch and self.dtype.kind != "S"
-        shape, dtype = (self.row_shape, self.dtype) if is_usual else self._form(reader)
+        """The value of one row."""
+        reader = self._reader(file)
+        shape, dtype = self.row_shape, self.dtype
+        if self.mismatch or dtype.kind == "S":  # the width of text may differ from file to file
+            shape, dtype = self._form(reader)
         out = np.empty((1, *shape), dtype)
         reader.rows(self._axis % len(reader.shape), range(row, row + 1), out)
         return as_sample(out[0], dtype, self._cast)
 
     def samples(self, picks: Picks) -> list[Any]:
-        if self.dtype.kind in NUMBERS and not self.mismatch:
-            out = np.empty((len(picks.rows), *self.row_shape), self.dtype)
-            if self.fill(picks, out):
-                self.check(picks)
-            return [row.copy() for row in out] if self.row_shape else list(out)
+        """The value of each row. Arrays are copies, so that one that is kept does not keep its batch."""
+        if self.dtype.kind not in NUMBERS or self.mismatch:
+            return self._samples_by_file(picks)
+        out = np.empty((len(picks.rows), *self.row_shape), self.dtype)
+        needs_check = self.fill(picks, out)
+        if needs_check:
+            self.check(picks)
+        if not self.row_shape:
+            return list(out)
+        return [row.copy() for row in out]
+
+    def fill(self, picks: Picks, out: Array) -> bool:
+        """Read numbers of one shape and type in all files. True if the files still need their `check`."""
+        if self._fill_from_cache(picks, out) or self._fill_across_files(picks, out):
+            return True
+        self._fill_by_file(picks, out)
+        return False
+
+    def check(self, picks: Picks) -> None:
+        """Raise if one of the files has changed."""
+        for file in picks.files:
+            self._catalog.files[file].check(self._name)
+
+    def _fill_from_cache(self, picks: Picks, out: Array) -> bool:
+        if self._resident is None:
+            return False
+        target = direct_target(out, self._stored)
+        if not self._resident.take(picks.rows, target):
+            self._resident.note_read(self._reader(0), len(out))
+            return False
+        if target is not out:
+            out[...] = target
+        return True
+
+    def _fill_across_files(self, picks: Picks, out: Array) -> bool:
+        if self._offsets is None or picks.file_of_row is None:
+            return False
+        target = direct_target(out, self._stored)
+        length = target.nbytes // len(out)
+        offsets = self._offsets[picks.files][picks.file_of_row] + picks.rows * length
+        versions = [self._catalog.files[file] for file in picks.files]
+        if not self._across.gather(versions, picks.file_of_row, offsets, length, target):
+            return False
+        if target is not out:
+            out[...] = target
+        return True
+
+    def _fill_by_file(self, picks: Picks, out: Array) -> None:
+        rank = len(self.row_shape) + 1 - len(self._stored.shape)  # an array type adds axes to a row
+        axis = self._axis % rank
+        if picks.file_of_row is None:
+            self._reader(picks.files[0]).rows(axis, picks.rows, out)
+            return
+        for reader, members in self._by_file(picks):
+            if len(members) == 1:
+                at = members[0]
+                row = int(picks.rows[at])
+                reader.rows(axis, range(row, row + 1), out[at : at + 1])
+            else:
+                part = np.empty_like(out[: len(members)])
+                reader.rows(axis, picks.rows[members], part)
+                out[members] = part
+
+    def _samples_by_file(self, picks: Picks) -> list[Any]:
         samples: list[Any] = [None] * len(picks.rows)
         for reader, members in self._by_file(picks):
             shape, dtype = self._form(reader)
             out = np.empty((len(members), *shape), dtype)
             reader.rows(self._axis % len(reader.shape), picks.rows[members], out)
             for member, value in zip(members.tolist(), out, strict=True):
-                # A copy, so that a sample that is kept does not keep its whole batch.
                 samples[member] = as_sample(value.copy() if shape else value, dtype, self._cast)
         return samples
 
-    def fill(self, picks: Picks, out: Array) -> bool:
-        """Read numbers of one shape and type in all files. True if the files still need their `check`."""
-        if self._resident is not None:
-            if self._resident.take(picks.rows, target := direct_target(out, self._stored)):
-                if target is not out:
-                    out[...] = target
-                return True
-            self._resident.note_read(self.reader(0), len(out))
-        axis = self._axis % (len(self.row_shape) + 1 - len(self._stored.shape))
-        if picks.file_of_row is None:
-            self.reader(picks.files[0]).rows(axis, picks.rows, out)
-            return False
-        if self._offsets is not None:
-            target = direct_target(out, self._stored)
-            length, files = target.nbytes // len(out), self._catalog.files
-            offsets = self._offsets[picks.files][picks.file_of_row] + picks.rows * length
-            if self._across.gather(
-                [files[file] for file in picks.files], picks.file_of_row, offsets, length, target
-            ):
-                if target is not out:
-                    out[...] = target
-                return True
-        for reader, members in self._by_file(picks):
-            if len(members) == 1:
-                at = members[0]
-                reader.rows(axis, range(row := int(picks.rows[at]), row + 1), out[at : at + 1])
-            else:
-                reader.rows(axis, picks.rows[members], part := np.empty_like(out[: len(members)]))
-                out[members] = part
-        return False
-
-    def check(self, picks: Picks) -> None:
-        for file in picks.files:
-            self._catalog.files[file].check(self._name)
-
     def _by_file(self, picks: Picks) -> list[tuple[Reader, Numbers]]:
-        labels = np.zeros(len(picks.rows), np.int64) if picks.file_of_row is None else picks.file_of_row
-        return [(self.reader(picks.files[label]), members) for label, members in grouped(labels)]
+        """Each file's reader, with the places in `picks.rows` of the rows that it holds."""
+        if picks.file_of_row is None:
+            return [(self._reader(picks.files[0]), np.arange(len(picks.rows)))]
+        return [(self._reader(picks.files[file]), members) for file, members in grouped(picks.file_of_row)]
+
+    def _reader(self, file: int) -> Reader:
+        return self._catalog.reader(self._entries[file])
 
     def _form(self, reader: Reader) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        axis, shape = self._axis_of(reader), reader.shape
-        return (*shape[:axis], *shape[axis + 1 :], *reader.dtype.shape), sample_type(reader.dtype, self._cast)
+        """The shape and type of a row in this file."""
+        axis = self._axis_of(reader)
+        shape = (*reader.shape[:axis], *reader.shape[axis + 1 :], *reader.dtype.shape)
+        return shape, sample_type(reader.dtype, self._cast)
 
     def _axis_of(self, reader: Reader) -> int:
         rank = len(reader.shape)
+        if not rank:
+            raise DataError(f"{reader.location}: a scalar has no rows")
         if not -rank <= self._axis < rank:
-            problem = f"its shape {reader.shape} has no axis {self._axis}" if rank else "a scalar has no rows"
-            raise DataError(f"{reader.place.file.path}: {reader.place.name}: {problem}")
+            raise DataError(f"{reader.location}: its shape {reader.shape} has no axis {self._axis}")
         return self._axis % rank
+
+    def _difference(self, reader: Reader, first: Reader) -> str | None:
+        shape, dtype = self._form(reader)
+        are_both_text = dtype.kind == self.dtype.kind == "S"
+        if are_both_text or (shape, dtype) == (self.row_shape, self.dtype):
+            return None
+        return (
+            f"{reader.location}: rows of {dtype} {shape} differ from "
+            f"the {self.dtype} {self.row_shape} in {first.location.file.path}"
+        )
+
+    def _waste(self, reader: Reader) -> float:
+        if not reader.layout.encoding.filters:
+            return 1.0  # such rows are read in place
+        return row_waste(reader.shape, reader.layout.chunks, self._axis_of(reader))
+
+    def _offset_of_plain_rows(self, reader: Reader) -> int | None:
+        """Where the rows start, if they follow each other in the file itself and have the first's type."""
+        if not isinstance(reader, ContiguousReader) or self._axis_of(reader) != 0:
+            return None
+        if reader.dtype != self._stored or reader.location.is_linked:
+            return None
+        return reader.layout.offset

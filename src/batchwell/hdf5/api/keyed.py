@@ -13,12 +13,17 @@ import torch
 from batchwell.base.errors import DataError
 from batchwell.base.source import BatchRequest, Source
 from batchwell.hdf5.api.values import NUMBERS, as_sample, checked_cast, collates_as_tensor, sample_type
-from batchwell.hdf5.index.catalog import Catalog, CatalogBuilder, cached_catalog, with_progress
+from batchwell.hdf5.index.catalog import Catalog, CatalogBuilder, cached_catalog
 from batchwell.hdf5.index.survey import Survey, joined
-from batchwell.hdf5.library import blaming, decoded, encoded, h5py, open_h5
-from batchwell.hdf5.reading.reader import ContiguousReader, Reader
+from batchwell.hdf5.library import H5Id, blaming, decoded, encoded, h5py, open_h5
+from batchwell.hdf5.reading.contiguous_reader import ContiguousReader
+from batchwell.hdf5.reading.handles import handle_of, version_of
+from batchwell.hdf5.reading.reader import Reader
 from batchwell.memory.flat_arrays import checked_index
-from batchwell.storage.file_version import AnyPath, FileVersion, absolute, opened, release
+from batchwell.storage.paths import AnyPath, absolute
+from batchwell.storage.progress_bar import with_progress
+
+_KEYS_SHOWN = 5
 
 
 class Keyed(Source):
@@ -50,8 +55,8 @@ class Keyed(Source):
         return key in self._keys
 
     def __getitem__(self, key: int | str) -> Any:
-        index = self._index_of(key)
-        return self._transformed(_nested([(name, self._read(reader)) for name, reader in self._parts(index)]))
+        parts = self._parts(self._index_of(key))
+        return self._transformed(_nested([(name, self._read(reader)) for name, reader in parts]))
 
     def __repr__(self) -> str:
         return f"<Keyed: {len(self)} keys of {self.group} in {self.path}>"
@@ -62,39 +67,45 @@ class Keyed(Source):
 
     def attrs(self, key: int | str) -> dict[str, Any]:
         """The attributes of a sample's dataset or group."""
-        version, name = self._catalog.files[0], joined(self.group, self._keys[self._index_of(key)])
+        version = self._catalog.files[0]
+        name = joined(self.group, self._keys[self._index_of(key)])
         try:
             with blaming(self.path, name):
-                return dict(opened(version).find(name).attrs)
+                return dict(handle_of(version).find(name).attrs)
         finally:
             version.check(name)
 
     def sample_name(self, index: int) -> str:
+        """The file and the key."""
         return f"{self.path}, key {self._keys[index]}"
 
     def read_batch(self, request: BatchRequest) -> Any | None:
+        """The collated batch, where all its samples are numbers of one form."""
         if self.transform is not None or not len(request.indices):
             return None
         catalog, indices = self._catalog, request.indices
         forms = catalog.arrays["forms"][indices]
         if (forms != forms[0]).any():
             return None
-        parts = [
-            (name, reader, sample_type(reader.dtype, self._cast)) for name, reader in self._parts(indices[0])
-        ]
-        if not all(reader.layout.encoding.dtype and collates_as_tensor(dtype) for _, reader, dtype in parts):
+        parts = self._parts(indices[0])
+        if not all(self._fills_tensors(reader) for _, reader in parts):
             return None
         batch = []
-        for place, (name, reader, dtype) in enumerate(parts):
-            out = request.empty((len(indices), *reader.shape), dtype)
+        for place, (name, reader) in enumerate(parts):
+            out = request.empty((len(indices), *reader.shape), sample_type(reader.dtype, self._cast))
             numbers = catalog.arrays["firsts"][indices] + place
             if isinstance(reader, ContiguousReader):
                 reader.read_alike(catalog.offsets(numbers), out)
             else:
+                everything = tuple(map(range, reader.shape))
                 for row, _ in request.samples():
-                    catalog.reader(int(numbers[row])).read(tuple(map(range, reader.shape)), out[row, ...])
+                    catalog.reader(int(numbers[row])).read(everything, out[row, ...])
             batch.append((name, torch.from_numpy(out)))
         return _nested(batch)
+
+    def _fills_tensors(self, reader: Reader) -> bool:
+        is_plain_numbers = reader.layout.encoding.dtype is not None
+        return is_plain_numbers and collates_as_tensor(sample_type(reader.dtype, self._cast))
 
     def _index_of(self, key: int | str) -> int:
         if not isinstance(key, str | bytes):
@@ -107,16 +118,18 @@ class Keyed(Source):
         """The datasets of a sample, each with its name below the key: "" where the key is the dataset."""
         first, end = self._catalog.arrays["firsts"][index : index + 2].tolist()
         readers = [self._catalog.reader(number) for number in range(first, end)]
-        depth = self.group.rstrip("/").count("/") + 2
-        return [("".join(reader.place.name.split("/", depth)[depth:]), reader) for reader in readers]
+        depth = self.group.rstrip("/").count("/") + 2  # slashes before the name: the group's, and two more
+        return [("".join(reader.location.name.split("/", depth)[depth:]), reader) for reader in readers]
 
     def _read(self, reader: Reader) -> Any:
         dtype = sample_type(reader.dtype, self._cast)
         if not reader.shape and reader.layout.encoding.dtype is None:  # text, a record, or h5py.Empty
             value = reader.through_h5py(())
-            is_numeric = dtype.kind in NUMBERS and not isinstance(value, h5py.Empty)
-            return value.astype(dtype) if is_numeric else as_sample(value, dtype, self._cast)
-        out = reader.read(tuple(map(range, reader.shape)), np.empty(reader.shape + reader.dtype.shape, dtype))
+            if dtype.kind in NUMBERS and not isinstance(value, h5py.Empty):
+                return value.astype(dtype)
+            return as_sample(value, dtype, self._cast)
+        out = np.empty(reader.shape + reader.dtype.shape, dtype)
+        reader.read(tuple(map(range, reader.shape)), out)
         return as_sample(out if out.ndim else out[()], dtype, self._cast)
 
 
@@ -148,24 +161,33 @@ class Keys(Sequence[str]):
         return isinstance(other, Keys | list | tuple) and list(self) == list(other)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} keys: {', '.join(self[:5])}{', ...' * (len(self) > 5)}>"
+        shown = self[:_KEYS_SHOWN]
+        if len(self) > _KEYS_SHOWN:
+            shown.append("...")
+        return f"<{len(self)} keys: {', '.join(shown)}>"
 
     def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        """As for a list, but by bisection."""
         found = self.find(value)
         if found is None or found not in range(len(self))[start:stop]:
             raise ValueError(f"{value!r} is not a key")
         return found
 
     def find(self, key: str | bytes) -> int | None:
-        wanted, order = encoded(key) if isinstance(key, str) else key, self._catalog.arrays["order"]
+        """The index of a key, or None."""
+        wanted = encoded(key) if isinstance(key, str) else key
+        order = self._catalog.arrays["order"]
         at = bisect.bisect_left(order, wanted, key=self._encoded)
-        return int(order[at]) if at < len(order) and self._encoded(order[at]) == wanted else None
+        if at == len(order) or self._encoded(order[at]) != wanted:
+            return None
+        return int(order[at])
 
     def _encoded(self, index: int) -> bytes:
         return self._catalog.text(self._catalog.arrays["keys"][index])
 
 
 def _nested(parts: list[tuple[str, Any]]) -> Any:
+    """A sample or a batch from (name below the key, value) pairs."""
     if len(parts) == 1 and not parts[0][0]:
         return parts[0][1]
     sample: dict[str, Any] = {}
@@ -179,11 +201,16 @@ def _nested(parts: list[tuple[str, Any]]) -> Any:
 
 
 def _index(builder: CatalogBuilder, path: str, group_name: str) -> None:
-    version = FileVersion.of(path)
+    """Adds four arrays to the datasets. For each sample, they hold:
+
+    `keys`: the number of its key's text. `firsts`: the number of its first dataset. `forms`: a number that
+    is equal for samples that can be stacked and read alike. `order` lists the samples by rising key.
+    """
+    version = version_of(path)
     builder.add_file(version)
-    release([version])
+    version.release()
     keys, firsts, forms = [], array("q", [0]), array("q")
-    form_numbers: dict[tuple[Any, ...], int] = {}  # samples of one form can be stacked, and read alike
+    form_numbers: dict[tuple[object, ...], int] = {}
     with open_h5(path) as h5:
         survey = Survey(version, h5)
         group = survey.require(group_name, h5py.h5g.GroupID)
@@ -192,20 +219,28 @@ def _index(builder: CatalogBuilder, path: str, group_name: str) -> None:
             member = survey.open(group, key, key_name)
             if isinstance(member, h5py.h5t.TypeID):
                 continue
-            form: list[Any] = []
-            for name, item in survey.walk(member, key_name, (group,)):
-                try:
-                    if isinstance(item, DataError):
-                        raise item
-                    if isinstance(item, h5py.h5d.DatasetID):
-                        place, layout = builder.add(survey, item, name)
-                        form.append((name[len(key_name) :], layout.shape, layout.encoding, place.home))
-                except DataError:
-                    builder.add_unreadable(version, name)  # one bad sample must not hide the others
-                    form.append(name)
+            form = _add_sample(builder, survey, member, key_name, group)
             keys.append(key)
-            forms.append(form_numbers.setdefault(tuple(form), len(form_numbers)))
+            forms.append(form_numbers.setdefault(form, len(form_numbers)))
             firsts.append(len(builder))
     builder.arrays["keys"] = array("q", map(builder.add_text, keys))
     builder.arrays["order"] = array("q", sorted(range(len(keys)), key=keys.__getitem__))
     builder.arrays.update(firsts=firsts, forms=forms)
+
+
+def _add_sample(
+    builder: CatalogBuilder, survey: Survey, member: H5Id, key_name: str, group: H5Id
+) -> tuple[object, ...]:
+    """Add the datasets of one sample, and give its form."""
+    form: list[object] = []
+    for name, item in survey.walk(member, key_name, (group,)):
+        try:
+            if isinstance(item, DataError):
+                raise item
+            if isinstance(item, h5py.h5d.DatasetID):
+                location, layout = builder.add(survey, item, name)
+                form.append((name.removeprefix(key_name), layout.shape, layout.encoding, location.home))
+        except DataError:
+            builder.add_unreadable(survey.version, name)  # one bad sample must not hide the others
+            form.append(name)
+    return tuple(form)

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import bisect
-import glob
 import itertools
 import operator
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from batchwell.base.errors import DataError
 from batchwell.base.source import BatchRequest, Source
 from batchwell.hdf5.api.column import Column, Picks
-from batchwell.hdf5.api.values import checked_cast, collates_as_tensor
-from batchwell.hdf5.index.catalog import CatalogBuilder, cached_catalog, with_progress
+from batchwell.hdf5.api.values import checked_cast
+from batchwell.hdf5.index.catalog import CatalogBuilder, cached_catalog
 from batchwell.hdf5.index.survey import Survey, joined
 from batchwell.hdf5.library import h5py, open_h5
-from batchwell.hdf5.reading.chunk_store import WASTEFUL, warn_of_waste
+from batchwell.hdf5.reading.handles import version_of
+from batchwell.hdf5.reading.waste import WASTEFUL, warn_of_waste
 from batchwell.memory.flat_arrays import checked_index
 from batchwell.storage.block_cache import Numbers, cache_size, claim_warning
-from batchwell.storage.file_version import AnyPath, FileVersion, absolute, release
+from batchwell.storage.fields import Fields
+from batchwell.storage.file_version import release
+from batchwell.storage.paths import AnyPath, expand_paths
+from batchwell.storage.progress_bar import with_progress
 
 
 class Rows(Source):
@@ -43,29 +44,27 @@ class Rows(Source):
         dtype: Any = None,
         transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        self.paths = _expand(paths)
+        self.paths = expand_paths(paths)
+        if not self.paths:
+            raise DataError("Rows was given an empty list of files")
         self.transform = transform
-        self._read_ahead: dict[int, Any] = {}
-        self._labels = list(fields) if isinstance(fields, Mapping) else None
-        self._is_single = isinstance(fields, str)
-        names = [fields] if isinstance(fields, str) else [*(fields.values() if self._labels else fields)]  # type: ignore[union-attr]
-        if not names or not all(isinstance(name, str) for name in names):
-            raise ValueError(
-                f"fields must be the name of a dataset, or a list or dict of names, not {fields!r}"
-            )
-        self._names = names
-        axes = map(operator.index, self._per_field("axis", axis, 0))
-        casts = map(checked_cast, self._per_field("dtype", dtype, None))
+        self._read_ahead: dict[int, Any] = {}  # samples of the running batch that await their transform
+        self._fields = Fields.of(fields)
+        names = self._fields.names
+        axes = map(operator.index, self._fields.option_for_each("axis", axis, 0))
+        casts = map(checked_cast, self._fields.option_for_each("dtype", dtype, None))
 
-        distinct = list(dict.fromkeys(self.paths))
-        numbers = {path: number for number, path in enumerate(distinct)}
+        distinct = list(dict.fromkeys(self.paths))  # a file may be listed twice
         self._catalog = cached_catalog(["rows", distinct, names], lambda into: _index(into, distinct, names))
         self._columns = [
-            Column(self._catalog, range(field, len(self._catalog), len(names)), *form)
-            for field, form in enumerate(zip(axes, casts, strict=True))
+            Column(self._catalog, range(field, len(self._catalog), len(names)), own_axis, cast)
+            for field, (own_axis, cast) in enumerate(zip(axes, casts, strict=True))
         ]
         self._check_columns()
         release(self._catalog.files)
+
+        # For each of `paths`: its number in the catalog, and the index of its first sample.
+        numbers = {path: number for number, path in enumerate(distinct)}
         self._files = np.array([numbers[path] for path in self.paths])
         self._starts = [0, *itertools.accumulate(self._columns[0].lengths[file] for file in self._files)]
         self._start_array = np.array(self._starts)
@@ -78,39 +77,42 @@ class Rows(Source):
         if self._read_ahead and (sample := self._read_ahead.pop(index, None)) is not None:
             return self._transformed(sample)
         file, row = self._locate(index)
-        return self._transformed(self._pack([column.sample(file, row) for column in self._columns]))
+        values = [column.sample(file, row) for column in self._columns]
+        return self._transformed(self._fields.sample(values))
 
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
         """How torch's loader reads several samples together. None where user code runs for each sample."""
-        is_plain = self.transform is None and type(self).__getitem__ is Rows.__getitem__
-        return self._read_together if is_plain else None
+        if self.transform is not None or type(self).__getitem__ is not Rows.__getitem__:
+            return None
+        return self._read_together
 
     def __repr__(self) -> str:
         files = self.paths[0] if len(self.paths) == 1 else f"{len(self.paths)} files"
-        return f"<Rows: {len(self)} of {', '.join(self._names)} in {files}>"
+        return f"<Rows: {len(self)} of {', '.join(self._fields.names)} in {files}>"
 
     def read_batch(self, request: BatchRequest) -> Any | None:
+        """The collated batch. With a transform, the samples are only read, and kept until asked for."""
         if self.transform is not None or not len(request.indices):
-            # The loader now asks for each sample, and stacks what the transform makes of it.
             indices = request.indices.tolist()
             self._read_ahead = dict(zip(indices, self._read_together(indices), strict=True))
             return None
-        picks, unchecked = self._picks(request.indices), False
-        fields = []
+        picks = self._picks(request.indices)
+        needs_check = False
+        collated = []
         for column in self._columns:
-            if collates_as_tensor(column.dtype) and not column.mismatch:
+            if column.fills_tensors:
                 out = request.empty((len(picks.rows), *column.row_shape), column.dtype)
-                unchecked |= column.fill(picks, out)
-                fields.append(torch.from_numpy(out))
+                needs_check |= column.fill(picks, out)
+                collated.append(torch.from_numpy(out))
             else:
-                samples = column.samples(picks)
-                fields.append(default_collate(samples if self._is_single or self._labels else tuple(samples)))  # type: ignore[arg-type]
-        if unchecked:
+                collated.append(self._fields.collate(column.samples(picks)))
+        if needs_check:
             self._columns[0].check(picks)  # once for all fields
-        return self._pack(fields) if self._is_single or self._labels else fields
+        return self._fields.batch(collated)
 
     def sample_name(self, index: int) -> str:
+        """The file, and the row within it."""
         file, row = self._locate(index)
         return f"{self._catalog.files[file].path}, row {row}"
 
@@ -118,10 +120,11 @@ class Rows(Source):
         if not len(indices):
             return []
         picks = self._picks(np.array([checked_index(each, len(self)) for each in indices]))
-        fields = [column.samples(picks) for column in self._columns]
-        return [self._pack(values) for values in zip(*fields, strict=True)]
+        columns = [column.samples(picks) for column in self._columns]
+        return [self._fields.sample(values) for values in zip(*columns, strict=True)]
 
     def _locate(self, index: int) -> tuple[int, int]:
+        """The number of a sample's file in the catalog, and its row there."""
         index = checked_index(index, len(self))
         place = bisect.bisect_right(self._starts, index) - 1
         return int(self._files[place]), index - self._starts[place]
@@ -130,33 +133,18 @@ class Rows(Source):
         if len(self.paths) == 1:
             return Picks([0], None, indices)
         places = self._start_array.searchsorted(indices, "right") - 1
+        rows = indices - self._start_array[places]
         files, file_of_row = np.unique(self._files[places], return_inverse=True)
-        return Picks(
-            files.tolist(), file_of_row if len(files) > 1 else None, indices - self._start_array[places]
-        )
-
-    def _pack(self, values: Sequence[Any]) -> Any:
-        if self._labels:
-            return dict(zip(self._labels, values, strict=True))
-        return values[0] if self._is_single else tuple(values)
-
-    def _per_field(self, option: str, value: Any, default: Any) -> list[Any]:
-        if not isinstance(value, Mapping):
-            return [value] * len(self._names)
-        labels = self._labels or self._names
-        if unknown := [key for key in value if key not in labels and key not in self._names]:
-            raise ValueError(f"{option} names {unknown[0]!r}, which is not one of the fields {labels}")
-        return [
-            value.get(label, value.get(name, default))
-            for label, name in zip(labels, self._names, strict=True)
-        ]
+        if len(files) == 1:
+            return Picks(files.tolist(), None, rows)
+        return Picks(files.tolist(), file_of_row, rows)
 
     def _check_columns(self) -> None:
-        for file, lengths in enumerate(zip(*(column.lengths for column in self._columns), strict=True)):
+        lengths_by_file = zip(*(column.lengths for column in self._columns), strict=True)
+        for file, lengths in enumerate(lengths_by_file):
             if len(set(lengths)) > 1:
-                counts = ", ".join(
-                    f"{name} has {n} rows" for name, n in zip(self._names, lengths, strict=True)
-                )
+                pairs = zip(self._fields.names, lengths, strict=True)
+                counts = ", ".join(f"{name} has {length} rows" for name, length in pairs)
                 raise DataError(f"{self._catalog.files[file].path}: the fields differ in length: {counts}")
         for column in self._columns:
             if column.mismatch and self.transform is None:
@@ -165,33 +153,25 @@ class Rows(Source):
     def _warn_if_cache_is_too_small(self) -> None:
         wasteful = [
             (waste, size, file, name)
-            for column, name in zip(self._columns, self._names, strict=True)
+            for column, name in zip(self._columns, self._fields.names, strict=True)
             for file, (waste, size) in enumerate(column.wastes)
             if waste >= WASTEFUL
         ]
-        if wasteful and (needed := sum(size for _, size, _, _ in wasteful)) > cache_size():
+        needed = sum(size for _, size, _, _ in wasteful)
+        if wasteful and needed > cache_size():
             waste, _, file, name = max(wasteful, key=lambda entry: entry[0] * entry[1])
             claim_warning()  # so that no worker repeats it
             warn_of_waste(self._catalog.files[file].path, name, waste, needed)
 
-
-def _expand(paths: AnyPath | Iterable[AnyPath]) -> list[str]:
-    found = []
-    for path in map(os.fsdecode, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths):
-        path = os.path.expanduser(path)
-        if os.path.lexists(path) or glob.escape(path) == path:
-            found.append(path)
-        elif matches := sorted(glob.glob(path, recursive=True)):
-            found += matches
-        else:
-            raise DataError(f"{path}: no file matches this pattern")
-    if not found:
-        raise DataError("Rows was given an empty list of files")
-    return [absolute(path) for path in found]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_fields" not in state:  # from the first release
+            self._fields = Fields(state["_names"], state["_labels"], state["_is_single"])
 
 
 def _index(builder: CatalogBuilder, paths: list[str], names: list[str]) -> None:
-    versions = [FileVersion.of(path) for path in paths]
+    """The datasets are numbered file by file, and within a file in the order of `names`."""
+    versions = [version_of(path) for path in with_progress(paths, "opening", "file")]
     for version in versions:  # first, so that a file's number is its place in `paths`
         builder.add_file(version)
     release(versions)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 from batchwell.base.errors import DataError
 from batchwell.hdf5.index.survey import Survey, open_reader
-from batchwell.hdf5.library import blaming, decoded, h5py
+from batchwell.hdf5.library import H5Id, blaming, decoded, h5py
+from batchwell.hdf5.reading.handles import handle_of
 from batchwell.hdf5.reading.layout import BEING_WRITTEN
 from batchwell.hdf5.reading.reader import Reader
-from batchwell.storage.file_version import FileVersion, Recent, opened, release
+from batchwell.storage.file_version import FileVersion
+from batchwell.storage.recent import Recent
 
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """What a name leads to."""
+
     home: FileVersion
     """The file that holds the object: another one behind an external link."""
     is_group: bool
@@ -26,19 +29,19 @@ class Found:
 
 
 def look_up(version: FileVersion, name: str) -> Found:
-    key = version, name, bool(version.options.get("swmr"))
+    """Raises KeyError if there is no such name, and DataError if it leads nowhere."""
+    key = version, name, version.may_grow
     found = _known.get(key, lambda: _look(version, name))
     if not found.is_lasting:
         _known.drop(key)
         return found
     if found.home is version or found.home == version:
         return found
-    with contextlib.suppress(DataError):
-        found.home.check(name)
+    if found.home.is_untouched():
         return found
-    # The link leads to a newer file by now.
+    # The link may lead to a newer file by now.
     _known.drop(key)
-    release([version])
+    version.release()
     return _look(version, name)
 
 
@@ -48,7 +51,7 @@ def name_of(version: FileVersion, reference: Any) -> str:
         raise ValueError(f"{version.path}: a null reference points at nothing")
     try:
         with blaming(version.path, "a reference"):
-            h5 = opened(version).h5()
+            h5 = handle_of(version).h5()
             target = h5py.h5r.dereference(reference, h5.id)
             # HDF5 would search the whole file for each name, and a MATLAB cell array has a reference a cell.
             names = _names.get(version, lambda: _names_by_address(h5["/"].id))
@@ -62,22 +65,23 @@ def name_of(version: FileVersion, reference: Any) -> str:
 
 def _look(version: FileVersion, name: str) -> Found:
     try:
-        file = opened(version)
-        file.forget(name)  # it may have been opened when a link led elsewhere
-        item, survey = file.find(name), Survey(version, file.h5())
+        handle = handle_of(version)
+        handle.forget(name)  # it may have been opened when a link led elsewhere
+        item = handle.find(name)
+        survey = Survey(version, handle.h5())
         if not isinstance(item, h5py.Dataset):
             with blaming(version.path, name):
                 home = survey.home_of(item.id)
             return Found(home, isinstance(item, h5py.Group), None, survey.is_settled(name, home))
         reader = open_reader(version, name)
-        home, encoding = reader.place.home, reader.layout.encoding
+        home, encoding = reader.location.home, reader.layout.encoding
         may_grow = encoding.obstacle == BEING_WRITTEN or encoding.storage == "virtual"
         return Found(home, False, reader, not may_grow and survey.is_settled(name, home))
     finally:
         version.check(name)
 
 
-def _names_by_address(root: Any) -> dict[int, bytes]:
+def _names_by_address(root: H5Id) -> dict[int, bytes]:
     names = {_address(root): b"/"}
 
     def note(name: bytes, link: Any) -> None:
@@ -88,7 +92,7 @@ def _names_by_address(root: Any) -> dict[int, bytes]:
     return names
 
 
-def _address(item: Any) -> int:
+def _address(item: H5Id) -> int:
     low, high = h5py.h5g.get_objinfo(item).objno  # `high` is 0 where a C long has 64 bits
     return int(low + (high << 32))
 

@@ -9,7 +9,8 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,31 +30,48 @@ class LeaveToHDF5(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Filter:
+    """One step of a dataset's pipeline, by the number under which it is registered."""
+
     id: int
     parameters: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
-        return _KNOWN[self.id][0] if self.id in _KNOWN else f"filter {self.id}"
+        """As users know it."""
+        if self.id not in _KNOWN:
+            return f"filter {self.id}"
+        return _KNOWN[self.id].name
+
+
+class _Decoder(NamedTuple):
+    undo: Callable[[ModuleType, Buffer, int, int], Buffer]
+    """Takes the library, the stored bytes, the plain size and the size of an item."""
+    library: str
+
+
+class _Known(NamedTuple):
+    name: str
+    comes_with: str
 
 
 def can_decode(filters: Sequence[Filter], itemsize: int) -> bool:
     """Whether `decoder` understands this pipeline: shuffle, one compressor and a checksum, in that order."""
     ids = [each.id for each in filters]
-    if not all(each in _DECODERS and _installed(_DECODERS[each][1]) for each in ids):
+    if not all(each in _DECODERS and _installed(_DECODERS[each].library) for each in ids):
         return False
     if ids[:1] == [SHUFFLE]:
         if filters[0].parameters != (itemsize,):
             return False
         del ids[0]
-    compressors = ids[:-1] if ids[-1:] == [FLETCHER32] else ids
-    return len(compressors) <= 1 and not {SHUFFLE, FLETCHER32} & set(compressors)
+    if ids[-1:] == [FLETCHER32]:
+        del ids[-1]
+    return len(ids) <= 1 and SHUFFLE not in ids and FLETCHER32 not in ids
 
 
 def decoder(filters: Sequence[Filter], size: int, itemsize: int) -> Callable[[bytes, int], Buffer]:
     """A function from a chunk's stored bytes and its mask of skipped filters to its `size` plain bytes."""
     steps = [
-        (1 << place, _DECODERS[each.id][0], _library(_DECODERS[each.id][1]), each.name)
+        (1 << place, _DECODERS[each.id].undo, _library(_DECODERS[each.id].library), each.name)
         for place, each in reversed(list(enumerate(filters)))
     ]
 
@@ -76,6 +94,7 @@ def decoder(filters: Sequence[Filter], size: int, itemsize: int) -> Callable[[by
 
 
 def installed_libraries() -> list[str]:
+    """Those of the decoders' libraries that can be imported."""
     return sorted({library for _, library in _DECODERS.values() if _installed(library)})
 
 
@@ -85,15 +104,15 @@ def missing_filter(filters: Sequence[Filter]) -> str | None:
         if not h5py.h5z.filter_avail(each.id):
             if each.id not in _KNOWN:
                 return f"needs HDF5 filter {each.id}, which no known package provides; set HDF5_PLUGIN_PATH"
-            return f"needs HDF5 filter {each.id} ({each.name}), which comes with {_KNOWN[each.id][1]}"
+            return f"needs HDF5 filter {each.id} ({each.name}), which comes with {_KNOWN[each.id].comes_with}"
     return None
 
 
-def _inflate(deflate: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
+def _inflate(deflate: ModuleType, data: Buffer, size: int, itemsize: int) -> Buffer:
     return deflate.zlib_decompress(data, size)
 
 
-def _unshuffle(_: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
+def _unshuffle(_: ModuleType, data: Buffer, size: int, itemsize: int) -> Buffer:
     if itemsize == 1 or len(data) != size:
         return data
     planes = np.frombuffer(data, np.uint8).reshape(itemsize, -1)
@@ -103,7 +122,7 @@ def _unshuffle(_: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
     return items.reshape(-1)
 
 
-def _check_fletcher32(codecs: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
+def _check_fletcher32(codecs: ModuleType, data: Buffer, size: int, itemsize: int) -> Buffer:
     if len(data) <= 4:
         raise CorruptChunk("it is too short to hold its fletcher32 checksum")
     body, stored = memoryview(data)[:-4], bytes(data[-4:])
@@ -114,27 +133,31 @@ def _check_fletcher32(codecs: Any, data: Buffer, size: int, itemsize: int) -> Bu
     return body
 
 
-def _unlzf(codecs: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
+def _unlzf(codecs: ModuleType, data: Buffer, size: int, itemsize: int) -> Buffer:
     return codecs.lzf_decode(data, out=size)
 
 
-def _unzstd(codecs: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
+def _unzstd(codecs: ModuleType, data: Buffer, size: int, itemsize: int) -> Buffer:
     return codecs.zstd_decode(data, out=size)
 
 
-def _unlz4(codecs: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
+def _unlz4(codecs: ModuleType, data: Buffer, size: int, itemsize: int) -> Buffer:
     total, block = struct.unpack_from(">QI", data)
     _expect_size(total, size)
     view, at, blocks = memoryview(data), 12, []
     for start in range(0, size, block):
         wanted = min(block, size - start)
         (length,) = struct.unpack_from(">I", data, at)
-        stored, at = view[at + 4 : at + 4 + length], at + 4 + length
-        blocks.append(stored if length == wanted else codecs.lz4_decode(stored, out=wanted))
+        stored = view[at + 4 : at + 4 + length]
+        at += 4 + length
+        if length == wanted:  # it did not compress
+            blocks.append(stored)
+        else:
+            blocks.append(codecs.lz4_decode(stored, out=wanted))
     return blocks[0] if len(blocks) == 1 else b"".join(blocks)
 
 
-def _unblosc(codecs: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
+def _unblosc(codecs: ModuleType, data: Buffer, size: int, itemsize: int) -> Buffer:
     flags, plain, stored = struct.unpack_from("<2xBxI4xI", data)
     _expect_size(plain, size)
     if not 16 <= stored <= len(data):
@@ -144,7 +167,7 @@ def _unblosc(codecs: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
     return codecs.blosc2_decode(memoryview(data)[:stored], numthreads=1)
 
 
-def _unblosc2(codecs: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
+def _unblosc2(codecs: ModuleType, data: Buffer, size: int, itemsize: int) -> Buffer:
     """A frame around one Blosc buffer. From rank 2 on, the buffer holds the chunk as padded blocks."""
     if bytes(data[2:9]) != b"b2frame":
         raise CorruptChunk("it is not a Blosc2 frame")
@@ -158,13 +181,10 @@ def _unblosc2(codecs: Any, data: Buffer, size: int, itemsize: int) -> Buffer:
         grid = [-(-extent // side) for extent, side in zip(padded_shape, block, strict=True)]
         if plain > size << len(shape):
             _expect_size(plain, size)
-    # Several pieces; one that is all zeros and has no bytes; or a codec or filter from a plugin.
-    if (
-        piece != plain
-        or stored <= 32
-        or data[header + 2] >> 5 > 4
-        or max(data[header + 16 : header + 22]) > 4
-    ):
+    if piece != plain or stored <= 32:  # several pieces, or one that is all zeros and has no bytes
+        raise LeaveToHDF5
+    codec, filters = data[header + 2] >> 5, data[header + 16 : header + 22]
+    if codec > 4 or max(filters) > 4:  # from a plugin
         raise LeaveToHDF5
     flat = _unblosc(codecs, memoryview(data)[header:], plain, itemsize)
     if shapes is None or (block[1:] == shape[1:] and plain == size):
@@ -184,9 +204,9 @@ def _b2nd_shapes(header: bytes) -> list[tuple[int, ...]] | None:
     version, rank = header[at + 1], header[at + 2]
     if version != 0 or rank > 8:
         raise LeaveToHDF5
-    sides = struct.unpack_from(
-        ">" + "".join("x" + code * rank for code in ("xQ", "xI", "xI")), header, at + 3
-    )
+    # Each shape is a marker, and then a marker and a number for each axis.
+    layout = "".join("x" + number * rank for number in ("xQ", "xI", "xI"))
+    sides = struct.unpack_from(">" + layout, header, at + 3)
     return [sides[:rank], sides[rank : 2 * rank], sides[2 * rank :]]
 
 
@@ -203,37 +223,37 @@ def _installed(library: str) -> bool:
 
 _library = functools.cache(importlib.import_module)
 
-_DECODERS: dict[int, tuple[Callable[[Any, Buffer, int, int], Buffer], str]] = {
-    1: (_inflate, "deflate"),
-    SHUFFLE: (_unshuffle, "numpy"),
-    FLETCHER32: (_check_fletcher32, "imagecodecs"),
-    32000: (_unlzf, "imagecodecs"),
-    32001: (_unblosc, "imagecodecs"),
-    32004: (_unlz4, "imagecodecs"),
-    32015: (_unzstd, "imagecodecs"),
-    32026: (_unblosc2, "imagecodecs"),
+_DECODERS = {
+    1: _Decoder(_inflate, "deflate"),
+    SHUFFLE: _Decoder(_unshuffle, "numpy"),
+    FLETCHER32: _Decoder(_check_fletcher32, "imagecodecs"),
+    32000: _Decoder(_unlzf, "imagecodecs"),
+    32001: _Decoder(_unblosc, "imagecodecs"),
+    32004: _Decoder(_unlz4, "imagecodecs"),
+    32015: _Decoder(_unzstd, "imagecodecs"),
+    32026: _Decoder(_unblosc2, "imagecodecs"),
 }
 
 _PLUGINS = "hdf5plugin: pip install hdf5plugin"
 _KNOWN = {
-    1: ("gzip", "h5py"),
-    SHUFFLE: ("shuffle", "h5py"),
-    FLETCHER32: ("fletcher32", "h5py"),
-    4: ("szip", "builds of HDF5 that include libaec"),
-    5: ("n-bit", "h5py"),
-    6: ("scale-offset", "h5py"),
-    305: ("LZO", "PyTables, when it is built with LZO"),
-    307: ("bzip2", _PLUGINS),
-    32000: ("lzf", "h5py"),
-    32001: ("blosc", _PLUGINS),
-    32004: ("lz4", _PLUGINS),
-    32008: ("bitshuffle", _PLUGINS),
-    32013: ("zfp", _PLUGINS),
-    32015: ("zstd", _PLUGINS),
-    32017: ("sz", _PLUGINS),
-    32018: ("fcidecomp", _PLUGINS),
-    32020: ("vbz", "vbz-h5py-plugin: pip install vbz-h5py-plugin"),
-    32024: ("sz3", _PLUGINS),
-    32026: ("blosc2", _PLUGINS),
-    32028: ("sperr", _PLUGINS),
+    1: _Known("gzip", "h5py"),
+    SHUFFLE: _Known("shuffle", "h5py"),
+    FLETCHER32: _Known("fletcher32", "h5py"),
+    4: _Known("szip", "builds of HDF5 that include libaec"),
+    5: _Known("n-bit", "h5py"),
+    6: _Known("scale-offset", "h5py"),
+    305: _Known("LZO", "PyTables, when it is built with LZO"),
+    307: _Known("bzip2", _PLUGINS),
+    32000: _Known("lzf", "h5py"),
+    32001: _Known("blosc", _PLUGINS),
+    32004: _Known("lz4", _PLUGINS),
+    32008: _Known("bitshuffle", _PLUGINS),
+    32013: _Known("zfp", _PLUGINS),
+    32015: _Known("zstd", _PLUGINS),
+    32017: _Known("sz", _PLUGINS),
+    32018: _Known("fcidecomp", _PLUGINS),
+    32020: _Known("vbz", "vbz-h5py-plugin: pip install vbz-h5py-plugin"),
+    32024: _Known("sz3", _PLUGINS),
+    32026: _Known("blosc2", _PLUGINS),
+    32028: _Known("sperr", _PLUGINS),
 }

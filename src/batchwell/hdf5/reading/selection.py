@@ -13,37 +13,37 @@ from batchwell.memory.flat_arrays import checked_index
 Axis = range | npt.NDArray[np.int64]
 """Positions within one axis: a rising range, or an array in any order and with repeats."""
 
+ArrayIndex = slice | npt.NDArray[np.int64]
+
 Selection = tuple[Axis, ...]
 """One for each axis, and at most one of them an array."""
 
 
 def parse(key: Any, shape: Sequence[int]) -> tuple[Selection, tuple[int, ...]] | None:
     """The selection and the shape of the result; None for a key that is h5py's to read or refuse."""
-    parts = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [place for place, part in enumerate(parts) if part is Ellipsis]
-    missing = len(shape) - len(parts) + len(ellipses)
-    if len(ellipses) > 1 or missing < 0:
+    parts = _one_for_each_axis(key, len(shape))
+    if parts is None:
         return None
-    gap = ellipses[0] if ellipses else len(parts)
-    parts[gap : gap + 1] = [slice(None)] * missing
-
     axes: list[Axis] = []
-    result, lists = [], 0
+    result_shape = []
+    has_list = False
     for part, extent in zip(parts, shape, strict=True):
         if isinstance(part, slice):
-            positions: Axis = range(*part.indices(extent))
-            if part.step is not None and part.step < 1:
+            positions = range(*part.indices(extent))
+            if positions.step < 1:
                 return None
+            axes.append(positions)
+            result_shape.append(len(positions))
         elif (index := _as_integer(part)) is not None:
-            axes.append(range(start := checked_index(index, extent), start + 1))
-            continue
-        elif (lists := lists + 1) > 1 or (listed := _as_positions(part, extent)) is None:
-            return None
+            start = checked_index(index, extent)
+            axes.append(range(start, start + 1))
+        elif not has_list and (listed := _as_positions(part, extent)) is not None:
+            has_list = True
+            axes.append(listed)
+            result_shape.append(len(listed))
         else:
-            positions = listed
-        axes.append(positions)
-        result.append(len(positions))
-    return tuple(axes), tuple(result)
+            return None
+    return tuple(axes), tuple(result_shape)
 
 
 def along(axis: int, positions: Axis, shape: Sequence[int]) -> Selection:
@@ -52,16 +52,18 @@ def along(axis: int, positions: Axis, shape: Sequence[int]) -> Selection:
 
 
 def as_array(positions: Axis) -> npt.NDArray[np.int64]:
+    """The positions, written out."""
     if isinstance(positions, range):
         return np.arange(positions.start, positions.stop, positions.step, dtype=np.int64)
     return positions
 
 
 def is_whole(positions: Axis, extent: int) -> bool:
+    """Whether these are all positions of the axis, in order."""
     return isinstance(positions, range) and len(positions) == extent
 
 
-def by_chunk(positions: Axis, side: int) -> Iterator[tuple[int, Any, Any]]:
+def by_chunk(positions: Axis, side: int) -> Iterator[tuple[int, ArrayIndex, ArrayIndex]]:
     """For each chunk touched along one axis: its place, the index within it, and the index in the result."""
     if isinstance(positions, range):
         done, count, step = 0, len(positions), positions.step
@@ -83,6 +85,18 @@ def grouped(labels: npt.NDArray[np.int64]) -> Iterator[tuple[int, npt.NDArray[np
     starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()]
     for label, start, end in zip(ordered[starts].tolist(), starts, [*starts[1:], len(order)], strict=True):
         yield label, order[start:end]
+
+
+def _one_for_each_axis(key: Any, rank: int) -> list[Any] | None:
+    """The key's parts, with whole slices for `...` and for the axes that it leaves out."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [place for place, part in enumerate(parts) if part is Ellipsis]
+    missing = rank - len(parts) + len(ellipses)
+    if len(ellipses) > 1 or missing < 0:
+        return None
+    gap = ellipses[0] if ellipses else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * missing
+    return parts
 
 
 def _as_integer(part: Any) -> int | None:

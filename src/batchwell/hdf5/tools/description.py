@@ -8,14 +8,13 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from batchwell.base.errors import DataError
-from batchwell.hdf5.index.catalog import with_progress
 from batchwell.hdf5.index.survey import Survey
-from batchwell.hdf5.library import blaming, h5py, open_h5
-from batchwell.hdf5.reading.chunk_store import WASTEFUL
+from batchwell.hdf5.library import H5Id, blaming, h5py, open_h5
 from batchwell.hdf5.reading.filters import missing_filter
-from batchwell.hdf5.reading.layout import row_waste
+from batchwell.hdf5.reading.handles import version_of
+from batchwell.hdf5.reading.waste import WASTEFUL, row_waste
 from batchwell.storage.block_cache import cache_size
-from batchwell.storage.file_version import FileVersion
+from batchwell.storage.progress_bar import with_progress
 
 Facts = dict[str, Any]
 
@@ -24,7 +23,8 @@ _MANY_KEYS = 8  # members of one kind that make a group look like a keyed store
 
 def describe_file(path: str, axis: int | None = None) -> Facts:
     """JSON-able facts. `axis` runs over samples: by default the first, and in a MATLAB file the last."""
-    version, datasets, problems = FileVersion.of(path), [], []
+    version = version_of(path)
+    datasets, problems = [], []
     with open_h5(version.path) as h5:
         if axis is None:
             with open(version.path, "rb") as file:
@@ -53,15 +53,28 @@ def describe_file(path: str, axis: int | None = None) -> Facts:
     }
 
 
-def _describe_dataset(survey: Survey, dataset: Any, name: str, axis: int) -> Facts:
+def _describe_dataset(survey: Survey, dataset: H5Id, name: str, axis: int) -> Facts:
     path = survey.version.path
     layout = survey.describe(dataset, name)[1]
     with blaming(path, name):
         dtype, stored = dataset.dtype, dataset.get_storage_size()
-    encoding, has_rows = layout.encoding, -len(layout.shape) <= axis < len(layout.shape)
+    encoding, short_name = layout.encoding, name.lstrip("/")
     lacking = missing_filter(encoding.filters)
+    if lacking:
+        read_path = "unreadable"
+    elif encoding.obstacle:
+        read_path = "h5py"
+    else:
+        read_path = "direct"
+    if -len(layout.shape) <= axis < len(layout.shape):
+        rows = layout.shape[axis]
+        waste = round(row_waste(layout.shape, layout.chunks, axis), 2)
+        code = _rows_code(path, short_name, axis)
+    else:
+        rows, waste = None, 1.0
+        code = f"value = batchwell.hdf5.File({path!r})[{short_name!r}][()]"
     return {
-        "name": name.lstrip("/"),
+        "name": short_name,
         "shape": list(layout.shape),
         "dtype": "text" if h5py.check_string_dtype(dtype) else str(dtype),
         "storage": encoding.storage,
@@ -69,15 +82,11 @@ def _describe_dataset(survey: Survey, dataset: Any, name: str, axis: int) -> Fac
         "filters": [each.name for each in encoding.filters],
         "bytes": math.prod(layout.shape) * dtype.itemsize,
         "stored_bytes": stored,
-        "rows": layout.shape[axis] if has_rows else None,
-        "read_path": "unreadable" if lacking else "h5py" if encoding.obstacle else "direct",
+        "rows": rows,
+        "read_path": read_path,
         "reason": lacking or encoding.obstacle,
-        "read_waste": round(row_waste(layout.shape, layout.chunks, axis), 2) if has_rows else 1.0,
-        "code": (
-            _rows_code(path, name.lstrip("/"), axis)
-            if has_rows
-            else f"value = batchwell.hdf5.File({path!r})[{name.lstrip('/')!r}][()]"
-        ),
+        "read_waste": waste,
+        "code": code,
     }
 
 
@@ -104,8 +113,9 @@ def _keyed_group(datasets: list[Facts]) -> str | None:
     contents: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for each in datasets:
         parts = each["name"].split("/")
+        kind = "opaque" if each["dtype"].startswith("|V") else each["dtype"]  # of whatever length
         for depth, member in enumerate(parts):
-            form = (*parts[depth + 1 :], len(each["shape"]), each["dtype"])
+            form = (*parts[depth + 1 :], len(each["shape"]), kind)
             contents["/".join(parts[:depth])][member].append(form)
     for group, members in contents.items():
         form, count = Counter(map(tuple, members.values())).most_common(1)[0]

@@ -15,24 +15,31 @@ from tqdm import tqdm
 
 from batchwell.base.errors import DataError
 from batchwell.hdf5.index.survey import Survey, open_reader
-from batchwell.hdf5.library import blaming, h5py, open_h5
-from batchwell.hdf5.reading.chunk_store import WASTEFUL
-from batchwell.hdf5.reading.layout import row_waste
+from batchwell.hdf5.library import H5File, H5Id, H5Object, blaming, h5py, open_h5
+from batchwell.hdf5.reading.filters import SHUFFLE
+from batchwell.hdf5.reading.handles import handle_of, version_of
 from batchwell.hdf5.reading.reader import Reader
 from batchwell.hdf5.reading.selection import Selection, along
+from batchwell.hdf5.reading.waste import WASTEFUL, row_waste
 from batchwell.hdf5.tools.replica import Replica
 from batchwell.memory.limits import memory_limit
-from batchwell.storage.file_version import FileVersion, opened, release
+from batchwell.storage.file_version import FileVersion
 
 COMPRESSIONS = {"gzip": 1, "lzf": 32000, "lz4": 32004, "zstd": 32015}
 
 _REUSABLE_FILTERS = {1, 2, 3, 307, 32000, 32001, 32004, 32015, 32026}  # lossless, and fit for any chunk shape
 _SHORT_ROW = 512  # bytes; a chunk for each such row would cost more than compression saves
 _LONG_ROW = 256 << 20
+_COPIED_AT_ONCE = 64 << 20
+_GUESSED_ROW = 1 << 16  # bytes, for rows of variable length
+
+_FilterSetting = tuple[int, int, tuple[int, ...]]  # id, flags and parameters
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """How one dataset was laid out anew. Chunks are None for contiguous data."""
+
     name: str
     old_chunks: tuple[int, ...] | None
     new_chunks: tuple[int, ...] | None
@@ -44,71 +51,90 @@ def rechunk(
     source: str, target: str, axis: int = 0, compression: str = "keep", only: Collection[str] = ()
 ) -> list[Change]:
     """Write `target`, which appears only when it is complete and has been compared with `source`."""
-    version = FileVersion.of(source)
+    version = version_of(source)
     _refuse_existing(target)
-    if not os.path.isdir(folder := os.path.dirname(target) or "."):
+    folder = os.path.dirname(target) or "."
+    if not os.path.isdir(folder):
         raise DataError(f"{target}: cannot be written: there is no folder {folder}")
     draft = f"{target}.{secrets.token_hex(4)}.part"
     try:
         with open_h5(version.path) as old, blaming(target, "cannot be written"):
-            plan = _Plan(version, axis, compression, {_chosen(version, old, name, axis) for name in only})
+            chosen = {_chosen(version, old, name, axis) for name in only}
+            relayout = _Relayout(version, axis, compression, chosen)
             with Replica.create(draft, old) as new:
-                replica = Replica(version, old, plan.create)
+                replica = Replica(version, old, relayout.create)
                 replica.build(new)
                 if axis not in (0, -1) and not any(_has_axis(old[name], axis) for name in replica.datasets):
                     raise DataError(f"{source}: no dataset has an axis {axis}")
-                _copy_values(plan, replica, new)
+                _copy_values(relayout, replica, new)
             replica.copy_user_block(draft)
             with open_h5(draft) as new:
-                _compare(plan, replica, new)
+                _compare(relayout, replica, new)
             version.check("while it was copied")
             with open(draft, "r+b") as file:
                 os.fsync(file.fileno())
             _refuse_existing(target)
             os.replace(draft, target)
     finally:
-        release([version])
+        version.release()
         with contextlib.suppress(OSError):
             os.unlink(draft)
-    return list(plan.changes.values())
+    return list(relayout.changes.values())
 
 
-class _Plan:
+class _Relayout:
     """Decides which datasets are laid out anew, and how."""
 
-    def __init__(self, version: FileVersion, axis: int, compression: str, only: set[Any]) -> None:
+    def __init__(self, version: FileVersion, axis: int, compression: str, only: set[H5Id]) -> None:
         self.version, self.axis, self.compression, self.only = version, axis, compression, only
         self.changes: dict[str, Change] = {}
 
     def axis_of(self, shape: tuple[int, ...]) -> int:
-        return self.axis % len(shape) if -len(shape) <= self.axis < len(shape) else 0
+        """The axis of the rows, or the first for a dataset that lacks it."""
+        if not -len(shape) <= self.axis < len(shape):
+            return 0
+        return self.axis % len(shape)
 
-    def create(self, old: Any, name: str) -> Any:
+    def create(self, old: H5Object, name: str) -> H5Id | None:
         """Creation properties for the new dataset, or None if it is copied as it is."""
-        shape, is_elsewhere = old.shape or (), old.is_virtual or bool(old.external)
+        shape = old.shape or ()
         has_rows = _has_axis(old, self.axis) and old.size
         waste = row_waste(shape, old.chunks or (), self.axis) if has_rows else 1.0
-        is_wanted = old.id in self.only if self.only else waste >= WASTEFUL or self.compression != "keep"
-        if not is_elsewhere and not (has_rows and is_wanted):
+        lies_elsewhere = old.is_virtual or old.external
+        if not lies_elsewhere and not (has_rows and self._is_wanted(old, waste)):
             return None
-        properties, chunks = h5py.h5p.create(h5py.h5p.DATASET_CREATE), None
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         if old.dtype.kind in "iuf" and old.id.get_create_plist().fill_value_defined():
             properties.set_fill_value(np.array(old.fillvalue, old.dtype))
+        chunks = None
         if has_rows and not old.dtype.hasobject and (filters := self._filters(old)):
-            axis = self.axis_of(shape)
-            row = old.size // shape[axis] * old.dtype.itemsize
-            if _SHORT_ROW <= row <= _LONG_ROW or (row > _LONG_ROW and old.chunks):
-                sides = shape if row <= _LONG_ROW else tuple(map(min, old.chunks, shape))
-                chunks = (*sides[:axis], 1, *sides[axis + 1 :])
-                properties.set_chunk(chunks)
-                for each in filters:
-                    properties.set_filter(*each)
-        self.changes[name] = Change(
-            name, old.chunks, chunks, waste, row_waste(shape, chunks or (), self.axis)
-        )
+            chunks = self._chunks(old)
+        if chunks is not None:
+            properties.set_chunk(chunks)
+            for each in filters:
+                properties.set_filter(*each)
+        new_waste = row_waste(shape, chunks or (), self.axis)
+        self.changes[name] = Change(name, old.chunks, chunks, waste, new_waste)
         return properties
 
-    def _filters(self, old: Any) -> list[tuple[int, int, tuple[int, ...]]]:
+    def _is_wanted(self, old: H5Object, waste: float) -> bool:
+        if self.only:
+            return old.id in self.only
+        return waste >= WASTEFUL or self.compression != "keep"
+
+    def _chunks(self, old: H5Object) -> tuple[int, ...] | None:
+        """One row deep. None where the rows are better stored contiguously."""
+        axis = self.axis_of(old.shape)
+        row_bytes = old.size // old.shape[axis] * old.dtype.itemsize
+        if _SHORT_ROW <= row_bytes <= _LONG_ROW:
+            sides = old.shape
+        elif row_bytes > _LONG_ROW and old.chunks:
+            sides = tuple(map(min, old.chunks, old.shape))
+        else:
+            return None
+        return (*sides[:axis], 1, *sides[axis + 1 :])
+
+    def _filters(self, old: H5Object) -> list[_FilterSetting]:
         properties, compression = old.id.get_create_plist(), self.compression
         if compression == "keep":
             filters = [properties.get_filter(each)[:3] for each in range(properties.get_nfilters())]
@@ -117,13 +143,17 @@ class _Plan:
             compression = "gzip"
         if compression == "none":
             return []
-        shuffle = [(2, h5py.h5z.FLAG_OPTIONAL, ())] if old.dtype.itemsize > 1 else []
-        if not h5py.h5z.filter_avail(code := COMPRESSIONS[compression]):
+        code = COMPRESSIONS[compression]
+        if not h5py.h5z.filter_avail(code):
             raise DataError(f"{compression} comes with hdf5plugin: pip install hdf5plugin")
-        return [*shuffle, (code, h5py.h5z.FLAG_OPTIONAL, (4,) if compression == "gzip" else ())]
+        level = (4,) if compression == "gzip" else ()
+        compressor = (code, h5py.h5z.FLAG_OPTIONAL, level)
+        if old.dtype.itemsize == 1:
+            return [compressor]
+        return [(SHUFFLE, h5py.h5z.FLAG_OPTIONAL, ()), compressor]
 
 
-def _chosen(version: FileVersion, old: Any, name: str, axis: int) -> Any:
+def _chosen(version: FileVersion, old: H5File, name: str, axis: int) -> H5Id:
     """The id of a dataset that the user named. It is equal under every name that leads to the dataset."""
     survey = Survey(version, old)
     dataset = survey.require(name, h5py.h5d.DatasetID)
@@ -134,39 +164,39 @@ def _chosen(version: FileVersion, old: Any, name: str, axis: int) -> Any:
     return dataset
 
 
-def _has_axis(dataset: Any, axis: int) -> bool:
+def _has_axis(dataset: H5Object | H5Id, axis: int) -> bool:
     rank = len(dataset.shape or ())
     return -rank <= axis < rank
 
 
-def _copy_values(plan: _Plan, replica: Replica, new: Any) -> None:
-    names = [name for name in replica.datasets if name in plan.changes or name in replica.with_references]
-    for name, key, values in _blocks(plan, names, "copying"):
+def _copy_values(relayout: _Relayout, replica: Replica, new: H5File) -> None:
+    names = [name for name in replica.datasets if name in relayout.changes or name in replica.with_references]
+    for name, key, values in _blocks(relayout, names, "copying"):
         replica.write(new[name], key, values, new)
 
 
-def _compare(plan: _Plan, replica: Replica, new: Any) -> None:
+def _compare(relayout: _Relayout, replica: Replica, new: H5File) -> None:
     replica.compare_attributes(new)
     # What was never written reads as its fill value on both sides, however large it is.
-    names = [name for name in replica.datasets if name in plan.changes or new[name].id.get_storage_size()]
-    for name, key, values in _blocks(plan, names, "verifying"):
+    names = [name for name in replica.datasets if name in relayout.changes or new[name].id.get_storage_size()]
+    for name, key, values in _blocks(relayout, names, "verifying"):
         if not replica.same(values, new[name][key], new):
             raise DataError(
-                f"{plan.version.path}: {name}: the copy does not read back the same, and was discarded"
+                f"{relayout.version.path}: {name}: the copy does not read back the same, and was discarded"
             )
 
 
-def _blocks(plan: _Plan, names: list[str], description: str) -> Iterator[tuple[str, Any, Any]]:
+def _blocks(relayout: _Relayout, names: list[str], description: str) -> Iterator[tuple[str, Any, Any]]:
     """(name, index, values) over all of these datasets."""
-    total = sum(opened(plan.version).find(name).nbytes for name in names)
+    total = sum(handle_of(relayout.version).find(name).nbytes for name in names)
     with tqdm(
         desc=description, total=total, unit="B", unit_scale=True, delay=1, leave=False, disable=None
     ) as bar:
         for name in names:
-            reader = open_reader(plan.version, name)
+            reader = open_reader(relayout.version, name)
             if not reader.shape:
                 yield name, ..., reader.through_h5py(...)
-            for selection in _bands(reader, plan.axis_of(reader.shape)):
+            for selection in _bands(reader, relayout.axis_of(reader.shape)):
                 values = reader.read(selection)
                 yield name, tuple(slice(part.start, part.stop) for part in selection), values  # type: ignore[union-attr]
                 bar.update(values.nbytes)
@@ -174,11 +204,15 @@ def _blocks(plan: _Plan, names: list[str], description: str) -> Iterator[tuple[s
 
 def _bands(reader: Reader, axis: int) -> Iterator[Selection]:
     """Whole bands of the source's chunks where memory allows, so that each is decoded once."""
-    if not reader.shape or not (size := math.prod(reader.shape) * reader.dtype.itemsize):
+    size = math.prod(reader.shape) * reader.dtype.itemsize
+    if not reader.shape or not size:
         return
-    rows, band = reader.shape[axis], (reader.layout.chunks or (1,) * len(reader.shape))[axis]
-    row = 1 << 16 if reader.dtype.hasobject else size // rows
-    step = max(min(max((64 << 20) // row // band, 1) * band, memory_limit() // 8 // row), 1)
+    rows = reader.shape[axis]
+    band = reader.layout.chunks[axis] if reader.layout.chunks else 1
+    row_bytes = _GUESSED_ROW if reader.dtype.hasobject else size // rows
+    wanted = max(_COPIED_AT_ONCE // row_bytes // band, 1) * band
+    allowed = max(memory_limit() // 8 // row_bytes, 1)
+    step = min(wanted, allowed)
     for start in range(0, rows, step):
         yield along(axis, range(start, min(start + step, rows)), reader.shape)
 

@@ -10,14 +10,16 @@ import numpy as np
 
 from batchwell.base.errors import DataError
 from batchwell.hdf5.index.survey import DEEPEST, Survey, joined
-from batchwell.hdf5.library import blaming, decoded, encoded, h5py
+from batchwell.hdf5.library import H5File, H5Id, H5Object, blaming, decoded, encoded, h5py
 from batchwell.storage.file_version import FileVersion
 
 
 class Replica:
     """`properties_for(dataset, name)` gives the creation properties of a new dataset, or None to copy it."""
 
-    def __init__(self, version: FileVersion, old: Any, properties_for: Callable[[Any, str], Any]) -> None:
+    def __init__(
+        self, version: FileVersion, old: H5File, properties_for: Callable[[H5Object, str], H5Id | None]
+    ) -> None:
         self._path, self._old, self._properties_for = version.path, old, properties_for
         self._survey = Survey(version, old)
         self._names: dict[int, str] = {}  # from each object's address to the first name that leads to it
@@ -25,7 +27,8 @@ class Replica:
         self.with_references: set[str] = set()
 
     @staticmethod
-    def create(path: str, old: Any) -> Any:
+    def create(path: str, old: H5File) -> H5File:
+        """A new, empty file that can hold all that `old` does."""
         return h5py.File(
             path,
             "x",
@@ -35,7 +38,8 @@ class Replica:
             track_order=_tracks_order(old["/"]),
         )
 
-    def build(self, new: Any) -> None:
+    def build(self, new: H5File) -> None:
+        """Make every object and attribute. Datasets with new properties are left for `write` to fill."""
         self._names[_address(self._old["/"].id)] = "/"
         self._copy_members(self._old["/"], new["/"], "/", 0)
         for name in self._names.values():  # last, when everything that a reference may point at exists
@@ -50,18 +54,19 @@ class Replica:
                         values, kind = _attribute_values(stored)
                         copy.write(self._translated(values, new), kind)
 
-    def compare_attributes(self, new: Any) -> None:
+    def compare_attributes(self, new: H5File) -> None:
+        """Raise unless the copy has the same attributes."""
         for name in self._names.values():
             old, copy = self._old[encoded(name)].attrs, new[encoded(name)].attrs
-            filled = (each for each in old if old.get_id(each).shape is not None)
-            pairs = ([_attribute_values(both.get_id(each))[0] for both in (old, copy)] for each in filled)
-            if set(old) != set(copy) or not all(self.same(first, second, new) for first, second in pairs):
+            if set(old) != set(copy) or not all(self._same_attribute(old, copy, each, new) for each in old):
                 raise DataError(f"{self._path}: {name}: the copy's attributes differ, and it was discarded")
 
-    def same(self, first: Any, second: Any, new: Any) -> bool:
+    def same(self, first: Any, second: Any, new: H5File) -> bool:
         """Whether values of the old file and of the new one agree: bit for bit, so that NaN equals NaN."""
         if isinstance(first, h5py.Reference):
-            return new[self._name_of(first)] == new[second] if first and second else not first and not second
+            if not first or not second:
+                return not first and not second
+            return bool(new[self._name_of(first)] == new[second])
         if not isinstance(first, np.ndarray):
             return bool(first == second)
         if first.shape != second.shape:
@@ -79,19 +84,27 @@ class Replica:
         with open(self._path, "rb") as old, open(path, "r+b") as new:
             new.write(old.read(self._old.userblock_size))
 
-    def write(self, dataset: Any, key: Any, values: Any, new: Any) -> None:
+    def write(self, dataset: H5Object, key: Any, values: Any, new: H5File) -> None:
+        """`dataset[key] = values`, where `key` is slices or `...`, and references come from the old file."""
         if isinstance(values, h5py.Empty):
             return
         # Through the low-level call: h5py's own assignment reshapes rows of variable length.
-        target, values = dataset.id.get_space(), np.require(self._translated(values, new), requirements="C")
-        source = h5py.h5s.ALL
+        values = np.require(self._translated(values, new), requirements="C")
+        source, target = h5py.h5s.ALL, dataset.id.get_space()
         if key is not ...:
             counts = tuple(part.stop - part.start for part in key)
             target.select_hyperslab(tuple(part.start for part in key), counts)
             source = h5py.h5s.create_simple(counts)
         dataset.id.write(source, target, values, h5py.h5t.py_create(dataset.dtype))
 
-    def _translated(self, values: Any, new: Any) -> Any:
+    def _same_attribute(self, old: Any, copy: Any, name: str, new: H5File) -> bool:
+        if old.get_id(name).shape is None:  # h5py.Empty
+            return True
+        old_values, _ = _attribute_values(old.get_id(name))
+        new_values, _ = _attribute_values(copy.get_id(name))
+        return self.same(old_values, new_values, new)
+
+    def _translated(self, values: Any, new: H5File) -> Any:
         """`values`, with each reference pointing at the copy of its object."""
         if isinstance(values, h5py.Reference):
             if not values:
@@ -103,10 +116,12 @@ class Replica:
         if not isinstance(values, np.ndarray) or not values.dtype.hasobject:
             return values
         result = values.copy()
-        for member in values.dtype.names or ():
-            result[member] = self._translated(values[member], new)
-        for place in () if values.dtype.names else np.ndindex(values.shape):
-            result[place] = self._translated(values[place], new)
+        if values.dtype.names:
+            for member in values.dtype.names:
+                result[member] = self._translated(values[member], new)
+        else:
+            for place in np.ndindex(values.shape):
+                result[place] = self._translated(values[place], new)
         return result
 
     def _name_of(self, reference: Any) -> bytes:
@@ -114,7 +129,7 @@ class Replica:
             raise DataError(f"{self._path}: a reference points at an object that no group holds")
         return encoded(name)
 
-    def _copy_members(self, old: Any, new: Any, group: str, depth: int) -> None:
+    def _copy_members(self, old: H5Object, new: H5Object, group: str, depth: int) -> None:
         if depth >= DEEPEST:
             raise DataError(f"{self._path}: {group}: groups nest more than {DEEPEST} deep")
         for member in self._survey.members(old.id, group):
@@ -123,16 +138,18 @@ class Replica:
                 link = old.get(member, getlink=True)
                 if not isinstance(link, h5py.HardLink):
                     new[member] = self._moved(link, new.file.filename)
-                elif (first := self._names.setdefault(_address(old[member].id), name)) != name:
-                    new[member] = new.file[encoded(first)]
-                elif isinstance(item := old[member], h5py.Group):
-                    self._copy_members(
-                        item, new.create_group(member, track_order=_tracks_order(item)), name, depth + 1
-                    )
+                    continue
+                item = old[member]
+                first_name = self._names.setdefault(_address(item.id), name)
+                if first_name != name:
+                    new[member] = new.file[encoded(first_name)]
+                elif isinstance(item, h5py.Group):
+                    copy = new.create_group(member, track_order=_tracks_order(item))
+                    self._copy_members(item, copy, name, depth + 1)
                 else:
                     self._copy_leaf(item, new, member, name)
 
-    def _copy_leaf(self, item: Any, new: Any, member: bytes, name: str) -> None:
+    def _copy_leaf(self, item: H5Object, new: H5Object, member: bytes, name: str) -> None:
         properties = None
         if isinstance(item, h5py.Dataset):
             self.datasets.append(name)
@@ -148,18 +165,20 @@ class Replica:
     def _moved(self, link: Any, new_path: str) -> Any:
         """A relative external link must lead to the same file from the copy's folder."""
         folder = os.path.dirname(self._path)
-        if isinstance(link, h5py.ExternalLink) and not os.path.samefile(
-            folder, os.path.dirname(new_path) or "."
-        ):
-            return h5py.ExternalLink(os.path.join(folder, link.filename), link.path)
-        return link
+        new_folder = os.path.dirname(new_path) or "."
+        if not isinstance(link, h5py.ExternalLink) or os.path.samefile(folder, new_folder):
+            return link
+        return h5py.ExternalLink(os.path.join(folder, link.filename), link.path)
 
 
-def _attribute_values(attribute: Any) -> tuple[Any, Any]:
+def _attribute_values(attribute: H5Id) -> tuple[Any, H5Id]:
     """The values, and their type in memory: the stored one wherever that holds no pointers."""
-    dtype, stored = attribute.dtype, attribute.get_type().copy()
-    kind = h5py.h5t.py_create(dtype) if dtype.hasobject else stored
-    values = np.zeros(attribute.shape, dtype if dtype.hasobject else f"V{stored.get_size()}")
+    if attribute.dtype.hasobject:
+        kind = h5py.h5t.py_create(attribute.dtype)
+        values = np.zeros(attribute.shape, attribute.dtype)
+    else:
+        kind = attribute.get_type().copy()
+        values = np.zeros(attribute.shape, f"V{kind.get_size()}")
     attribute.read(values, kind)
     return values, kind
 
@@ -168,9 +187,9 @@ def _as_bytes(values: Any) -> Any:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
-def _address(item: Any) -> int:
+def _address(item: H5Id) -> int:
     return hash(item)  # h5py hashes an object by its file and its address there
 
 
-def _tracks_order(group: Any) -> bool:
+def _tracks_order(group: H5Object) -> bool:
     return bool(group.id.get_create_plist().get_link_creation_order())

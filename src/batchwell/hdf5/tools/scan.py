@@ -5,19 +5,21 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from batchwell.base.errors import DataError
 from batchwell.base.source import Source
-from batchwell.hdf5.index.catalog import Catalog, CatalogBuilder, with_progress
+from batchwell.hdf5.index.catalog import Catalog, CatalogBuilder
 from batchwell.hdf5.index.survey import Survey
-from batchwell.hdf5.library import blaming, h5py, open_h5
+from batchwell.hdf5.library import H5Id, blaming, h5py, open_h5
 from batchwell.hdf5.reading.chunked_reader import ChunkedReader
+from batchwell.hdf5.reading.handles import version_of
 from batchwell.hdf5.reading.layout import UNWRITTEN
 from batchwell.hdf5.reading.reader import Reader
 from batchwell.storage.file_version import FileVersion
+from batchwell.storage.progress_bar import with_progress
 
 Damage = tuple[str, str]
 """What is damaged, and the error."""
@@ -34,17 +36,17 @@ class Scan(Source):
         builder = CatalogBuilder()
         for path in with_progress(paths, "indexing", "file"):
             try:
-                self._index(builder, FileVersion.of(path))
+                self._index(builder, version_of(path))
             except DataError as error:
                 self.damage.append((path, str(error)))
         self._catalog = Catalog(builder.block())
         self._starts = [0]
         for reader in map(self._catalog.new_reader, range(len(self._catalog))):
-            _, grid, step = _tiling(reader)
-            self._starts.append(self._starts[-1] + -(-math.prod(grid) // step))
+            self._starts.append(self._starts[-1] + _Tiling.of(reader).pieces)
 
     @property
     def datasets(self) -> int:
+        """How many hold data."""
         return len(self._catalog)
 
     def __len__(self) -> int:
@@ -52,31 +54,29 @@ class Scan(Source):
 
     def __getitem__(self, index: int) -> list[Damage]:
         reader, piece = self._locate(index)
-        sides, grid, step = _tiling(reader)
-        numbers = np.arange(piece * step, min((piece + 1) * step, math.prod(grid)))
+        tiling = _Tiling.of(reader)
+        numbers = np.array(tiling.tiles_of(piece))
         if isinstance(reader, ChunkedReader):
             reader.may_cache = False
             if reader.chunks.table is not None:
                 numbers = numbers[reader.chunks.table[numbers, 0] != UNWRITTEN]
         damage = []
         for number in numbers:
-            corner = [
-                int(place) * side for place, side in zip(np.unravel_index(number, grid), sides, strict=True)
-            ]
-            region = tuple(
-                range(at, min(at + side, extent))
-                for at, side, extent in zip(corner, sides, reader.shape, strict=True)
-            )
+            region = tiling.region(number)
             try:
-                reader.read(region) if region else reader.through_h5py(())
+                if region:
+                    reader.read(region)
+                else:
+                    reader.through_h5py(())
             except DataError as error:
                 place = ", ".join(f"{part.start}:{part.stop}" for part in region)
-                damage.append((f"{reader.place.name}[{place}]", str(error)))
+                damage.append((f"{reader.location.name}[{place}]", str(error)))
         return damage
 
     def sample_name(self, index: int) -> str:
+        """The file, the dataset and the piece."""
         reader, piece = self._locate(index)
-        return f"{reader.place.file.path}: {reader.place.name}, piece {piece}"
+        return f"{reader.location}, piece {piece}"
 
     def _locate(self, index: int) -> tuple[Reader, int]:
         number = bisect.bisect_right(self._starts, range(len(self))[index]) - 1
@@ -93,21 +93,49 @@ class Scan(Source):
                         builder.add(survey, item, name)
                     with blaming(version.path, f"the attributes of {name}"):
                         if h5py.h5a.get_num_attrs(item):
-                            dict(h5py.AttributeManager(h5py.HLObject(item)))
+                            dict(h5py.AttributeManager(h5py.HLObject(item)))  # reads each
                 except DataError as error:
                     self.damage.append((name, str(error)))
 
 
-def _holds_data(dataset: Any, path: str, name: str) -> bool:
+def _holds_data(dataset: H5Id, path: str, name: str) -> bool:
     with blaming(path, name):
         return bool(dataset.get_storage_size() or dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL)
 
 
-def _tiling(reader: Reader) -> tuple[Sequence[int], tuple[int, ...], int]:
-    """The shape of what is read at once (a chunk, if any), their grid, and how many make a piece."""
-    sides, room = list(reader.layout.chunks), _PIECE_BYTES // reader.dtype.itemsize
-    for extent in () if sides else reversed(reader.shape):
+class _Tiling(NamedTuple):
+    """A dataset as a grid of tiles, each of which is read at once. Its chunks, if any, are the tiles."""
+
+    shape: tuple[int, ...]
+    sides: tuple[int, ...]
+    grid: tuple[int, ...]
+    tiles_per_piece: int
+
+    @classmethod
+    def of(cls, reader: Reader) -> _Tiling:
+        itemsize = reader.dtype.itemsize
+        sides = reader.layout.chunks or _longest_run(reader.shape, _PIECE_BYTES // itemsize)
+        grid = tuple(-(-extent // side) for extent, side in zip(reader.shape, sides, strict=True))
+        fitting = _PIECE_BYTES // (math.prod(sides) * itemsize)
+        return cls(reader.shape, sides, grid, min(max(fitting, 1), _PIECE_TILES))
+
+    @property
+    def pieces(self) -> int:
+        return -(-math.prod(self.grid) // self.tiles_per_piece)
+
+    def tiles_of(self, piece: int) -> range:
+        first = piece * self.tiles_per_piece
+        return range(first, min(first + self.tiles_per_piece, math.prod(self.grid)))
+
+    def region(self, tile: int) -> tuple[range, ...]:
+        axes = zip(map(int, np.unravel_index(tile, self.grid)), self.sides, self.shape, strict=True)
+        return tuple(range(place * side, min((place + 1) * side, extent)) for place, side, extent in axes)
+
+
+def _longest_run(shape: tuple[int, ...], room: int) -> tuple[int, ...]:
+    """The shape of the most values that are adjacent in the file, up to `room` of them."""
+    sides: list[int] = []
+    for extent in reversed(shape):
         sides.insert(0, max(min(extent, room), 1))
         room //= sides[0]
-    grid = tuple(-(-extent // side) for extent, side in zip(reader.shape, sides, strict=True))
-    return sides, grid, min(max(_PIECE_BYTES // (math.prod(sides) * reader.dtype.itemsize), 1), _PIECE_TILES)
+    return tuple(sides)

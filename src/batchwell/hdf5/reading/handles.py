@@ -1,0 +1,53 @@
+"""The h5py handle that this process keeps on a version of a file."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from batchwell.hdf5.library import H5File, H5Object, find, open_h5
+from batchwell.storage.file_version import FileVersion
+from batchwell.storage.paths import AnyPath
+from batchwell.storage.recent import Recent
+
+_MOST_OPEN_OBJECTS = 32
+
+
+class Handle:
+    """An `h5py.File` that opens on first use, and the objects that were last found in it."""
+
+    def __init__(self, version: FileVersion) -> None:
+        self.version = version
+        self._file: H5File | None = None
+        self._objects: Recent[H5Object] = Recent(_MOST_OPEN_OBJECTS)
+
+    def h5(self) -> H5File:
+        """The file, opened again if someone has closed it."""
+        if not self._file:
+            self._file = open_h5(self.version.path, **self.version.options)
+        return self._file
+
+    def find(self, name: str) -> H5Object:
+        """A group or dataset, kept open so that HDF5's own cache of its chunks lasts."""
+        return self._objects.get(name, lambda: find(self.h5(), name, self.version.path))
+
+    def forget(self, name: str) -> None:
+        """Close an object, so that the next `find` follows its links anew."""
+        self._objects.drop(name)
+
+
+def version_of(path: AnyPath, **options: Any) -> FileVersion:
+    """An HDF5 file as it is now. `options` are for `h5py.File`."""
+    version = FileVersion.of(path, kind="an HDF5 file")
+    if not options:
+        return version
+    return dataclasses.replace(version, may_grow=bool(options.get("swmr")), options=options)
+
+
+def handle_of(version: FileVersion) -> Handle:
+    """Hold the result while reading: the pool may drop it at any time, and the last holder closes it."""
+    handle = version.opened().handle(lambda: Handle(version))
+    if version.may_grow and not handle.version.may_grow:
+        version.release()  # that handle would not see what is appended
+        return Handle(version)
+    return handle

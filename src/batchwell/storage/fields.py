@@ -1,0 +1,68 @@
+"""The `fields` argument of a source: which parts of a file are read, and the form of a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import default_collate
+
+
+@dataclass(frozen=True, slots=True)
+class Fields:
+    """One name gives a bare value, a list of names a tuple, and a dict of names a dict."""
+
+    names: list[str]
+    keys: list[Any] | None = None
+    """Of a sample that is a dict."""
+    is_single: bool = False
+
+    @classmethod
+    def of(cls, fields: str | Sequence[str] | Mapping[Any, str]) -> Fields:
+        """From what the user wrote."""
+        if isinstance(fields, str):
+            return cls([fields], is_single=True)
+        if isinstance(fields, Mapping):
+            parsed = cls(list(fields.values()), keys=list(fields))
+        else:
+            parsed = cls(list(fields))
+        if not parsed.names or not all(isinstance(name, str) for name in parsed.names):
+            raise ValueError(
+                f"fields must be the name of a dataset, or a list or dict of names, not {fields!r}"
+            )
+        return parsed
+
+    def sample(self, values: Sequence[Any]) -> Any:
+        """A sample, from the value of each field."""
+        if self.is_single:
+            return values[0]
+        if self.keys:
+            return dict(zip(self.keys, values, strict=True))
+        return tuple(values)
+
+    def batch(self, collated: list[Any]) -> Any:
+        """A batch as `default_collate` gives it, from the collated values of each field."""
+        if self._gives_tuples:
+            return collated  # torch turns tuples into a list
+        return self.sample(collated)
+
+    def collate(self, values: list[Any]) -> Any:
+        """What `default_collate` makes of one field's values, when it meets them within whole samples."""
+        if self._gives_tuples:
+            return default_collate(tuple(values))  # type: ignore[arg-type]  # text stays in this container
+        return default_collate(values)
+
+    def option_for_each(self, option: str, value: Any, default: Any) -> list[Any]:
+        """An option's value for each field. The user gives one for all, or a dict for some."""
+        if not isinstance(value, Mapping):
+            return [value] * len(self.names)
+        keys = self.keys or self.names
+        for key in value:
+            if key not in keys and key not in self.names:
+                raise ValueError(f"{option} names {key!r}, which is not one of the fields {keys}")
+        return [value.get(key, value.get(name, default)) for key, name in zip(keys, self.names, strict=True)]
+
+    @property
+    def _gives_tuples(self) -> bool:
+        return not self.is_single and not self.keys

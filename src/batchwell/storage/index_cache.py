@@ -1,0 +1,78 @@
+"""Indexes on disk. They only save time, so one that is damaged or cannot be written is no error."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import struct
+import time
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from batchwell.base.scope import derive_seed
+from batchwell.base.version import __version__
+from batchwell.storage.cache_folder import cache_folder, write_private
+from batchwell.storage.file_version import FileVersion
+
+# A saved index is this preface, the versions of its files as JSON, and the index.
+_PREFACE = struct.Struct("<8sQQ")  # magic, CRC-32 of all that follows it, length of the JSON
+_MAGIC = b"BWINDEX1"  # the last byte is the version of the format
+_KEPT_SECONDS = 30 * 86400
+
+
+class SavedIndex:
+    """The place of one index in the folder `purpose`. `request` is all that shapes it, as JSON takes it."""
+
+    def __init__(self, purpose: str, request: object) -> None:
+        self._purpose = purpose
+        self._name = f"{derive_seed(json.dumps([request, __version__])):032x}"
+
+    def load(self) -> bytes | None:
+        """The index, or None if none is saved, it is damaged, or one of its files was touched."""
+        try:
+            path = cache_folder(self._purpose) / self._name
+            content = path.read_bytes()
+        except OSError:
+            return None
+        if not _is_intact(content):
+            return None
+        _, _, length = _PREFACE.unpack_from(content)
+        index_start = _PREFACE.size + length
+        rows = json.loads(content[_PREFACE.size : index_start])
+        if not all(FileVersion.from_row(row).is_untouched() for row in rows):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # so that it is not pruned
+        return content[index_start:]
+
+    def save(self, index: bytes, files: Iterable[FileVersion]) -> None:
+        """Keep the index for as long as these files stay untouched."""
+        rows = json.dumps([version.as_row() for version in files]).encode()
+        body = rows + index
+        preface = _PREFACE.pack(_MAGIC, _checksum(len(rows), body), len(rows))
+        with contextlib.suppress(OSError):
+            folder = cache_folder(self._purpose)
+            write_private(folder / self._name, preface + body)
+            _prune(folder)
+
+
+def _is_intact(content: bytes) -> bool:
+    if len(content) < _PREFACE.size:
+        return False
+    magic, checksum, length = _PREFACE.unpack_from(content)
+    body = memoryview(content)[_PREFACE.size :]
+    return bool(magic == _MAGIC and checksum == _checksum(length, body))
+
+
+def _checksum(length: int, body: bytes | memoryview) -> int:
+    return zlib.crc32(body, zlib.crc32(length.to_bytes(8, "little")))
+
+
+@functools.cache  # once in each process
+def _prune(folder: Path) -> None:
+    for entry in os.scandir(folder):
+        if entry.stat().st_mtime < time.time() - _KEPT_SECONDS:
+            os.unlink(entry.path)
