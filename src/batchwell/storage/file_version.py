@@ -50,7 +50,7 @@ class FileVersion:
     path: str
     stamp: Stamp
     fingerprint: int | None = field(compare=False)
-    """None in what the first release pickled, so there the stamp alone decides."""
+    """None in what the first release pickled, so there size and time decide."""
     may_grow: bool = field(default=False, compare=False, repr=False)
     """Whether a writer is expected to append to it."""
     options: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -139,7 +139,7 @@ class FileVersion:
         if now.size != self.size:
             return False
         if self.fingerprint is None:
-            return now.inode == self.stamp.inode and now.modified_ns == self.stamp.modified_ns
+            return now.modified_ns == self.stamp.modified_ns
         return FileVersion.of(self.path).fingerprint == self.fingerprint
 
 
