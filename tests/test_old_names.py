@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import pkgutil
+import re
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import batchwell
 from batchwell import DataError
 from batchwell.old_names import MOVED
 from tests.formats.make_pickles import FIXTURE, PIXELS, VALUES, from_text, next_pass, public_objects
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 STORED = json.loads(FIXTURE.read_text())
 ROWS = VALUES.tolist()
@@ -194,3 +195,15 @@ assert public() == before
     run_python("-c", script)
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("batchwell.hdf5.never_there")
+
+
+def test_no_code_of_ours_imports_an_old_module():
+    stale = []
+    for path in (
+        path for folder in ("src", "benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")
+    ):
+        for module in re.findall(r"from (batchwell\.[\w.]+) import", path.read_text()):
+            place = ROOT / "src" / module.replace(".", "/")
+            if not place.with_suffix(".py").exists() and not (place / "__init__.py").exists():
+                stale.append(f"{path.relative_to(ROOT)}: {module}")
+    assert not stale

@@ -49,6 +49,14 @@ def as_rows(kind, **options):
     return store
 
 
+def as_ragged_rows(path, files, transform):
+    with h5py.File(path, "w") as file:
+        column = file.create_dataset("images", len(files), h5py.vlen_dtype(np.uint8))
+        for number, data in enumerate(files):
+            column[number] = np.frombuffer(data, np.uint8)
+    return hdf5.Rows(path, "images", transform=transform)
+
+
 WAYS = {
     "opaque keys": as_keys(np.void),
     "string keys": as_keys(np.array),
@@ -78,6 +86,16 @@ def test_stored_images_cross_from_workers_and_go_through_augment(tmp_path, way):
     crop = augment.CenterCrop(16)
     (batch,) = batchwell.DataLoader(WAYS[way](tmp_path / "b.h5", files, crop), 3)
     np.testing.assert_array_equal(batch, [crop(by_pillow(data)) for data in files])
+
+
+def test_images_of_variable_length_decode_and_go_through_augment(tmp_path):
+    files, crop = pictures("JPEG"), augment.CenterCrop(16)
+    np.testing.assert_array_equal(
+        as_ragged_rows(tmp_path / "a.h5", files, images.decode)[1], by_pillow(files[1])
+    )
+    np.testing.assert_array_equal(
+        as_ragged_rows(tmp_path / "b.h5", files, crop)[1], crop(by_pillow(files[1]))
+    )
 
 
 def test_text_that_begins_like_an_image_stays_text_and_other_opaque_values_stay_as_they_are(tmp_path):
