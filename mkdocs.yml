@@ -13,6 +13,7 @@ nav:
   - events.md
   - images.md
   - lmdb.md
+  - changed-files.md
   - augment.md
   - gpu.md
   - inspect.md
