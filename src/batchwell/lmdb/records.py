@@ -104,6 +104,12 @@ class Records(EncodedSource):
             cause = str(error).removeprefix(f"{Encoded.name}: ")
             raise DataError(f"{self.sample_name(index)}: {cause}") from error
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        indexed_at = vars(self).pop("_indexed_at", None)  # from the first release
+        if indexed_at is not None and not self._tree.file.adopt_present_file(indexed_at):
+            self._index = None  # the values may have moved, so each is looked up by its key
+
     def _read(self, index: int) -> Encoded:
         data = Encoded(self._value(index))
         data.name = self.sample_name(index)
@@ -122,12 +128,6 @@ class Records(EncodedSource):
         except DataError as error:
             raise DataError(f"{error} (reading key {repr(self._keys[index])[1:]})") from None
         return value
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        indexed_at = vars(self).pop("_indexed_at", None)  # from the first release
-        if indexed_at is not None and not self._tree.file.adopt_present_file(indexed_at):
-            self._index = None  # the values may have moved, so each is looked up by its key
 
     def _holds(self, key: str) -> bool:
         return self._tree.find(_as_key(key)) is not None
