@@ -4,7 +4,7 @@ import pytest
 
 from batchwell import hdf5
 from batchwell.cli.main import main
-from batchwell.hdf5.replica import Replica
+from batchwell.hdf5.tools.replica import Replica
 from testdata import hdf5 as files
 from tests.hdf5.same import assert_same
 
@@ -63,7 +63,7 @@ def test_links_attributes_references_and_the_user_block_survive(tmp_path):
     assert target.read_bytes()[:10] == b"MATLAB 7.3"
     with h5py.File(target) as new:
         data = new["z/data"]
-        assert list(new) == ["z", "hard", "soft", "far", "frame", "cells"]
+        assert list(new["/"]) == ["z", "hard", "soft", "far", "frame", "cells"]
         assert data == new["hard"] == new["soft"] == new["z/loop/data"] == new[new["cells"][0]]
         assert (data.attrs["unit"], data.attrs["gain"], data.dims[0][0].name) == ("µm", 2, "/frame")
         assert_same(data[new.attrs["region"]], VALUES[2:4])
