@@ -158,7 +158,6 @@ def test_a_pickle_of_the_first_release_works(copied_files, name):
         assert plain(use(pickle.loads(pickle.dumps(load(name))))) == expected
 
 
-@pytest.mark.xfail(strict=True, reason="DataLoader.__setstate__ does not read the first release's attributes")
 @pytest.mark.parametrize("name", STORED["loaders"])
 def test_a_pickled_loader_gives_the_pass_that_the_first_release_gave(name):
     stored = STORED["loaders"][name]

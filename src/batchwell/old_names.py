@@ -73,6 +73,15 @@ MOVED = {
     "hdf5.rows": {
         "Rows": "hdf5.api.rows:Rows",
     },
+    "loader.ordering": {
+        "Order": "loader.first_release:Remains",
+    },
+    "loader.progress": {
+        "BatchInfo": "progress.place:BatchInfo",
+        "Draws": "loader.first_release:Remains",
+        "Ledger": "loader.first_release:Remains",
+        "Place": "loader.first_release:Remains",
+    },
     "workers.exceptions": {
         "_Verbatim": "workers.failures.exceptions:_Verbatim",
     },
@@ -84,6 +93,9 @@ MOVED = {
         "_open_gzip": "workers.processes.handles:_open_gzip",
         "_open_hdf5": "workers.processes.handles:_open_hdf5",
         "_open_lmdb": "workers.processes.handles:_open_lmdb",
+    },
+    "workers.stream_reading": {
+        "LoadedOnce": "loader.first_release:Remains",
     },
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils import data
 
 from batchwell.integrations.accelerate_batches import DealtBatches
-from batchwell.integrations.accelerate_loader import LookAhead, Prepared, Skipping, mixed_in
+from batchwell.integrations.accelerate_loader import LookAhead, Prepared, Skipping, mix_into
 from batchwell.integrations.stock import from_torch
 from batchwell.loader.dataloader import DataLoader, is_batchwell_loader
 from batchwell.order.ranks import InBlocks
@@ -30,7 +30,7 @@ def prepare_data_loader(original: Callable[..., Any], dataloader: Any, *rest: An
     if world_size > 1 and (given["dispatch_batches"] or isinstance(dataloader.dataset, data.IterableDataset)):
         return _with_ours_inside(original(**given), dataloader)
     prepared = _sharded(dataloader, given, rank, world_size)
-    prepared.__class__ = mixed_in(Prepared, dataloader.__class__)
+    mix_into(prepared, Prepared)
     vars(prepared).update(_look_ahead=LookAhead(), _drop_last=dataloader.drop_last)
     if given.get("use_seedable_sampler") and prepared._options.effective_seed is None:
         _make_seedable(prepared)
@@ -103,7 +103,7 @@ def _make_seedable(loader: DataLoader[Any]) -> None:
 
 def _skipping(loader: DataLoader[Any], steps: int) -> DataLoader[Any]:
     view = copy.copy(loader)  # shares the loader's progress and statistics
-    view.__class__ = mixed_in(Skipping, loader.__class__)
+    mix_into(view, Skipping)
     vars(view)["_steps_to_skip"] = steps
     return view
 

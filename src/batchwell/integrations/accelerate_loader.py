@@ -187,14 +187,19 @@ class _PreparedPass(Iterator[Any]):
         return saved_state.state_of_dataset(self._loader._current_settings())
 
 
+def mix_into(loader: DataLoader[Any], mixin: type) -> None:
+    """Give `loader` a class with both, and with the name of its own."""
+    kind: type = type(loader)
+    loader.__class__ = _class_with(mixin, kind)
+
+
 @functools.cache
-def mixed_in(mixin: Any, kind: Any) -> Any:
-    """A class with both, and with the name of the loader's own."""
+def _class_with(mixin: type, kind: type) -> Any:
     return kind if issubclass(kind, mixin) else type(kind.__name__, (mixin, kind), {})
 
 
 def _blank(mixin: type, kind: type) -> Any:
-    return object.__new__(mixed_in(mixin, kind))
+    return object.__new__(_class_with(mixin, kind))
 
 
 def _size_of(batch: Any) -> int:

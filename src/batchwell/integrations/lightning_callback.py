@@ -22,7 +22,7 @@ class LoaderHooks:
         self._unused_at_end = 0
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("combined_loader", [])
+        saved = _states_in(checkpoint)
         is_ours = trainer.state.fn == "fit" and any(map(_is_our_state, saved))
         self._saved = saved if is_ours else None
 
@@ -56,7 +56,7 @@ class LoaderHooks:
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         loaders = _stateful_loaders(trainer)
-        states = checkpoint.get("loops", {}).get("fit_loop", {}).get("combined_loader")
+        states = _states_in(checkpoint)
         if not states or not any(map(trainers.is_resumable, loaders)):
             return
         if self._saved is not None:
@@ -80,6 +80,12 @@ class LoaderHooks:
         loop.current_batch_indices = info.indices
         if loop.epoch_batch_indices[dataloader_idx]:
             loop.epoch_batch_indices[dataloader_idx][-1] = info.indices
+
+
+def _states_in(checkpoint: dict[str, Any]) -> list[Any]:
+    fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    states: list[Any] = fit_loop.get("state_dict", {}).get("combined_loader", [])
+    return states
 
 
 def _is_our_state(saved: Any) -> bool:

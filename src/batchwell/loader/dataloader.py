@@ -12,7 +12,7 @@ from torch.utils import data
 
 from batchwell.base.errors import warn
 from batchwell.libraries import torch_private
-from batchwell.loader import hooks, order_choice, samplers, saved_state
+from batchwell.loader import first_release, hooks, order_choice, samplers, saved_state
 from batchwell.loader.epochs import Epochs, watch_stream
 from batchwell.loader.iterator import LoaderIterator
 from batchwell.loader.option_attributes import OptionAttributes
@@ -213,6 +213,13 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterators=weakref.WeakSet())
+        if "_ledger" in state:
+            options, saved = first_release.take_apart(vars(self))
+            self._option_names = frozenset(
+                name for name in NAMES if state.get(name, ...) is getattr(options, name)
+            )
+            self._configure(options)
+            self.load_state_dict({**saved, "identity": saved_state.identity_of(self._current_settings())})
 
     @property
     def _progress(self) -> Progress:

@@ -35,6 +35,8 @@ class Mix:
     """
 
     __module__ = "batchwell"
+    _recent_names: tuple[str, ...] = ()
+    """Of the last two batches, newest first."""
 
     def __init__(
         self,
@@ -53,8 +55,6 @@ class Mix:
         self._names = sorted((name for name in self.loaders if self.weights[name]), key=str)
         self._bounds = list(itertools.accumulate(float(self.weights[name]) for name in self._names))
         self._iterators: dict[str, Iterator[Any]] = {}
-        self._recent_names: tuple[str, ...] = ()
-        """Of the last two batches, newest first."""
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return _MixPass(self)
