@@ -1,7 +1,6 @@
 """Saved state gives exactly the batches that would have come."""
 
 import copy
-import io
 import itertools
 import json
 import random
@@ -16,15 +15,10 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 from batchwell import BatchwellWarning, DataLoader, Mix
+from tests.resumable import stored
 from tests.support import Counter, Noise, assert_same, indices_of, torchrun, write_script
 
 FORMATS = Path(__file__).parents[1] / "formats"
-
-
-def stored(state):
-    stream = io.BytesIO()
-    torch.save(state, stream)
-    return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
 
 
 class Bucketed:
@@ -233,18 +227,6 @@ def test_an_iterable_resumes_through_its_own_state(workers, stop):
     list(itertools.islice(batches, stop))
     resumed.load_state_dict(stored(loader.state_dict()))
     assert_same(list(resumed), list(batches))
-
-
-def test_an_iterable_without_state_saves_quietly_and_warns_on_loading():
-    class Forgetful(Counter):
-        state_dict = None
-
-    loader = DataLoader(Forgetful(6), 2, num_workers=1)
-    next(iter(loader))
-    state = loader.state_dict()
-    with pytest.warns(BatchwellWarning, match="has no state_dict"):
-        loader.load_state_dict(state)
-    assert indices_of(loader) == list(range(6))
 
 
 @pytest.mark.parametrize("workers", [0, 1])

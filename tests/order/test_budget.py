@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from batchwell import BatchwellWarning, DataLoader
+from batchwell.integrations.trainers import make_epochs_equal
 from tests.support import Noise, indices_of
 
 COST = {"sum": sum, "padded": lambda sizes: len(sizes) * max(sizes)}
@@ -177,7 +178,7 @@ def test_the_equal_length_does_not_depend_on_where_a_sampler_stands():
 def test_a_trainer_that_changes_a_length_already_read_gives_a_warning():
     loader = budgeted(SIZES, 160)
     with pytest.warns(BatchwellWarning, match=rf"len\(loader\) was {len(loader)}, .* equal_epochs=True"):
-        eval("len(loader)", {"__name__": "lightning.pytorch.loops", "loader": loader})
+        make_epochs_equal(loader)
 
 
 def test_a_budget_over_a_distributed_sampler_gives_a_warning():

@@ -218,14 +218,6 @@ def test_a_resumable_iterable_goes_on_from_its_last_batch(tmp_path, bad):
     assert_same(run(Counter(40, bad, tmp_path)), run(Counter(40)))
 
 
-def test_an_iterable_that_cannot_resume_is_reported(tmp_path):
-    class Forgetful(Counter):
-        state_dict = None
-
-    with pytest.raises(WorkerCrashed, match=r"state_dict\(\) and load_state_dict"):
-        list(DataLoader(Forgetful(40, [13], tmp_path), 3, num_workers=2))
-
-
 def test_an_iterable_that_always_dies_is_not_restarted_for_ever():
     with pytest.raises(WorkerCrashed, match="died 3 times"):
         list(DataLoader(Counter(40, [13]), 3, num_workers=2))

@@ -27,11 +27,17 @@ def prepare_data_loader(original: Callable[..., Any], dataloader: Any, *rest: An
     bound.apply_defaults()
     given = bound.arguments
     rank, world_size = _data_parallel_ranks(given)
-    if world_size > 1 and (given["dispatch_batches"] or isinstance(dataloader.dataset, data.IterableDataset)):
+    is_stream = isinstance(dataloader.dataset, data.IterableDataset)
+    is_dispatched = given["dispatch_batches"]
+    if is_dispatched is None:
+        is_dispatched = is_stream and given["put_on_device"]
+    if world_size > 1 and (is_dispatched or is_stream):
         return _with_ours_inside(original(**given), dataloader)
     prepared = _sharded(dataloader, given, rank, world_size)
     mix_into(prepared, Prepared)
-    vars(prepared).update(_look_ahead=LookAhead(), _drop_last=dataloader.drop_last)
+    vars(prepared).update(
+        _look_ahead=LookAhead(), _is_dispatched=is_dispatched, _drop_last=dataloader.drop_last
+    )
     if given.get("use_seedable_sampler") and prepared._options.effective_seed is None:
         _make_seedable(prepared)
     return prepared

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, RandomSampler
 
 from batchwell.base.errors import warn
 from batchwell.integrations.accelerate_batches import DealtBatches
@@ -58,6 +58,8 @@ class Prepared(Skipping):
     _replaced_sampler: RandomSampler | None = None
     """The user's, where Accelerate's seedable one has taken its place."""
     _look_ahead: LookAhead
+    _is_dispatched: bool
+    """Whether Accelerate would have rank 0 hand out the batches. That is so here only for a single rank."""
     _drop_last: bool
     """As the user's loader had it. Accelerate does not see that of a batch sampler."""
 
@@ -107,11 +109,9 @@ class Prepared(Skipping):
 
     def _real_samples_at_end(self, last_batch: Any) -> int:
         """How many of the last step's gathered samples to keep: 0 for all, -1 if that is not known."""
-        if self._drop_last:
-            return -1
-        if isinstance(self.dataset, IterableDataset):
-            return _size_of(last_batch)  # a stream is prepared here only for a single rank
-        if self._samples_in_a_batch() is None or not hasattr(self.dataset, "__len__"):
+        if self._is_dispatched:
+            return _size_of(last_batch)
+        if self._drop_last or self._samples_in_a_batch() is None or not hasattr(self.dataset, "__len__"):
             return -1
         return self.total_dataset_length % self.total_batch_size
 

@@ -10,6 +10,8 @@ from batchwell.loader import mix
 from batchwell.loader.dataloader import DataLoader, is_batchwell_loader
 from batchwell.progress import state
 
+_EXTRA_EPOCHS = "batchwell_extra_epochs"
+
 
 class LoaderHooks:
     """Lightning saves only rank 0's state, counts a batch that it has fetched ahead, and may not load it."""
@@ -20,11 +22,19 @@ class LoaderHooks:
         self._choices_after_loading: list[int] | None = None
         """None unless Lightning has loaded those states itself."""
         self._unused_at_end = 0
+        self._was_epoch_counted = False
+        """Whether Lightning had counted the checkpoint's epoch as done."""
+        self._extra_epochs = 0
+        """With max_steps, Lightning counts such an epoch again. The loaders' epochs do not follow."""
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         saved = _states_in(checkpoint)
         is_ours = trainer.state.fn == "fit" and any(map(_is_our_state, saved))
         self._saved = saved if is_ours else None
+        if is_ours:
+            epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]
+            self._was_epoch_counted = epochs["processed"] == epochs["started"]
+            self._extra_epochs = checkpoint.get(_EXTRA_EPOCHS, 0)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         has_loaded = self._saved is not None and not trainer.fit_loop._combined_loader_states_to_load
@@ -32,24 +42,12 @@ class LoaderHooks:
         self._unused_at_end = 0
 
     def before_first_batch(self, trainer: Any) -> None:
-        """Put the loaders where the checkpoint has them, now that Lightning has settled its own counts."""
-        if self._saved is None:
-            return
-        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        if epoch_loop.restarted_on_train_batch_end and epoch_loop.batch_progress.is_last_batch:
-            epoch_loop.batch_progress.reset_on_run()  # Lightning does so only if it knows the length
-        if _is_epoch_over(trainer):
-            self._choices_after_loading = None
-            return  # Lightning only winds the saved epoch up
-        saved, self._saved = self._saved, None
-        fit_loop._combined_loader_states_to_load = []
-        step = epoch_loop.batch_progress.current.ready
-        if step == 0 or self._choices_after_loading != _choices(trainer):
-            _load(trainer, saved, is_mid_epoch=step > 0)
-            if _reuses_first_iterator(trainer):
-                iter(fit_loop._data_fetcher)
-        if step:
-            _mark_finished_loaders(fit_loop._combined_loader, saved, step)
+        """Called in each epoch, when Lightning has settled its own counts and told the samplers."""
+        if self._saved is not None:
+            self._resume(trainer, self._saved)
+        elif self._extra_epochs:
+            for loader in filter(is_batchwell_loader, _stateful_loaders(trainer)):
+                _tell_samplers(loader, self._epoch(trainer))
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._unused_at_end = _unused_batches(trainer)  # the fetcher is about to forget
@@ -59,6 +57,8 @@ class LoaderHooks:
         states = _states_in(checkpoint)
         if not states or not any(map(trainers.is_resumable, loaders)):
             return
+        if self._extra_epochs:
+            checkpoint[_EXTRA_EPOCHS] = self._extra_epochs
         if self._saved is not None:
             states[:] = self._saved
             return
@@ -80,6 +80,28 @@ class LoaderHooks:
         loop.current_batch_indices = info.indices
         if loop.epoch_batch_indices[dataloader_idx]:
             loop.epoch_batch_indices[dataloader_idx][-1] = info.indices
+
+    def _epoch(self, trainer: Any) -> int:
+        return int(trainer.fit_loop.epoch_progress.current.processed) - self._extra_epochs
+
+    def _resume(self, trainer: Any, saved: list[Any]) -> None:
+        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        if epoch_loop.restarted_on_train_batch_end and epoch_loop.batch_progress.is_last_batch:
+            epoch_loop.batch_progress.reset_on_run()  # Lightning does so only if it knows the length
+        step = epoch_loop.batch_progress.current.ready
+        if step and self._was_epoch_counted:
+            self._extra_epochs += 1
+        self._was_epoch_counted = False
+        if _is_epoch_over(trainer):
+            self._choices_after_loading = None
+            return  # Lightning only winds the saved epoch up
+        self._saved, fit_loop._combined_loader_states_to_load = None, []
+        if step == 0 or self._choices_after_loading != _choices(trainer):
+            _load(trainer, saved, new_epoch=None if step else self._epoch(trainer))
+            if _reuses_first_iterator(trainer):
+                iter(fit_loop._data_fetcher)
+        if step:
+            _mark_finished_loaders(fit_loop._combined_loader, saved, step)
 
 
 def _states_in(checkpoint: dict[str, Any]) -> list[Any]:
@@ -125,17 +147,18 @@ def _reuses_first_iterator(trainer: Any) -> bool:
     return bool(trainer.current_epoch == 0 or fit_loop.is_resuming or fit_loop.epoch_loop.restarting)
 
 
-def _load(trainer: Any, saved: list[Any], is_mid_epoch: bool) -> None:
+def _load(trainer: Any, saved: list[Any], new_epoch: int | None) -> None:
+    """`new_epoch` is the one that begins, or None where the saved one goes on."""
     loaders = _stateful_loaders(trainer)
     if len(loaders) != len(saved):
         raise ValueError(
             f"Cannot resume: the checkpoint has {len(saved)} loaders, and this run {len(loaders)}."
         )
     for loader, own in zip(loaders, saved, strict=True):
-        if is_mid_epoch or trainers.is_resumable(loader):
+        if new_epoch is None or trainers.is_resumable(loader):
             loader.load_state_dict(own)
-        if not is_mid_epoch and is_batchwell_loader(loader):
-            _begin_new_pass(loader, trainer.fit_loop.epoch_progress.current.processed)
+        if new_epoch is not None and is_batchwell_loader(loader):
+            _begin_new_pass(loader, new_epoch)
 
 
 def _begin_new_pass(loader: DataLoader[Any], epoch: int) -> None:
@@ -143,6 +166,10 @@ def _begin_new_pass(loader: DataLoader[Any], epoch: int) -> None:
     place = loader._progress.upcoming
     if place.step:
         loader._progress.state_loaded(place.start_of(place.epoch + 1))
+    _tell_samplers(loader, epoch)
+
+
+def _tell_samplers(loader: DataLoader[Any], epoch: int) -> None:
     for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]

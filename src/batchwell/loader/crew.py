@@ -55,12 +55,12 @@ class Crew:
             self.close()
         if self.pool is not None:
             self.pool.cancel_all()
-            return self._pool_driver(self.pool, settings, this_pass, is_new=False)
+            return self._pool_driver(self.pool, settings, this_pass)
         self.recipe, self._pool_terms = _recipe(settings, this_pass.workers_seed, offload), terms
         if not settings.num_workers:
             return self._inline_driver(this_pass)
         self.pool = Pool(self.recipe, settings.multiprocessing_context, settings.options.sample_timeout)
-        return self._pool_driver(self.pool, settings, this_pass, is_new=True)
+        return self._pool_driver(self.pool, settings, this_pass)
 
     def note_memory(self) -> None:
         if self.pool is not None and self.pool.workers:
@@ -86,9 +86,7 @@ class Crew:
         opening = this_pass.opening._replace(bookmark=this_pass.start.bookmarks[0])
         return InlineStreamDriver(self.recipe, opening, self._stream_copy)
 
-    def _pool_driver(
-        self, pool: Pool, settings: Settings, this_pass: MapPass | StreamPass, is_new: bool
-    ) -> Driver:
+    def _pool_driver(self, pool: Pool, settings: Settings, this_pass: MapPass | StreamPass) -> Driver:
         options, start = settings.options, this_pass.start
         scheduler: Scheduler | StreamScheduler
         if isinstance(this_pass, StreamPass):
@@ -105,15 +103,16 @@ class Crew:
             in_order = (
                 settings.in_order or settings.order.dealing.shard.world_size > 1
             )  # or ranks' states differ
+            turn = start.turn if start.copies else start.step  # datasets can see which worker reads a batch
             scheduler = Scheduler(
                 this_pass.jobs(),
                 settings.num_workers,
                 settings.prefetch,
                 in_order,
                 this_pass.policy,
-                start.turn,
+                turn,
             )
-            scheduler.know_copies(start.copies, are_in_workers=not is_new)
+            scheduler.know_copies(start.copies)
         if options.max_memory not in self._allowances:
             self._allowances[options.max_memory] = Allowance(options.max_memory)
         return PoolDriver(

@@ -35,7 +35,8 @@ class ErrorBook:
             notices.append(
                 f"{action} {messages.describe_sample(dataset, failure.index)} in epoch {place.epoch}: {cause}"
             )
-            failure.error = None  # its traceback leads back to it, and would keep the batch alive
+            if failure is not job.fatal:
+                failure.error = None  # its traceback leads back to it, and would keep the batch alive
         return None
 
     def error_of_job(self, job: Job, place: Place) -> BaseException:

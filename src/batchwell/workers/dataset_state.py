@@ -29,6 +29,8 @@ class StatefulReader:
         return result
 
     def _restore(self, copy: CopyState) -> None:
+        if copy.state == self._copy.state and len(copy.batches_since) == len(self._copy.batches_since):
+            return  # a persistent worker, which is there already
         own_state.give(self._dataset, copy.state)
         for key, positions, indices in copy.batches_since:
             self._reader.read(Task(key, positions, indices, on_error="skip"))

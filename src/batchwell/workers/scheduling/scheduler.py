@@ -29,10 +29,10 @@ class Scheduler:
         self._copy_states: dict[int, CopyState] = {}
         self._owed_state: set[int] = set()
 
-    def know_copies(self, states: Sequence[CopyState], are_in_workers: bool) -> None:
-        """The dataset's own state in each worker. Those that lack it get it with their first task."""
+    def know_copies(self, states: Sequence[CopyState]) -> None:
+        """The dataset's own state for each worker, which gets it with its first task."""
         self._copy_states = dict(enumerate(states))
-        self._owed_state = set() if are_in_workers else set(self._copy_states)
+        self._owed_state = set(self._copy_states)
 
     @property
     def is_exhausted(self) -> bool:

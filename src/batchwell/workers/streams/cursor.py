@@ -45,7 +45,9 @@ class Cursor:
         self._seeds: Seeds
         self._items: Iterator[Any] = iter(())
         self._is_iterator_stateful = False
-        self._vet_first: Callable[[Any], Any] | None = None
+        self._take_first: Callable[[], Any] | None = None
+        """After a state was loaded, the first sample tells what the stream has made of it."""
+        self._notice: str | None = None
 
     @property
     def has_state(self) -> bool:
@@ -58,9 +60,9 @@ class Cursor:
         self._open(seeds)
         self.copy.passes += 1
         if after_load and self.copy.is_stateful:
-            self._vet_first = lambda sample: self._past_old_end(sample, start)
+            self._take_first = lambda: self._past_old_end(start)
         elif self.copy.echo is not None:
-            self._vet_first = lambda sample: self._without_echo(sample, start)
+            self._take_first = lambda: self._without_echo(start)
         return start
 
     def load(self, snapshot: Snapshot) -> None:
@@ -81,7 +83,7 @@ class Cursor:
         self.load_generators(snapshot)
         self.samples, self.fingerprint = snapshot.samples, snapshot.fingerprint
         if self.copy.is_stateful:
-            self._vet_first = self._note_echo
+            self._take_first = self._note_echo
 
     def touch(self) -> None:
         """Begin a pass and leave it, for the sake of what the stream counts."""
@@ -120,7 +122,7 @@ class Cursor:
 
     def _open(self, seeds: Seeds) -> None:
         dataset = self.copy.dataset
-        self._seeds, self._vet_first = seeds, None
+        self._seeds, self._take_first = seeds, None
         if seeds.shared_seed is not None:
             torch_private.seed_datapipe(dataset, seeds.shared_seed)
         self._status.enter(0)
@@ -155,14 +157,17 @@ class Cursor:
                 self.samples += 1
         if self.ended and result.failures and result.failures[-1].index == self.samples - 1:
             result.notice = "The stream ended right after a bad sample. The error may have cut it short."
+        result.notice, self._notice = self._notice or result.notice, None
         return samples
 
     def _next_sample(self) -> Any:
-        sample = next(self._items, _END)  # never iter() again: that may start it over
-        if self._vet_first is None:
-            return sample
-        vet, self._vet_first = self._vet_first, None
-        return vet(sample)
+        if self._take_first is None:
+            return self._take_one()
+        take_first, self._take_first = self._take_first, None
+        return take_first()
+
+    def _take_one(self) -> Any:
+        return next(self._items, _END)  # never iter() again: that may start it over
 
     def _may_pass_over(self, error: Exception, earlier_errors: int) -> bool:
         if self.rules.on_error == "raise" or earlier_errors >= _MOST_ERRORS_IN_A_BATCH:
@@ -172,12 +177,14 @@ class Cursor:
             return False
         return self.rules.max_errors is None or earlier_errors <= self.rules.max_errors
 
-    def _note_echo(self, sample: Any) -> Any:
+    def _note_echo(self) -> Any:
+        sample = self._take_one()
         self.copy.echo = own_state.ask_if_ready(self.copy.dataset)
         return sample
 
-    def _without_echo(self, sample: Any, start: Snapshot) -> Any:
+    def _without_echo(self, start: Snapshot) -> Any:
         """If this pass began from a state that was loaded for an earlier one, begin it properly."""
+        sample = self._take_one()
         if not self._is_at_echo():
             return sample
         self._first_sample_anew(start)
@@ -188,13 +195,29 @@ class Cursor:
     def _is_at_echo(self) -> bool:
         return own_state.is_same(own_state.ask_if_ready(self.copy.dataset), self.copy.echo)
 
-    def _past_old_end(self, sample: Any, start: Snapshot) -> Any:
+    def _past_old_end(self, start: Snapshot) -> Any:
         """Given the state of a pass's end, many streams first give the nothing that was left of that pass."""
+        try:
+            sample = self._take_one()
+        except Exception as error:
+            return self._without_loaded_state(start, error)
         if sample is _END:
             sample = self._first_sample_anew(start)
         if sample is _END and self.copy.untouched is not None:
             self.copy.load(OwnState(self.copy.untouched))
             sample = self._first_sample_anew(start)
+        return sample
+
+    def _without_loaded_state(self, start: Snapshot, error: Exception) -> Any:
+        """Hugging Face's shuffled streams raise on the state of one of several workers."""
+        if self.copy.untouched is None or own_state.is_same(start.own.holder, self.copy.untouched):
+            raise error
+        self.copy.load(OwnState(self.copy.untouched))
+        sample = self._first_sample_anew(start)
+        self._notice = (
+            f"{type(self.copy.dataset).__name__} raised {error!r} after it was given its own state, "
+            "so it begins this epoch without that."
+        )
         return sample
 
     def _first_sample_anew(self, start: Snapshot) -> Any:

@@ -30,11 +30,9 @@ def rewind(cursor: Cursor, seeds: Seeds, bookmark: Bookmark) -> Shortfall | None
     if bookmark.fingerprint is None or cursor.rules.trust_stream_state:
         return _go_unchecked(cursor, seeds, bookmark, snapshots)
     older = [each for each in snapshots if each.samples < bookmark.samples][-2:]
-    if older:
-        cursor.jump_to(seeds, older[0])
-        if _repeats(cursor, bookmark):
-            _count_pass(cursor, bookmark)
-            return None
+    if older and _repeats_from(cursor, seeds, older[0], bookmark):
+        _count_pass(cursor, bookmark)
+        return None
     most = cursor.rules.max_replay
     if most is not None and bookmark.samples > max(most, bookmark.batch_size_at(0)):
         reason = f"it would have to read {bookmark.samples:,} samples again, and max_replay is {most:,}"
@@ -91,6 +89,14 @@ def _go_unchecked(
     cursor.fingerprint = bookmark.fingerprint
     _count_pass(cursor, bookmark)
     return None
+
+
+def _repeats_from(cursor: Cursor, seeds: Seeds, snapshot: Snapshot, bookmark: Bookmark) -> bool:
+    try:
+        cursor.jump_to(seeds, snapshot)
+        return _repeats(cursor, bookmark)
+    except Exception:  # some fail on their own state; any other error comes again in the replay
+        return False
 
 
 def _replay(cursor: Cursor, start: Start, bookmark: Bookmark) -> bool:
