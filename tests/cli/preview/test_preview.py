@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from batchwell.cli import preview
 from batchwell.cli.main import main
+from batchwell.cli.preview import command as preview
 from testdata.images import encoded
 
 COLOURS = {"green": (20, 180, 60), "red": (200, 30, 90)}

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from batchwell import DataError
-from batchwell.cli import image_sources
+from batchwell.cli.data import image_sources
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".nc")

@@ -12,11 +12,11 @@ from typing import Any
 from torch.utils import data
 
 import batchwell
-from batchwell.cli import probes
-from batchwell.cli.check_subject import subject_of
+from batchwell.cli.check import probes
+from batchwell.cli.check.probes import Finding
+from batchwell.cli.check.subject import subject_of
 from batchwell.cli.factory import BadTarget, load_factory
 from batchwell.cli.isolation import Mishap, isolated
-from batchwell.cli.probes import Finding
 from batchwell.workers.processes.settling import use_one_thread
 
 _LONGEST = 86_400

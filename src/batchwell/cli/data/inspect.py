@@ -11,8 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from batchwell import DataError
-from batchwell.cli import image_sources
-from batchwell.cli.data_kinds import add_source_options, hdf5_files
+from batchwell.cli.data import image_sources
+from batchwell.cli.data.kinds import add_source_options, hdf5_files
 from batchwell.cli.terminal import printable
 
 _MOST_SHOWN = 40

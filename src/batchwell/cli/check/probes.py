@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 import batchwell
-from batchwell.cli.check_batches import are_equal, first_nan
-from batchwell.cli.check_subject import Subject, epochs
+from batchwell.cli.check.batches import are_equal, first_nan
+from batchwell.cli.check.subject import Subject, epochs
 from batchwell.memory.limits import usable_cores
 from batchwell.workers.processes.inherited_files import held_objects
 from batchwell.workers.processes.shipping import Shipment

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from batchwell import DataError
 from batchwell.cli.factory import load_factory
-from batchwell.cli.preview_grid import Cell, draw_grid
+from batchwell.cli.preview.grid import Cell, draw_grid
 from batchwell.libraries.extras import require
 
 _MAX_COUNT = 1024

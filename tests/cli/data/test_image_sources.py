@@ -7,7 +7,7 @@ import pytest
 
 import batchwell
 from batchwell import DataError
-from batchwell.cli import image_sources
+from batchwell.cli.data import image_sources
 from batchwell.cli.main import main
 from testdata.images import encoded, photo, write_folder
 from testdata.lmdb import write_lmdb

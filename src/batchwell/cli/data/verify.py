@@ -11,8 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 import batchwell
-from batchwell.cli import image_sources
-from batchwell.cli.data_kinds import add_source_options, hdf5_files
+from batchwell.cli.data import image_sources
+from batchwell.cli.data.kinds import add_source_options, hdf5_files
 from batchwell.cli.terminal import printable
 from batchwell.lmdb.data_file import is_damage
 from batchwell.memory.limits import usable_cores

@@ -1,0 +1,1 @@
+"""The commands that take stored data, and no code of the user: `inspect`, `verify` and `rechunk`."""

@@ -1,0 +1,1 @@
+"""`batchwell preview`: one batch, drawn as the model sees it."""
