@@ -8,7 +8,7 @@ from PIL import Image
 from batchwell import DataError
 from batchwell.images import jpeg
 from batchwell.images.libjpeg import pillows_libjpeg
-from batchwell.images.orientation import Box
+from batchwell.images.pixels import Box
 from batchwell.storage.encoded import Encoded
 from testdata.images import encoded, photo
 from tests.support import run_python, write_script

@@ -13,7 +13,7 @@ from batchwell.augment.cpu.resampling import INTERPOLATIONS
 from batchwell.augment.plan import Crop, Mirror, Pad, Plan, Scale
 from batchwell.augment.step import Step, interpolation_name
 from batchwell.base.scope import rng
-from batchwell.images.orientation import Box
+from batchwell.images.pixels import Box
 
 _ATTEMPTS = 10
 

@@ -11,8 +11,8 @@ import torch
 from batchwell.images.decoding import as_encoded, open_image
 from batchwell.images.jpeg import Jpeg
 from batchwell.images.libjpeg import pillows_libjpeg
-from batchwell.images.orientation import Box, Pixels, contiguous_copy
 from batchwell.images.pillow_formats import Image, rgb_pixels
+from batchwell.images.pixels import Box, Pixels, contiguous_copy
 from batchwell.storage.encoded import Encoded
 
 pillows_libjpeg()  # loads compiled code now, so that forked workers inherit it

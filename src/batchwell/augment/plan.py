@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from batchwell.augment.picture import Picture, as_picture, cropped
-from batchwell.images.orientation import Box, Pixels
+from batchwell.images.pixels import Box, Pixels
 from batchwell.storage.encoded import MAX_PIXELS
 
 Size = tuple[int, int]

@@ -15,7 +15,7 @@ from batchwell.base.offload import Offload, Refusal
 from batchwell.device import cuda, pinned_slots
 from batchwell.device.stage import helper_threads, is_movable, moved, outcome_of
 from batchwell.libraries import torch_private
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 from batchwell.transport.unpacker import Lease
 
 _DECODING_LANES = 2  # so that the JPEG engines have work while the host prepares the next batch

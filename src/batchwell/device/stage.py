@@ -10,7 +10,7 @@ import torch
 
 from batchwell.device import cuda
 from batchwell.libraries import torch_private
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 from batchwell.transport.unpacker import Lease
 
 Value = TypeVar("Value")

@@ -10,8 +10,8 @@ import numpy as np
 
 from batchwell.base.errors import DataError
 from batchwell.images import jpeg
-from batchwell.images.orientation import Pixels, contiguous_copy
 from batchwell.images.pillow_formats import decode_with_pillow
+from batchwell.images.pixels import Pixels, contiguous_copy
 from batchwell.storage.encoded import MAX_PIXELS, Encoded
 
 MAX_FILE_BYTES = 1 << 32

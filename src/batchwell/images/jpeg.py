@@ -11,7 +11,8 @@ import numpy as np
 
 from batchwell.base.errors import DataError
 from batchwell.images.libjpeg import pillows_libjpeg
-from batchwell.images.orientation import UPRIGHT, Box, Orientation, Pixels, from_exif
+from batchwell.images.orientation import UPRIGHT, Orientation, from_exif
+from batchwell.images.pixels import Box, Pixels
 from batchwell.libraries.extras import require
 from batchwell.storage.encoded import Encoded
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell.images.orientation import Box, Pixels
+from batchwell.images.pixels import Box, Pixels
 from batchwell.libraries.extras import require
 
 _OLDEST_TURBO = (2, 1, 4)  # earlier ones have faults in skipping and cropping

@@ -3,23 +3,11 @@
 from __future__ import annotations
 
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
+from batchwell.images.pixels import Box, Pixels
 
-Pixels = npt.NDArray[Any]
 ORIENTATION_TAG = 0x0112
-
-
-class Box(NamedTuple):
-    top: int
-    left: int
-    height: int
-    width: int
-
-    def cut(self, pixels: Pixels) -> Pixels:
-        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
 class Orientation(NamedTuple):
@@ -77,13 +65,3 @@ def from_exif(block: bytes) -> Orientation:
     except struct.error:
         pass
     return UPRIGHT
-
-
-def contiguous_copy(pixels: Pixels) -> Pixels:
-    if pixels.ndim == 2 or pixels[0].flags.c_contiguous:
-        return pixels.copy()
-    # NumPy's inner loop would run over the three channels of one pixel, which is five times slower.
-    copy = np.empty(pixels.shape, pixels.dtype)
-    for channel in range(pixels.shape[2]):
-        copy[..., channel] = pixels[..., channel]
-    return copy

@@ -16,7 +16,8 @@ import numpy as np
 from batchwell.base.errors import DataError
 from batchwell.images import png
 from batchwell.images.jpeg import check_size
-from batchwell.images.orientation import ORIENTATION_TAG, Pixels, from_exif, from_tag
+from batchwell.images.orientation import ORIENTATION_TAG, from_exif, from_tag
+from batchwell.images.pixels import Pixels
 from batchwell.libraries.extras import require
 from batchwell.storage.encoded import Encoded
 

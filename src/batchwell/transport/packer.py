@@ -16,7 +16,7 @@ import numpy.typing as npt
 from batchwell.memory.mapping import PAGE, Mapping, Span
 from batchwell.memory.shared_file import SharedFile, has_memfd
 from batchwell.transport.parcel import BUSY, FREE, HEADER, RETIRED, SMALL, Parcel, aligned
-from batchwell.transport.pickling import dump_batch
+from batchwell.transport.pickles import dump_batch
 
 _LEAST_CAPACITY = 1 << 20
 

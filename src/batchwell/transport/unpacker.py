@@ -15,7 +15,7 @@ import torch
 
 from batchwell.memory.mapping import Mapping, Span
 from batchwell.transport.parcel import FREE, HEADER, RETIRED, SMALL, Parcel
-from batchwell.transport.pickling import load_batch
+from batchwell.transport.pickles import load_batch
 
 _MOST_LENT = 8  # per worker; a batch that the loop holds for longer is being kept, and leaves the rotation
 _MOST_KEPT = 4096  # per process, far below vm.max_map_count; past it, batches are copied out instead

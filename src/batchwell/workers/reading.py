@@ -16,7 +16,7 @@ from batchwell.base.offload import Deferral, PictureCounts
 from batchwell.base.scope import BatchScope, derive_seed, transforming
 from batchwell.base.source import BatchRequest, Source
 from batchwell.base.wrappers import Indexed, unwrap
-from batchwell.transport.stacking import Allocate, collate_into
+from batchwell.transport.collation import Allocate, collate_into
 from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.task import COLLATING, READING_BATCH, SEALING, Failure, Recipe, Result, Task
 

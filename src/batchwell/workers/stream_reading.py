@@ -16,7 +16,7 @@ from batchwell.base.generators import GeneratorStates
 from batchwell.base.scope import BatchScope
 from batchwell.libraries import torch_private
 from batchwell.memory.containers import pickle_compactly
-from batchwell.transport.stacking import Allocate
+from batchwell.transport.collation import Allocate
 from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.reading import collate, seal
 from batchwell.workers.task import Bookmark, Failure, Opening, Pull, Recipe, Result

@@ -18,7 +18,7 @@ import batchwell
 from batchwell import BatchwellWarning, DataError, DataLoader, Indexed, images
 from batchwell import augment as A
 from batchwell.augment.gpu import nvjpeg, torch_kernels, translation
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 from testdata.images import MEAN, STD, encoded, photo, real_photos, write_folder
 from testdata.lmdb import write_lmdb
 from tests.stand_in_gpu import FAILS_THE_CALL, IS_UNSUPPORTED

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.augment.cpu import loops
-from batchwell.images.orientation import Pixels
+from batchwell.images.pixels import Pixels
 
 GREY_WEIGHTS = (0.299, 0.587, 0.114)
 _LEVELS = np.arange(256, dtype=np.float32)

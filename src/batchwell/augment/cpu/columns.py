@@ -13,7 +13,7 @@ from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.cpu.normalization import as_tensor
 from batchwell.augment.plan import Plan
 from batchwell.base.source import BatchRequest
-from batchwell.images.orientation import Pixels
+from batchwell.images.pixels import Pixels
 
 
 class Columns:

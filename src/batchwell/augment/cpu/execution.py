@@ -14,7 +14,7 @@ from batchwell.augment.cpu.resampling import resized
 from batchwell.augment.cpu.warps import warp_planes
 from batchwell.augment.picture import JpegPart, Picture, cropped, pixels_of, planes_of, private_pixels
 from batchwell.augment.plan import Crop, Mirror, Pad, Plan, Recolour, Scale, Shared, Warp
-from batchwell.images.orientation import Pixels
+from batchwell.images.pixels import Pixels
 
 
 def result_of(plan: Plan, empty: Empty = np.empty) -> Pixels | torch.Tensor:

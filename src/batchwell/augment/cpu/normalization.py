@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchwell.augment.plan import Output
-from batchwell.images.orientation import Pixels
+from batchwell.images.pixels import Pixels
 from batchwell.libraries.compiled import compiled, helper, numba, pointer_at, read_only
 
 Empty = Callable[[tuple[int, ...], Any], Pixels]

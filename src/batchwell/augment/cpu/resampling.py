@@ -8,7 +8,7 @@ import numpy as np
 
 from batchwell.augment.cpu.resize_kernel import resize
 from batchwell.augment.picture import JpegPart, Picture, pixels_of
-from batchwell.images.orientation import Box, Pixels, contiguous_copy
+from batchwell.images.pixels import Box, Pixels, contiguous_copy
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
 Window = tuple[tuple[float, float], tuple[float, float]]

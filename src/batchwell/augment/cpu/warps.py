@@ -7,7 +7,7 @@ import torch
 
 from batchwell.augment.cpu import loops
 from batchwell.augment.plan import Matrix, Size
-from batchwell.images.orientation import Pixels
+from batchwell.images.pixels import Pixels
 
 
 def warp_planes(planes: Pixels, matrix: Matrix, interpolation: str, fill: tuple[int, ...]) -> Pixels:

@@ -18,7 +18,7 @@ from batchwell.base.scope import running_scope
 from batchwell.images.baseline import is_whole_baseline
 from batchwell.images.jpeg import Jpeg
 from batchwell.images.orientation import UPRIGHT
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 
 ENGINE_SIDES = range(64, 4097)
 """Of the pictures that the engines are given. Smaller and larger ones have not been tried on them."""

@@ -12,7 +12,7 @@ from batchwell.augment.gpu import execution, nvjpeg
 from batchwell.augment.gpu.deferral import Hole, SealedBatch
 from batchwell.augment.gpu.program import Program
 from batchwell.base.offload import Refusal, Stream
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 
 _ARENA_STEP = 32 << 20  # it grows by these, so that batches of slightly different needs share one
 

@@ -16,7 +16,7 @@ from batchwell.augment.gpu.form import Form
 from batchwell.augment.plan import Plan
 from batchwell.base.scope import running_scope
 from batchwell.libraries import torch_private
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 
 
 class Placeholder(torch.Tensor):

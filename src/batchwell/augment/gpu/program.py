@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from batchwell.augment.gpu.form import Form
-from batchwell.images.orientation import Box
+from batchwell.images.pixels import Box
 
 Table = npt.NDArray[np.float64]
 """Rows of `COLUMNS` numbers. float64 holds both addresses and amounts exactly."""

@@ -17,7 +17,7 @@ from batchwell.augment.gpu.program import Kind, Launch, Program, Round, View
 from batchwell.augment.picture import JpegPart
 from batchwell.augment.plan import Crop, Mirror, Operation, Output, Pad, Plan, Recolour, Scale, Size, Warp
 from batchwell.images.jpeg import Jpeg
-from batchwell.images.orientation import Box
+from batchwell.images.pixels import Box
 
 ROUND_BYTES = 256 << 20
 """A round takes no further picture once it needs this much of the arena."""

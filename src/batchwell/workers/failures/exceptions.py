@@ -7,7 +7,7 @@ import pickle
 import traceback
 from typing import Any, NamedTuple
 
-from batchwell.transport.pickling import dump_plain
+from batchwell.transport.pickles import dump_plain
 
 
 class PackedError(NamedTuple):

@@ -11,7 +11,7 @@ from batchwell.base.errors import WorkerCrashed, WorkerHung
 from batchwell.base.wrappers import sample_name
 from batchwell.workers.failures.exceptions import PackedError, add_to_message, summarize, unpack_error
 from batchwell.workers.failures.stacks import readable_stack, waits_for_lock
-from batchwell.workers.processes.launching import UNGUARDED_MAIN
+from batchwell.workers.processes.launchers import UNGUARDED_MAIN
 from batchwell.workers.task import PHASES, STARTING, Failure
 
 HELD_LOCK = (

@@ -19,8 +19,8 @@ from batchwell.base import generators
 from batchwell.libraries import torch_private
 from batchwell.memory.shared_file import SharedFile, has_memfd
 from batchwell.transport.channel import Channel
+from batchwell.transport.collation import take_over_default_collate
 from batchwell.transport.packer import Packer
-from batchwell.transport.stacking import take_over_default_collate
 from batchwell.workers.failures.exceptions import format_stack, pack_error
 from batchwell.workers.processes import settling
 from batchwell.workers.processes.status import DUMP_SIGNAL, Status, clock, resident_bytes

@@ -18,7 +18,7 @@ from batchwell.transport.channel import Channel
 from batchwell.transport.unpacker import Unpacker
 from batchwell.workers.failures.messages import dead_fork_server, main_script_line
 from batchwell.workers.processes.child import Ties
-from batchwell.workers.processes.launching import (
+from batchwell.workers.processes.launchers import (
     ForkServerEnded,
     Launcher,
     make_launcher,

@@ -109,7 +109,7 @@ class _Processes:
 
 class _Spawner(_Processes):
     def __init__(self, recipe: Recipe, context: Any) -> None:
-        from batchwell.workers.processes.shipping import Shipment  # loads cloudpickle
+        from batchwell.workers.processes.shipment import Shipment  # loads cloudpickle
 
         super().__init__(context)
         self._shipment = Shipment(recipe)
