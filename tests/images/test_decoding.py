@@ -4,9 +4,10 @@ import re
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image, ImageFile, ImageOps
 
-from batchwell import DataError
+from batchwell import DataError, augment
 from batchwell.images import decode
 from testdata import third_party
 from testdata.images import deep_png, encoded, photo, real_photos
@@ -69,6 +70,16 @@ def test_real_files_match_pillow():
         assert_within_rounding(decode(path), pillow(path.read_bytes()))
 
 
+@pytest.mark.parametrize("is_ycck", [False, True])
+def test_every_mix_of_inks_is_within_rounding_of_pillow(is_ycck):
+    inks = np.random.default_rng(0).integers(0, 256, (128, 128, 4), np.uint8)
+    file = io.BytesIO()
+    Image.frombytes("CMYK", (128, 128), inks.tobytes()).save(file, "JPEG", quality=95)
+    data = simplejpeg.encode_jpeg(inks, 95, "CMYK") if is_ycck else file.getvalue()
+    assert_within_rounding(decode(data), pillow(data))
+    assert_within_rounding(augment.CenterCrop(64)(data), pillow(data)[32:96, 32:96])
+
+
 def test_the_name_of_a_file_does_not_matter(tmp_path):
     (tmp_path / "a.JPEG").write_bytes(ORDINARY["png RGB"])
     assert np.array_equal(decode(str(tmp_path / "a.JPEG")), PHOTO)
@@ -77,24 +88,6 @@ def test_the_name_of_a_file_does_not_matter(tmp_path):
 @pytest.mark.parametrize("wrap", [bytearray, memoryview, lambda data: np.frombuffer(data, np.uint8)])
 def test_any_buffer_of_bytes_decodes(wrap):
     assert np.array_equal(decode(wrap(ORDINARY["png RGB"])), PHOTO)
-
-
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_orientation_is_applied_unless_turned_off(format, orientation):
-    stored = decode(encoded(PHOTO, format))
-    reference = Image.fromarray(stored)
-    reference.getexif()[0x0112] = orientation
-    data = encoded(PHOTO, format, orientation=orientation)
-    assert np.array_equal(decode(data), ImageOps.exif_transpose(reference))
-    assert np.array_equal(decode(data, exif_orientation=False), stored)
-
-
-@pytest.mark.parametrize(
-    "exif", [b"Exif\0\0", b"Exif\0\0II*\0\xff\xff\xff\xff", b"Exif\0\0MM\0*\0\0\0\x08\xff\xff"]
-)
-def test_a_broken_exif_block_means_upright(exif):
-    assert np.array_equal(decode(encoded(PHOTO, exif=exif)), decode(encoded(PHOTO)))
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
@@ -144,6 +137,14 @@ def test_a_truncated_file_raises_with_its_path(kind, pillow_pads, tmp_path, monk
 def test_a_truncated_jpeg_with_an_end_marker_raises(kind, mode):
     with pytest.raises(DataError, match="truncated or damaged"):
         decode(ORDINARY[kind][:-60] + b"\xff\xd9", mode)
+
+
+def test_a_jpeg_cut_within_the_header_of_its_scan_raises():
+    data = ORDINARY["jpeg 4:2:0"]
+    scan = data.index(b"\xff\xda")
+    for length in range(scan, scan + 16):
+        with pytest.raises(DataError, match="truncated or damaged"):
+            decode(data[:length] + b"\xff\xd9")
 
 
 def test_a_png_with_a_changed_byte_raises():

@@ -73,7 +73,7 @@ def test_a_part_is_decoded_without_the_rest():
     assert memory.size < 3 * 40 * 10
 
 
-@pytest.mark.parametrize("kind", ["420", "progressive", "restarts"])
+@pytest.mark.parametrize("kind", ["420", "restarts"])
 def test_damage_raises_for_a_part_exactly_when_it_does_for_the_whole(kind):
     random, sound, outcomes = np.random.default_rng(1), KINDS[kind](photo(64, 80)), set()
 

@@ -31,15 +31,22 @@ def decode(
     grey is height x width, 16 bits stay uint16, and a palette image gives its indices.
     """
     check_options(mode, max_pixels)
-    encoded = read_file(os.fspath(data)) if isinstance(data, str | os.PathLike) else as_encoded(data)
+    if isinstance(data, str | os.PathLike):  # noqa: SIM108
+        encoded = read_file(os.fspath(data))
+    else:
+        encoded = as_encoded(data)
     encoded.exif_orientation, encoded.max_pixels = exif_orientation, max_pixels
     return decode_encoded(encoded, mode)
 
 
 def decode_encoded(data: Encoded, mode: str) -> Pixels:
-    opened = open_image(data, unchanged=mode == "unchanged")
-    pixels = opened.orientation.upright(opened.whole()) if isinstance(opened, jpeg.Jpeg) else opened
-    return pixels if pixels.flags.c_contiguous and min(pixels.strides) > 0 else contiguous_copy(pixels)
+    """`decode`, for bytes that carry its other options."""
+    image = open_image(data, unchanged=mode == "unchanged")
+    if isinstance(image, jpeg.Jpeg):
+        image = image.orientation.upright(image.whole())
+    if image.flags.c_contiguous and min(image.strides) > 0:  # NumPy calls one mirrored row contiguous
+        return image
+    return contiguous_copy(image)
 
 
 def open_image(data: Encoded, unchanged: bool = False) -> jpeg.Jpeg | Pixels:
@@ -58,25 +65,21 @@ def open_image(data: Encoded, unchanged: bool = False) -> jpeg.Jpeg | Pixels:
 
 
 def as_encoded(data: Any) -> Encoded:
-    is_byte_array = isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8
-    if not is_byte_array and not isinstance(data, bytes | bytearray | memoryview):
-        raise TypeError(f"expected the bytes or the path of an image, not {type(data).__name__}")
-    return Encoded(data.tobytes() if is_byte_array else data)
+    """A copy of any buffer of bytes, with the default options."""
+    if isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8:
+        return Encoded(data.tobytes())
+    if isinstance(data, bytes | bytearray | memoryview):
+        return Encoded(data)
+    raise TypeError(f"expected the bytes or the path of an image, not {type(data).__name__}")
 
 
 def read_file(path: str) -> Encoded:
+    """The bytes of a regular file, with its name and version."""
     try:
         descriptor = os.open(path, _OPEN_FLAGS)  # without blocking, or a pipe would hang us
         try:
             status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise OSError("not a regular file")
-            if status.st_size > MAX_FILE_BYTES:
-                raise OSError(f"{status.st_size:,} bytes is over the limit of 4 GiB for one image")
-            content = os.read(descriptor, min(status.st_size, 1 << 30))
-            while len(content) < status.st_size and (more := os.read(descriptor, 1 << 24)):
-                content += more
-            data = Encoded(content)
+            data = Encoded(_content(descriptor, status))
         finally:
             os.close(descriptor)
     except (OSError, ValueError) as error:
@@ -87,7 +90,19 @@ def read_file(path: str) -> Encoded:
 
 
 def check_options(mode: str, max_pixels: int) -> None:
+    """Raise ValueError for a `mode` or `max_pixels` that `decode` does not take."""
     if mode not in ("RGB", "unchanged"):
         raise ValueError(f'mode must be "RGB" or "unchanged", not {mode!r}')
     if not max_pixels >= 1:
         raise ValueError(f"max_pixels must be positive, not {max_pixels!r}")
+
+
+def _content(descriptor: int, status: os.stat_result) -> bytes:
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("not a regular file")
+    if status.st_size > MAX_FILE_BYTES:
+        raise OSError(f"{status.st_size:,} bytes is over the limit of 4 GiB for one image")
+    content = os.read(descriptor, min(status.st_size, 1 << 30))
+    while len(content) < status.st_size and (more := os.read(descriptor, 1 << 24)):
+        content += more
+    return content

@@ -13,6 +13,8 @@ from batchwell.storage.encoded import Encoded, EncodedSource
 
 
 class ImageFiles(EncodedSource):
+    """Image files by their paths below `root`, with a label for each or for none."""
+
     def __init__(
         self,
         root: str,
@@ -34,6 +36,7 @@ class ImageFiles(EncodedSource):
         return f"<batchwell.images.{type(self).__name__} of {len(self):,} images under {self.root}>"
 
     def sample_name(self, index: int) -> str:
+        """The path of the file."""
         return os.path.join(self.root, os.fsdecode(self._paths[index]))
 
     @property
@@ -46,8 +49,9 @@ class ImageFiles(EncodedSource):
 
     def _decoded(self, index: int) -> Any:
         pixels = decode_encoded(self._encoded(index), self.mode)
-        wants_pil = self.transform is not None and self.mode == "RGB"
-        return self._transformed(Image.fromarray(pixels) if wants_pil else pixels)
+        if self.transform is not None and self.mode == "RGB":  # torchvision's transforms expect PIL
+            return self._transformed(Image.fromarray(pixels))
+        return self._transformed(pixels)
 
     def _read(self, index: int) -> Encoded:
         data = read_file(self.sample_name(index))
@@ -56,6 +60,8 @@ class ImageFiles(EncodedSource):
 
 
 class _Samples(Sequence[Any]):
+    """`ImageFiles.samples`, without a Python object for each."""
+
     def __init__(self, files: ImageFiles) -> None:
         self._files = files
 

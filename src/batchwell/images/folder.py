@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,9 +42,10 @@ class Folder(ImageFiles):
         if callable(classes):
             raise TypeError("the second argument of Folder is classes; pass the transform as transform=")
         root = os.path.abspath(os.path.expanduser(root))
-        endings = tuple(map(str.lower, [extensions] if isinstance(extensions, str) else extensions))
-        tree = _Tree(root, endings)
-        present = sorted(tree.entries("")[0])
+        if isinstance(extensions, str):
+            extensions = [extensions]
+        tree = Tree(root, extensions)
+        present = sorted(tree.entries("").folders)
         self.class_to_idx = class_numbers(present if classes is None else classes)
         self.classes = list(self.class_to_idx)
         blocks = {name: packed(map(os.fsencode, tree.images(name))) for name in present}
@@ -67,28 +68,43 @@ class Folder(ImageFiles):
         )
 
 
-class _Tree:
-    def __init__(self, root: str, endings: tuple[str, ...]) -> None:
+class Entries(NamedTuple):
+    """The names of what lies directly in one folder, in no order."""
+
+    folders: list[str]
+    images: list[str]
+
+
+class Tree:
+    """The folders and images below `root`. All paths are relative to it."""
+
+    def __init__(self, root: str, extensions: Iterable[str] = IMAGE_EXTENSIONS) -> None:
         self.root = root
-        self.endings = endings
+        self.endings = tuple(map(str.lower, extensions))
         self.hidden: list[str] = []
+        """The hidden folders that have been passed over so far."""
 
     def images(self, top: str) -> Iterator[str]:
-        """The images under `top`, relative to the root: by folder, then by name."""
-        found = {}
+        """The images under `top`: by folder, then by name."""
+        found = dict(self.walk(top))
+        for folder in sorted(found):
+            prefix = folder + os.sep
+            yield from (prefix + name for name in sorted(found[folder]))
+
+    def walk(self, top: str) -> Iterator[tuple[str, list[str]]]:
+        """`top` and each folder under it, with the names of its images. Links are followed."""
         pending: list[tuple[str, tuple[str, ...]]] = [(top, (os.path.realpath(self.root),))]
         while pending:
             folder, ancestors = pending.pop()
             real = os.path.realpath(os.path.join(self.root, folder))
             if real in ancestors:
                 raise DataError(f"{os.path.join(self.root, folder)} links back to {real}, which contains it")
-            subfolders, found[folder] = self.entries(folder)
-            pending += [(os.path.join(folder, name), (*ancestors, real)) for name in subfolders]
-        for folder in sorted(found):
-            yield from map((folder + os.sep).__add__, sorted(found[folder]))
+            entries = self.entries(folder)
+            yield folder, entries.images
+            pending += [(os.path.join(folder, name), (*ancestors, real)) for name in entries.folders]
 
-    def entries(self, folder: str) -> tuple[list[str], list[str]]:
-        """The names of the subfolders and of the images directly in `folder`."""
+    def entries(self, folder: str) -> Entries:
+        """What lies directly in `folder`, less what systems and editors leave there."""
         subfolders, images = [], []
         try:
             with os.scandir(os.path.join(self.root, folder)) as listing:
@@ -104,8 +120,11 @@ class _Tree:
                         subfolders.append(name)
         except OSError as error:
             raise DataError(f"{error.filename}: cannot be listed: {error.strerror}") from None
-        return subfolders, images
+        return Entries(subfolders, images)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    shown = ", ".join(names[:5])
+    if len(names) > 5:
+        return f"{shown} and {len(names) - 5} more"
+    return shown

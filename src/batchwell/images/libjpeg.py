@@ -22,20 +22,25 @@ from batchwell.libraries.extras import require
 
 _OLDEST_TURBO = (2, 1, 4)  # earlier ones have faults in skipping and cropping
 _FUNCTIONS = (
-    *("std_error", "CreateDecompress", "mem_src", "read_header", "start_decompress", "crop_scanline"),
-    *("skip_scanlines", "read_scanlines", "finish_decompress", "destroy_decompress"),
-)
+    "std_error", "CreateDecompress", "mem_src", "read_header", "start_decompress", "crop_scanline",
+    "skip_scanlines", "read_scanlines", "finish_decompress", "destroy_decompress",
+)  # fmt: skip
+_MARGIN = 4  # columns decoded on each side of a rectangle, because chroma is interpolated from them
 _RGB = 2
 _DECODER_BYTES = 2048  # about three times what any version's structure takes
 
 
 class Region(NamedTuple):
+    """A decoded rectangle."""
+
     pixels: Pixels
     complaints: int
     """How often libjpeg met damage that it could decode past."""
 
 
 class Libjpeg:
+    """The addresses of the library's functions, and a decoder for each thread."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
         self.calls = importlib.import_module("batchwell.images.libjpeg_calls")
         self.functions: dict[str, Any] = {
@@ -44,11 +49,11 @@ class Libjpeg:
         self._decoders = threading.local()
 
     def region(
-        self, data: bytes, box: Box, shrink: int, margin: int, to_end: bool, empty: Callable[[int], Pixels]
+        self, data: bytes, box: Box, shrink: int, to_end: bool, empty: Callable[[int], Pixels]
     ) -> Region | None:
         """`box` of the picture at 1/`shrink` of its size, in RGB, or None after an error.
 
-        `margin` columns on each side are decoded too. With `to_end`, the rest of the file is checked.
+        With `to_end`, the rest of the file is checked. `empty(size)` gives the bytes to decode into.
         """
         try:
             decoder = self._decoders.own
@@ -56,7 +61,7 @@ class Libjpeg:
             decoder = self._decoders.own = _Decoder(self)
         try:
             decoder.start(data, shrink)
-            return Region(decoder.read(box, margin, to_end, empty), decoder.errors.num_warnings)
+            return Region(decoder.read(box, to_end, empty), decoder.errors.num_warnings)
         except _Failed:
             return None
         finally:
@@ -66,17 +71,20 @@ class Libjpeg:
 @functools.cache
 def pillows_libjpeg() -> Libjpeg | None:
     """None where Pillow has another JPEG library, or hides it."""
+    if sys.platform != "linux" or sys.maxsize < 2**32:
+        return None
     version = require("PIL.features", "images").version("libjpeg_turbo") or "0"
-    is_recent = tuple(int(part) for part in version.split(".")[:3] if part.isdigit()) >= _OLDEST_TURBO
-    if sys.platform != "linux" or sys.maxsize < 2**32 or not is_recent:
+    if tuple(int(part) for part in version.split(".")[:3] if part.isdigit()) < _OLDEST_TURBO:
         return None
     # A library's handle also finds the functions of those that it is linked to.
     library = ctypes.CDLL(importlib.import_module("PIL._imaging").__file__)
-    return Libjpeg(library) if all(hasattr(library, f"jpeg_{name}") for name in _FUNCTIONS) else None
+    if not all(hasattr(library, f"jpeg_{name}") for name in _FUNCTIONS):
+        return None
+    return Libjpeg(library)
 
 
 class _Failed(Exception):
-    pass
+    """libjpeg gave up on a file."""
 
 
 class _Errors(ctypes.Structure):
@@ -124,7 +132,7 @@ class _Decoder:
         self._memory = (c_char * (self._calls.JUMP_BUFFER_BYTES + _DECODER_BYTES))()
         self._state = _State.from_buffer(self._memory, self._calls.JUMP_BUFFER_BYTES)
         self._address = ctypes.addressof(self._state)
-        self._columns = (c_uint * 2)()
+        self._columns = (c_uint * 2)()  # the first that is wanted, and how many
         self.errors = _Errors()
         self._state.err = ctypes.addressof(self.errors)
         ctypes.CFUNCTYPE(c_void_p, c_void_p)(self._functions["std_error"])(self._state.err)
@@ -138,32 +146,36 @@ class _Decoder:
                 f"libjpeg {self._version} has a decoder of an unknown size, {self._size} bytes"
             )
 
-    def call(self, name: str, second: int = 0, third: int = 0) -> Any:
-        result = self._calls.call(self._functions[name], self._address, second, third)
-        if result == self._calls.FAILED:
+    def call(self, name: str, second: int = 0, third: int = 0) -> None:
+        """`jpeg_<name>(decoder, second, third)`."""
+        if self._calls.call(self._functions[name], self._address, second, third) == self._calls.FAILED:
             raise _Failed
-        return result
 
     def start(self, data: bytes, shrink: int) -> None:
+        """Read the header, and choose RGB at 1/`shrink` of the size."""
         self.call("CreateDecompress", self._version, self._size)
         self.errors.num_warnings = 0
-        self.call("mem_src", ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0, len(data))
+        address = c_void_p.from_buffer(ctypes.c_char_p(data)).value
+        self.call("mem_src", address or 0, len(data))
         self.call("read_header", 1)
-        self._state.out_color_space, self._state.scale_num, self._state.scale_denom = _RGB, 1, shrink
+        self._state.out_color_space = _RGB
+        self._state.scale_num, self._state.scale_denom = 1, shrink
         self.call("start_decompress")
 
-    def read(self, box: Box, margin: int, to_end: bool, empty: Callable[[int], Pixels]) -> Pixels:
+    def read(self, box: Box, to_end: bool, empty: Callable[[int], Pixels]) -> Pixels:
+        """Decode `box`, after `start`."""
         state, columns = self._state, self._columns
         right, bottom = box.left + box.width, box.top + box.height
         if right > state.output_width or bottom > state.output_height or state.output_components != 3:
             raise _Failed
-        columns[0] = max(box.left - margin, 0)
-        columns[1] = min(right + margin, state.output_width) - columns[0]
+        columns[0] = max(box.left - _MARGIN, 0)
+        columns[1] = min(right + _MARGIN, state.output_width) - columns[0]
         self.call("crop_scanline", ctypes.addressof(columns), ctypes.addressof(columns) + 4)  # widens them
-        line = 3 * state.output_width
-        pixels = empty(line * (box.height + 1))[: line * (box.height + 1)].reshape(-1, line // 3, 3)
+        row_bytes = 3 * state.output_width
+        size = row_bytes * (box.height + 1)  # a spare row takes the picture's last, which is only checked
+        pixels = empty(size)[:size].reshape(-1, state.output_width, 3)
         start = pixels.__array_interface__["data"][0]
-        rows = np.arange(start, start + pixels.size, line)
+        rows = np.arange(start, start + size, row_bytes)  # the address of each
         self.call("skip_scanlines", box.top)
         self._read_rows(rows[:-1])
         if to_end:
@@ -179,5 +191,6 @@ class _Decoder:
             raise _Failed
 
     def _refusal(self, version: int, size: int) -> int:
+        """The value that libjpeg says it expected, in the place of the first wrong one."""
         self._calls.call(self._functions["CreateDecompress"], self._address, version, size)
         return int(self.errors.msg_parm[0])

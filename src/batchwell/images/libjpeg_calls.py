@@ -42,12 +42,13 @@ _long_jump = numba.types.ExternalFunction("_longjmp", numba.void(_word, numba.in
 
 @callback(numba.void(_word))
 def jump_back(decoder: int) -> None:
+    """libjpeg's `error_exit`: back to the `call` that is running."""
     _long_jump(decoder - JUMP_BUFFER_BYTES, 1)
 
 
 @callback(numba.void(_word))
 def stay_silent(decoder: int) -> None:
-    pass
+    """libjpeg's `output_message`, which would print to stderr."""
 
 
 @compiled(_word(_word, _word, _word, _word))

@@ -16,7 +16,13 @@ import numpy as np
 from batchwell.base.errors import DataError
 from batchwell.images import png
 from batchwell.images.jpeg import check_size
-from batchwell.images.orientation import ORIENTATION_TAG, from_exif, from_tag
+from batchwell.images.orientation import (
+    ORIENTATION_TAG,
+    Orientation,
+    from_jpeg_segments,
+    from_metadata,
+    tag_in_exif,
+)
 from batchwell.images.pixels import Pixels
 from batchwell.libraries.extras import require
 from batchwell.storage.encoded import Encoded
@@ -28,7 +34,7 @@ Image.init()
 # Not all that Pillow knows: its EPS reader, for one, runs another program on the data.
 _WANTED = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _FORMATS = [name for name in _WANTED if name in Image.OPEN]
-_BITS_TAG, _PHOTOMETRIC_TAG, _PLANAR_TAG, _SAMPLE_FORMAT_TAG = 258, 262, 284, 339
+_BITS_TAG, _PHOTOMETRIC_TAG, _PLANAR_TAG, _SAMPLE_FORMAT_TAG, _XMP_TAG = 258, 262, 284, 339, 700
 _SWAPPED = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _settings_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):  # a worker forked while another thread decodes would inherit it held
@@ -40,6 +46,7 @@ if hasattr(os, "register_at_fork"):  # a worker forked while another thread deco
 
 
 def decode_with_pillow(data: Encoded, unchanged: bool) -> Pixels:
+    """The pixels of an image, turned as `data` asks. Whatever is wrong with it raises DataError."""
     try:
         with _our_settings(data.max_pixels):
             return _decode(data, unchanged)
@@ -67,7 +74,9 @@ def rgb_pixels(image: Any, name: str) -> Pixels:
         # By way of RGBA where Pillow would otherwise warn about a palette's transparency.
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
-        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+        if image.mode != "RGB":
+            image = image.convert("RGB")
+        return np.array(image)
     grey = _stored_pixels(image)
     if grey.dtype != np.uint16:
         raise DataError(
@@ -75,7 +84,8 @@ def rgb_pixels(image: Any, name: str) -> Pixels:
             'Decode it with mode="unchanged".'
         )
     tags = getattr(image, "tag_v2", {})
-    grey = (grey >> tags.get(_BITS_TAG, (16,))[0] - 8).astype(np.uint8)
+    bits = tags.get(_BITS_TAG, (16,))[0]
+    grey = (grey >> (bits - 8)).astype(np.uint8)
     if tags.get(_PHOTOMETRIC_TAG) == 0:  # zero is white, which Pillow heeds at 8 bits only
         grey = ~grey
     return np.stack([grey] * 3, axis=2)
@@ -84,22 +94,59 @@ def rgb_pixels(image: Any, name: str) -> Pixels:
 def _decode(data: Encoded, unchanged: bool) -> Pixels:
     image = _opened(data)
     check_size(data, image.height, image.width)
+    if image.format == "TIFF":
+        return _decode_tiff(image, data, unchanged)
     if image.format == "PNG":
         _opened(data).verify()  # loading alone checks neither the checksums nor the end
         png.require_enough_bytes(data)
-    tiff_orientation = image.tag_v2.get(ORIENTATION_TAG) if image.format == "TIFF" else None
-    deep_layout = _deep_colour_layout(image, data.name) if unchanged else None
-    if image.format == "TIFF" and sum(_area(*tile[1]) for tile in image.tile) < image.height * image.width:
+    pixels = _load(image, data, unchanged)
+    if not data.exif_orientation:
+        return pixels
+    return _orientation(image).upright(pixels)
+
+
+def _decode_tiff(image: Any, data: Encoded, unchanged: bool) -> Pixels:
+    """Pillow turns a TIFF as it loads it, by what its release finds. That is undone first."""
+    if sum(_area(*tile[1]) for tile in image.tile) < image.height * image.width:
         raise ValueError("its strips do not cover it")
+    turned_by_pillow = from_metadata(image.getexif().get(ORIENTATION_TAG))
+    orientation = from_metadata(image.tag_v2.get(ORIENTATION_TAG), _as_bytes(image.tag_v2.get(_XMP_TAG)))
+    pixels = turned_by_pillow.stored(_load(image, data, unchanged))
+    if not data.exif_orientation:
+        return pixels
+    return orientation.upright(pixels)
+
+
+def _load(image: Any, data: Encoded, unchanged: bool) -> Pixels:
+    deep_layout = _deep_colour_layout(image, data.name) if unchanged else None  # loading forgets it
     image.load()
     if image.format == "PNG":
         png.require_all_rows(data, image)
-    pixels = _stored_pixels(image) if unchanged else rgb_pixels(image, data.name)
+    if not unchanged:
+        return rgb_pixels(image, data.name)
     if deep_layout:
-        pixels = _with_low_bytes(pixels, data, deep_layout)
-    if image.format == "TIFF":  # Pillow has turned it already
-        return pixels if data.exif_orientation else from_tag(tiff_orientation).stored(pixels)
-    return from_exif(image.info.get("exif") or b"").upright(pixels) if data.exif_orientation else pixels
+        return _with_low_bytes(_stored_pixels(image), data, deep_layout)
+    return _stored_pixels(image)
+
+
+def _orientation(loaded: Any) -> Orientation:
+    """From every place where `ImageOps.exif_transpose` looks. Its older releases look in fewer."""
+    if loaded.format in ("JPEG", "MPO"):
+        return from_jpeg_segments(segment for name, segment in loaded.applist if name == "APP1")
+    exif = _as_bytes(loaded.info.get("exif")) or png.exif_in_text(loaded.info)
+    xmp = _as_bytes(loaded.info.get("XML:com.adobe.xmp") or loaded.info.get("xmp"))
+    return from_metadata(tag_in_exif(exif), xmp)
+
+
+def _as_bytes(metadata: object) -> bytes:
+    """Pillow gives metadata as bytes, as text or in a tuple, by the type that it was stored with."""
+    if isinstance(metadata, tuple) and len(metadata) == 1:
+        metadata = metadata[0]
+    if isinstance(metadata, str):
+        return metadata.encode("latin-1", "replace")
+    if isinstance(metadata, bytes):
+        return metadata
+    return b""
 
 
 def _opened(data: bytes) -> Any:
@@ -111,7 +158,10 @@ def _area(left: int, top: int, right: int, bottom: int) -> int:
 
 
 def _stored_pixels(image: Any) -> Pixels:
-    pixels = np.array(image.convert("L") if image.mode == "1" else image)
+    """In the type of the file. Pillow holds several kinds of integers as int32, its mode "I"."""
+    if image.mode == "1":
+        return np.array(image.convert("L"))
+    pixels = np.array(image)
     tags = getattr(image, "tag_v2", {})
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         return pixels.astype(np.uint16, copy=False)
@@ -141,17 +191,20 @@ def _deep_colour_layout(image: Any, name: str) -> str | None:
 def _with_low_bytes(high: Pixels, data: bytes, layout: str) -> Pixels:
     """Decode once more, telling Pillow the opposite byte order, so that it keeps the other bytes."""
     image = _opened(data)
-    other = "RGBA" if layout == "LA;16B" else layout[:-1] + _SWAPPED[layout[-1]]
-    image.tile = [_with_layout(tile, other) for tile in image.tile]
-    low: Pixels = np.array(image)
-    if layout == "LA;16B":  # all four bytes came through
-        return low.view(">u2").astype(np.uint16)
-    return np.asarray(high.astype(np.uint16) << 8 | low)
+    if layout == "LA;16B":  # it has no opposite, but as RGBA all four bytes come through
+        image.tile = [_with_layout(tile, "RGBA") for tile in image.tile]
+        return np.array(image).view(">u2").astype(np.uint16)
+    opposite = layout[:-1] + _SWAPPED[layout[-1]]
+    image.tile = [_with_layout(tile, opposite) for tile in image.tile]
+    return np.asarray(high.astype(np.uint16) << 8 | np.array(image))
 
 
 def _with_layout(tile: Any, layout: str) -> Any:
-    fields = (*tile[:3], layout if isinstance(tile[3], str) else (layout, *tile[3][1:]))
-    return fields if type(tile) is tuple else type(tile)(*fields)
+    """A tile's fourth field is its layout, or a tuple that starts with it."""
+    arguments = layout if isinstance(tile[3], str) else (layout, *tile[3][1:])
+    if type(tile) is tuple:  # before Pillow 11
+        return (*tile[:3], arguments)
+    return type(tile)(*tile[:3], arguments)
 
 
 @contextlib.contextmanager

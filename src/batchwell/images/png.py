@@ -1,4 +1,4 @@
-"""Noticing a well-formed PNG that holds fewer rows than it claims. Pillow leaves the rest black."""
+"""What PNG needs beyond Pillow: noticing missing rows, which it leaves black, and EXIF kept as text."""
 
 from __future__ import annotations
 
@@ -36,10 +36,20 @@ def require_all_rows(data: bytes, loaded: Any) -> None:
     raise ValueError(_SHORT)
 
 
+def exif_in_text(texts: dict[str, Any]) -> bytes:
+    """The EXIF block that ImageMagick and GIMP keep in a text chunk: three lines of heading, then hex."""
+    lines = texts.get("Raw profile type exif", "").split("\n")
+    try:
+        return bytes.fromhex("".join(lines[3:]))
+    except ValueError:  # broken metadata does not make the picture bad
+        return b""
+
+
 def _size_of_rows(data: bytes) -> int:
     """Each row starts with the number of its filter. Interlacing adds a few more of those."""
     width, height, depth, colour_type = _HEADER.unpack_from(data)
-    return int(height * (1 + (width * depth * _CHANNELS.get(colour_type, 1) + 7) // 8))
+    row_bits = width * depth * _CHANNELS.get(colour_type, 1)
+    return int(height * (1 + (row_bits + 7) // 8))
 
 
 def _compressed_pieces(data: bytes) -> Iterator[bytes]:
