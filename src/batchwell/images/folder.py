@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -42,10 +42,9 @@ class Folder(ImageFiles):
         if callable(classes):
             raise TypeError("the second argument of Folder is classes; pass the transform as transform=")
         root = os.path.abspath(os.path.expanduser(root))
-        if isinstance(extensions, str):
-            extensions = [extensions]
-        tree = Tree(root, extensions)
-        present = sorted(tree.entries("").folders)
+        endings = tuple(map(str.lower, [extensions] if isinstance(extensions, str) else extensions))
+        tree = _Tree(root, endings)
+        present = sorted(tree.entries("")[0])
         self.class_to_idx = class_numbers(present if classes is None else classes)
         self.classes = list(self.class_to_idx)
         blocks = {name: packed(map(os.fsencode, tree.images(name))) for name in present}
@@ -68,43 +67,28 @@ class Folder(ImageFiles):
         )
 
 
-class Entries(NamedTuple):
-    """The names of what lies directly in one folder, in no order."""
-
-    folders: list[str]
-    images: list[str]
-
-
-class Tree:
-    """The folders and images below `root`. All paths are relative to it."""
-
-    def __init__(self, root: str, extensions: Iterable[str] = IMAGE_EXTENSIONS) -> None:
+class _Tree:
+    def __init__(self, root: str, endings: tuple[str, ...]) -> None:
         self.root = root
-        self.endings = tuple(map(str.lower, extensions))
+        self.endings = endings
         self.hidden: list[str] = []
-        """The hidden folders that have been passed over so far."""
 
     def images(self, top: str) -> Iterator[str]:
-        """The images under `top`: by folder, then by name."""
-        found = dict(self.walk(top))
-        for folder in sorted(found):
-            prefix = folder + os.sep
-            yield from (prefix + name for name in sorted(found[folder]))
-
-    def walk(self, top: str) -> Iterator[tuple[str, list[str]]]:
-        """`top` and each folder under it, with the names of its images. Links are followed."""
+        """The images under `top`, relative to the root: by folder, then by name."""
+        found = {}
         pending: list[tuple[str, tuple[str, ...]]] = [(top, (os.path.realpath(self.root),))]
         while pending:
             folder, ancestors = pending.pop()
             real = os.path.realpath(os.path.join(self.root, folder))
             if real in ancestors:
                 raise DataError(f"{os.path.join(self.root, folder)} links back to {real}, which contains it")
-            entries = self.entries(folder)
-            yield folder, entries.images
-            pending += [(os.path.join(folder, name), (*ancestors, real)) for name in entries.folders]
+            subfolders, found[folder] = self.entries(folder)
+            pending += [(os.path.join(folder, name), (*ancestors, real)) for name in subfolders]
+        for folder in sorted(found):
+            yield from map((folder + os.sep).__add__, sorted(found[folder]))
 
-    def entries(self, folder: str) -> Entries:
-        """What lies directly in `folder`, less what systems and editors leave there."""
+    def entries(self, folder: str) -> tuple[list[str], list[str]]:
+        """The names of the subfolders and of the images directly in `folder`."""
         subfolders, images = [], []
         try:
             with os.scandir(os.path.join(self.root, folder)) as listing:
@@ -120,11 +104,8 @@ class Tree:
                         subfolders.append(name)
         except OSError as error:
             raise DataError(f"{error.filename}: cannot be listed: {error.strerror}") from None
-        return Entries(subfolders, images)
+        return subfolders, images
 
 
 def _some(names: list[str]) -> str:
-    shown = ", ".join(names[:5])
-    if len(names) > 5:
-        return f"{shown} and {len(names) - 5} more"
-    return shown
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
