@@ -11,6 +11,7 @@ _MOST_LISTED = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command's options."""
     parser.add_argument("source", metavar="SRC", help="an HDF5 file; it is only read")
     parser.add_argument("target", metavar="DST", help="the copy; it must not exist")
     parser.add_argument("--axis", type=int, default=0, help="the axis that runs over samples (default: 0)")
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the copy, and print what has changed."""
     from batchwell.hdf5.rechunk import rechunk
 
     # So that a job that is cancelled removes its draft.

@@ -6,21 +6,34 @@ import argparse
 import json
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 import batchwell
-from batchwell.cli.data import image_sources
-from batchwell.cli.data.kinds import add_source_options, hdf5_files
+from batchwell.base.source import Source
+from batchwell.cli.data.kinds import Data, Kind, add_source_options, chosen_data, hdf5_files, holds_images
 from batchwell.cli.terminal import printable
+from batchwell.lmdb import Records
 from batchwell.lmdb.data_file import is_damage
 from batchwell.memory.limits import usable_cores
 
 _MOST_SHOWN = 200
 
+Damage = tuple[str, str]
+"""What is damaged, and the error."""
+
+
+class _Verdict(NamedTuple):
+    """What was found in how many datasets or samples."""
+
+    damage: list[Damage]
+    checked: int
+    unit: str
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command's options."""
     parser.add_argument(
         "path",
         type=Path,
@@ -38,65 +51,89 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if files := hdf5_files(arguments.path):
-        from batchwell.hdf5.scan import Scan
-
-        scan = Scan(files)
-        found, failed = _read_all(scan, arguments, "piece")
-        damage = [*scan.damage, *(each for piece in found for each in piece), *failed]
-        checked, unit = scan.datasets, "datasets"
-    else:
-        damage, checked = _verify_samples(arguments)
-        unit = "samples"
-
+    """Read everything, and list the damage. The status is 1 if there is any."""
+    data = chosen_data(arguments)
+    verify = _verify_hdf5 if data.kind is Kind.HDF5 else _verify_samples
+    verdict = verify(data, arguments)
     if arguments.json:
-        damaged = [{"name": name, "error": error} for name, error in damage]
-        result = {"path": str(arguments.path), "ok": not damage, "checked": checked, "unit": unit}
-        print(json.dumps({**result, "damaged": damaged}, indent=1))
+        result = {
+            "path": str(data.path),
+            "ok": not verdict.damage,
+            "checked": verdict.checked,
+            "unit": verdict.unit,
+            "damaged": [{"name": name, "error": error} for name, error in verdict.damage],
+        }
+        print(json.dumps(result, indent=1))
     else:
-        # A missing filter, for one, gives the same error for every chunk.
-        lines = list(
-            dict.fromkeys(error if files or name in error else f"{name}: {error}" for name, error in damage)
-        )
-        for line in lines[:_MOST_SHOWN]:
-            print(printable(line))
-        if len(lines) > _MOST_SHOWN:
-            print(f"... and {len(lines) - _MOST_SHOWN:,} more, which --json lists")
-        verdict = f"damaged in {len(damage):,} place{'s' * (len(damage) > 1)}" if damage else "no damage"
-        print(printable(f"{arguments.path}: {verdict}; {unit} read: {checked:,}"))
-    return 1 if damage else 0
+        print(printable(_render(data, verdict)))
+    return int(bool(verdict.damage))
 
 
-def _verify_samples(arguments: argparse.Namespace) -> tuple[list[tuple[str, str]], int]:
+def _render(data: Data, verdict: _Verdict) -> str:
+    lines = []
+    for name, error in verdict.damage:
+        names_itself = data.kind is Kind.HDF5 or name in error
+        lines.append(error if names_itself else f"{name}: {error}")
+    lines = list(dict.fromkeys(lines))  # a missing filter, for one, gives the same error for every chunk
+    if len(lines) > _MOST_SHOWN:
+        lines[_MOST_SHOWN:] = [f"... and {len(lines) - _MOST_SHOWN:,} more, which --json lists"]
+    places = len(verdict.damage)
+    summary = {0: "no damage", 1: "damaged in 1 place"}.get(places, f"damaged in {places:,} places")
+    return "\n".join([*lines, f"{data.path}: {summary}; {verdict.unit} read: {verdict.checked:,}"])
+
+
+def _verify_hdf5(data: Data, arguments: argparse.Namespace) -> _Verdict:
+    from batchwell.hdf5.scan import Scan  # loads h5py
+
+    scan = Scan(hdf5_files(data.path))
+    return _Verdict(scan.damage + _damage_in(scan, arguments, "piece"), scan.datasets, "datasets")
+
+
+def _verify_samples(data: Data, arguments: argparse.Namespace) -> _Verdict:
     try:
-        source = image_sources.open_for_verify(
-            arguments.path, root=arguments.root, database=arguments.database
-        )
+        source = data.open()
+        if isinstance(source, Records) and holds_images(source):
+            source.decode = batchwell.images.decode
     except batchwell.DataError as error:
         if not is_damage(error):
             raise
-        return [(str(arguments.path), str(error))], 0
-    return _read_all(source, arguments, "sample")[1], len(source)
+        return _Verdict([(str(data.path), str(error))], 0, "samples")
+    return _Verdict(_damage_in(_ReadAndDrop(source), arguments, "sample"), len(source), "samples")
 
 
-def _read_all(
-    source: Any, arguments: argparse.Namespace, unit: str
-) -> tuple[list[Any], list[tuple[str, str]]]:
-    """The samples that are non-empty lists, and (name, error) for those that could not be read."""
+class _ReadAndDrop(Source):
+    """Reads each sample of another source. A bad one raises, so the list of its damage is always empty."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> list[Damage]:
+        self.source[index]
+        return []
+
+    def sample_name(self, index: int) -> str | None:
+        return self.source.sample_name(index)
+
+
+def _damage_in(source: Source, arguments: argparse.Namespace, unit: str) -> list[Damage]:
+    """Each sample of `source` is a list of damage. Those that raise, crash or hang follow at the end."""
     if not len(source):
-        return [], []
+        return []
     batch_size = min(max(len(source) // (16 * arguments.workers), 1), 32)
     loader = batchwell.DataLoader(
         source,
         batch_size,
         num_workers=min(arguments.workers, len(source)),  # at least one: a reader may crash
-        collate_fn=_findings,
+        collate_fn=_joined,
         on_error="skip",
         max_errors=len(source),
         retries=1,
         sample_timeout=arguments.timeout,
     )
-    found = []
+    found: list[Damage] = []
     with (
         loader,
         warnings.catch_warnings(),
@@ -104,14 +141,14 @@ def _read_all(
     ):
         warnings.simplefilter("ignore", batchwell.BatchwellWarning)  # every failure is listed below
         for batch in loader:
-            found += batch["findings"]
+            found += batch["damage"]
             bar.update(batch_size)
         errors = sorted(loader.stats().errors, key=lambda error: error.index)
-    return found, [(error.name or f"sample {error.index}", error.message) for error in errors]
+    return found + [(error.name or f"sample {error.index}", error.message) for error in errors]
 
 
-def _findings(samples: list[Any]) -> dict[str, list[Any]]:
-    return {"findings": [sample for sample in samples if isinstance(sample, list) and sample]}
+def _joined(samples: list[list[Damage]]) -> dict[str, list[Damage]]:
+    return {"damage": [damage for sample in samples for damage in sample]}
 
 
 def _positive(text: str) -> int:

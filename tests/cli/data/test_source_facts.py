@@ -1,13 +1,10 @@
 import json
 import os
-import pickle
 
 import numpy as np
 import pytest
 
 import batchwell
-from batchwell import DataError
-from batchwell.cli.data import image_sources
 from batchwell.cli.main import main
 from testdata.images import encoded, photo, write_folder
 from testdata.lmdb import write_lmdb
@@ -28,37 +25,38 @@ def damaged(request, tmp_path):
     return request.param, tmp_path / "all" if request.param == "image list" else tmp_path
 
 
-def test_the_description_is_true_and_its_code_runs(damaged):
+def output(capsys, *words, status=0):
+    assert main(list(map(str, words))) == status
+    return capsys.readouterr().out
+
+
+def test_the_description_is_true_and_its_code_runs(damaged, capsys):
     kind, path = damaged
-    assert image_sources.recognise(path)
-    facts = json.loads(json.dumps(image_sources.describe(path)))
+    facts = json.loads(output(capsys, "inspect", path, "--json"))
     assert (facts["kind"], facts["samples"], facts["formats"]) == (kind, 12, {"JPEG RGB": 11})
     assert (facts["median_width"], facts["median_height"], len(facts["bad"])) == (64, 48, 1)
     assert facts.get("classes") == (None if kind == "LMDB" else ["ant", "bee", "cat"])
-    assert all(part in image_sources.render(facts) for part in ("12 samples", "64 x 48", facts["code"]))
+    text = output(capsys, "inspect", path)
+    assert all(part in text for part in ("12 samples", "64 x 48", facts["code"]))
     scope = {"batchwell": batchwell}
     exec(facts["code"], scope)
     sample = scope["dataset"][0]
     assert np.shape(sample if kind == "LMDB" else sample[0]) == (48, 64, 3)
 
 
-def test_verifying_decodes_every_sample_and_names_the_bad_one(damaged):
-    source, bad = pickle.loads(pickle.dumps(image_sources.open_for_verify(damaged[1]))), []
-    for index in range(len(source)):
-        try:
-            source[index]
-        except DataError as error:
-            assert source.sample_name(index) in str(error)
-            bad.append(index)
-    assert bad == [5]
+def test_verifying_decodes_every_sample_and_names_the_bad_one(damaged, capsys):
+    kind, path = damaged
+    result = json.loads(output(capsys, "verify", path, "--json", status=1))
+    (damage,) = result["damaged"]
+    assert result["checked"] == 12 and damage["name"] in damage["error"]
+    assert damage["name"].endswith("key '5'" if kind == "LMDB" else "bee/1.jpg")
 
 
 def test_records_that_are_not_images_are_not_decoded(tmp_path, capsys):
     path = write_lmdb(tmp_path / "db", {b"\x1b[2J": b"BMW", b"\xff": b"text"})
-    facts = image_sources.describe(path)
-    assert facts["bad"] == [] and "decode" not in facts["code"]
-    assert main(["inspect", str(path)]) == 0 and "\x1b" not in capsys.readouterr().out
-    assert list(image_sources.open_for_verify(path)) == [0, 1]
+    assert json.loads(output(capsys, "inspect", path, "--json"))["bad"] == []
+    assert "\x1b" not in output(capsys, "inspect", path)
+    assert "no damage; samples read: 2" in output(capsys, "verify", path)
 
 
 def test_a_list_may_have_its_root_elsewhere(tmp_path, capsys):
@@ -79,11 +77,12 @@ def test_a_truncated_lmdb_is_damage_and_an_unchosen_database_is_not(tmp_path, ca
     assert "truncated" in json.loads(capsys.readouterr().out)["damaged"][0]["error"]
 
 
-def test_warnings_become_notes(tmp_path):
+def test_warnings_become_notes(tmp_path, capsys):
     (write_folder(tmp_path) / ".cache").mkdir()
-    assert "hidden folders" in image_sources.render(image_sources.describe(tmp_path))
+    assert "Note: " + f"{tmp_path}: skipped hidden folders" in output(capsys, "inspect", tmp_path)
 
 
-def test_other_files_are_not_recognised(tmp_path):
+def test_other_files_are_not_recognised(tmp_path, capsys):
     (tmp_path / "a.jpg").write_bytes(PICTURES[b"0"])
-    assert not image_sources.recognise(tmp_path / "a.jpg") and not image_sources.recognise(tmp_path / "gone")
+    assert main(["inspect", str(tmp_path / "a.jpg")]) == 2
+    assert "not an HDF5 file, an LMDB" in capsys.readouterr().err

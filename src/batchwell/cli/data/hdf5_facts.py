@@ -1,0 +1,88 @@
+"""What `inspect` says about an HDF5 file."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from tqdm import tqdm
+
+from batchwell.cli.data.hdf5_script import choose_script
+from batchwell.cli.data.script import closing_lines
+from batchwell.hdf5.chunks import WASTEFUL
+from batchwell.hdf5.report import describe_file
+
+Facts = dict[str, Any]
+
+_MOST_SHOWN = 40
+_LONGEST_TYPE = 24
+
+
+def describe(path: str, axis: int | None) -> Facts:
+    """JSON-able facts, with the code that loads the file. `axis` runs over samples."""
+    facts = describe_file(path, axis)
+    for dataset in facts["datasets"]:
+        if dataset["read_path"] == "unreadable":
+            dataset["code"] = ""
+    choice = choose_script(facts)
+    wasteful = (each for each in choice.read_by_rows if each["filters"] and each["read_waste"] >= WASTEFUL)
+    cache_needed = sum(each["bytes"] for each in wasteful)
+    return facts | choice.code | {"notes": choice.notes, "cache_needed": cache_needed}
+
+
+def render(facts: Facts) -> str:
+    """The text for what `describe` gave."""
+    datasets, axis = facts["datasets"], facts["axis"]
+    lines = [f"{facts['path']}: HDF5, {_in_bytes(facts['bytes'])}, datasets: {len(datasets):,}", ""]
+    lines += _table(datasets[:_MOST_SHOWN])
+    if len(datasets) > _MOST_SHOWN:
+        lines.append(f"... and {len(datasets) - _MOST_SHOWN:,} more, which --json lists")
+    lines += ["", f"Waste is bytes decoded for each byte returned, when one row along axis {axis} is read."]
+    lines += _cache_advice(facts)
+    lines += [f"Cannot be read: {problem}" for problem in facts["problems"][:_MOST_SHOWN]]
+    return "\n".join(lines + closing_lines(facts["notes"], facts["script"]))
+
+
+def _table(datasets: list[Facts]) -> list[str]:
+    rows = [["dataset", "shape", "type", "chunks", "filters", "waste", "read path"], *map(_cells, datasets)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
+
+
+def _cells(dataset: Facts) -> list[str]:
+    dtype, read_path = dataset["dtype"], dataset["read_path"]
+    if len(dtype) > _LONGEST_TYPE:
+        dtype = "compound"
+    if dataset["reason"]:
+        read_path += f" ({dataset['reason']})"
+    return [
+        dataset["name"],
+        "x".join(map(str, dataset["shape"])) or "scalar",
+        dtype,
+        "x".join(map(str, dataset["chunks"] or ())) or dataset["storage"],
+        "+".join(dataset["filters"]) or "none",
+        f"{dataset['read_waste']:,.0f}x",
+        read_path,
+    ]
+
+
+def _cache_advice(facts: Facts) -> list[str]:
+    needed, room = facts["cache_needed"], facts["cache_size"]
+    if not needed:
+        return []
+    lines = [
+        "Shuffled rows are fast only from the shared cache. "
+        f"They need {_in_bytes(needed)} of decoded chunks, and the cache holds {_in_bytes(room)}."
+    ]
+    if needed > room:
+        command = f"batchwell rechunk {shlex.quote(facts['path'])} DST"
+        if facts["axis"]:
+            command += f" --axis={facts['axis']}"
+        lines.append(f"Write a copy that needs none:  {command}")
+    return lines
+
+
+def _in_bytes(size: int) -> str:
+    if size < 1000:
+        return f"{size} B"
+    return str(tqdm.format_sizeof(size, "iB", 1024)).replace("kiB", "KiB")

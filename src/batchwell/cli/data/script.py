@@ -1,0 +1,52 @@
+"""The code that `inspect` prints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MOST_BATCH_BYTES = 256 << 20
+NO_SCRIPT = {"code": "", "script": ""}
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """A dataset, and a loader that makes batches of it."""
+
+    dataset: str
+    """An expression that needs no name but `batchwell`."""
+    sample_bytes: int
+    stacks: bool = True
+    """False where samples differ in shape, or hold what a tensor cannot."""
+    has_bad_samples: bool = False
+    other_datasets: tuple[str, ...] = ()
+    """Whole statements, which may use `dataset`."""
+
+    def facts(self) -> dict[str, str]:
+        """`code` is the line that makes the dataset, and `script` all lines."""
+        code = f"dataset = {self.dataset}"
+        lines = ["import batchwell", code, *self.other_datasets, f"loader = {self._loader()}"]
+        return {"code": code, "script": "\n".join(lines)}
+
+    def _loader(self) -> str:
+        batch_size = 32
+        while batch_size > 1 and batch_size * self.sample_bytes > MOST_BATCH_BYTES:
+            batch_size //= 2
+        arguments = ["dataset", f"batch_size={batch_size}", "shuffle=True", "seed=0"]
+        if not self.stacks:
+            arguments.append("collate_fn=list")
+        if self.has_bad_samples:
+            arguments += ['on_error="skip"', "max_errors=None"]
+        return call("DataLoader", *arguments)
+
+
+def call(name: str, *arguments: str) -> str:
+    """The code that calls `batchwell.<name>` with `arguments`, which are code too."""
+    return f"batchwell.{name}({', '.join(arguments)})"
+
+
+def closing_lines(notes: list[str], script: str) -> list[str]:
+    """How the text for every kind of data ends."""
+    lines = [f"Note: {note}" for note in notes]
+    if script:
+        lines += ["", "Load it with:", *(f"  {line}" for line in script.split("\n"))]
+    return lines
