@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -18,7 +19,7 @@ from benchmarks.workloads.images import MEAN, STD, missing_photos, our_photos, o
 
 def main(argv=()):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="stages, memory; default: both")
+    parser.add_argument("parts", nargs="*", help="stages, libjpeg, memory; default: all")
     parser.add_argument("--entries", type=int, default=10_000_000)
     arguments = parser.parse_args(argv)
     if "stages" in (arguments.parts or ["stages"]):
@@ -28,6 +29,8 @@ def main(argv=()):
             print("milliseconds per photograph, on one core")
             for stage, milliseconds in in_fresh_process(stage_times).items():
                 print(f"  {stage:48} {milliseconds:6.3f}")
+    if "libjpeg" in (arguments.parts or ["libjpeg"]):
+        print_libjpeg_gain()
     if "memory" in (arguments.parts or ["memory"]):
         print_memory(arguments.entries)
 
@@ -92,6 +95,41 @@ def stage_times():
             ),
         }
         return {name: _least_seconds(*stage) / len(paths) * 1e3 for name, stage in stages.items()}
+
+
+def print_libjpeg_gain():
+    if reason := missing_photos():
+        print(f"libjpeg: skipped, {reason}")
+        return
+    print("milliseconds per photograph from file to batch, on one core")
+    print(f"  {'':24} {'crop by libjpeg':>16} {'whole by simplejpeg':>20} {'gain':>6}")
+    for case, (part, whole) in in_fresh_process(libjpeg_times).items():
+        print(f"  {case:24} {part:16.3f} {whole:20.3f} {whole / part:5.2f}x")
+
+
+def libjpeg_times(rounds=7):
+    """The training transform, decoding only the crop and decoding everything. The two take turns."""
+    from batchwell.base.scope import WHOLE_BATCH, BatchScope
+    from batchwell.base.source import BatchRequest
+    from batchwell.images import jpeg
+
+    torch.set_num_threads(1)
+    count = len(photo_paths())
+    slot = np.zeros((count, 3, 224, 224), np.float32)
+    request = BatchRequest(np.arange(count), lambda shape, dtype: slot)
+    ways = [jpeg.pillows_libjpeg(), None]
+    times = np.zeros((rounds, 2, len(ways)))
+    with tempfile.TemporaryDirectory() as folder:
+        for turn, (way, libjpeg) in itertools.product(range(rounds), enumerate(ways)):
+            dataset = our_photos(Path(folder), our_steps(False))  # no file is known to be sound yet
+            with mock.patch.object(jpeg, "pillows_libjpeg", lambda libjpeg=libjpeg: libjpeg):
+                for epoch in range(2):
+                    with BatchScope((turn, epoch), range(count), [WHOLE_BATCH]):
+                        start = time.perf_counter()
+                        dataset.read_batch(request)
+                        times[turn, epoch, way] = time.perf_counter() - start
+    first, later = (np.median(times, axis=0) / count * 1e3).tolist()
+    return {"first epoch": first, "later epochs": later}
 
 
 def _least_seconds(function, inputs):
