@@ -7,10 +7,10 @@ from typing import Any
 
 from batchwell.libraries.extras import require
 
-numba, ir, cgutils, _extending = (
-    require(name, "images") for name in ("numba", "llvmlite.ir", "numba.core.cgutils", "numba.extending")
-)
-intrinsic: Callable[[Any], Any] = _extending.intrinsic
+numba = require("numba", "images")
+ir = require("llvmlite.ir", "images")
+cgutils = require("numba.core.cgutils", "images")
+intrinsic: Callable[[Any], Any] = require("numba.extending", "images").intrinsic
 
 
 def compiled(signature: Any = None, **options: Any) -> Callable[[Any], Any]:

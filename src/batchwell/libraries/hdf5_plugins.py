@@ -14,13 +14,20 @@ _ADVICE_AS_FOLDER = b"this compression filter needs a plugin: pip install hdf5pl
 
 
 def register_plugins() -> None:
+    """Import hdf5plugin. Without it, HDF5's error for a missing filter is made to say what to install."""
     try:
         importlib.import_module("hdf5plugin")
     except Exception as error:
-        if not (isinstance(error, ModuleNotFoundError) and error.name == "hdf5plugin"):
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "hdf5plugin"
+        if not is_absent:
             warnings.warn(f"hdf5plugin is installed but does not load: {error!r}", BatchwellWarning, 2)
-        folders = getattr(sys.modules["h5py"], "h5pl", None)
-        if folders is not None and "HDF5_PLUGIN_PATH" not in os.environ:
-            for number in range(folders.size()):
-                if not os.path.isdir(folders.get(number)):
-                    folders.replace(_ADVICE_AS_FOLDER, number)
+        _put_advice_in_missing_folders()
+
+
+def _put_advice_in_missing_folders() -> None:
+    folders = getattr(sys.modules["h5py"], "h5pl", None)
+    if folders is None or "HDF5_PLUGIN_PATH" in os.environ:
+        return
+    for number in range(folders.size()):
+        if not os.path.isdir(folders.get(number)):
+            folders.replace(_ADVICE_AS_FOLDER, number)

@@ -15,6 +15,8 @@ from torch.utils.data import default_collate
 from batchwell.libraries import torch_private
 
 Allocate = Callable[[tuple[int, ...], Any], Any]
+"""Called like `np.empty`."""
+
 _WORTH_CHECKING = 1 << 20  # below this, one more copy costs less than looking at every sample
 _FEW = 16  # samples, for which torch's own way is as quick
 _TORCH_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"]))
@@ -54,37 +56,44 @@ def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         return torch_private.stock_collate_tensors(batch, collate_fn_map=collate_fn_map)
     if getattr(first, "stacks_channels_last", False):  # as `augment.Normalize` marks its results
         return _stack_tensors([picture.permute(1, 2, 0) for picture in batch]).permute(0, 3, 1, 2)
-    allocate, kind = _target.allocate, type(first)
+    allocate = _target.allocate
     size = first.numel() * first.element_size() * len(batch)
-    if allocate is None or size < _WORTH_CHECKING or not first.is_cpu or first.is_quantized:
+    if allocate is None or size < _WORTH_CHECKING or not _can_stack_in_place(batch):
         return torch.stack(tuple(batch))
-    dtype = first.dtype
-    alike = all(type(each) is kind and each.dtype is dtype and not each.requires_grad for each in batch)
-    if not alike or not torch_private.is_plain_subclass(kind):
-        return torch.stack(tuple(batch))
-    out = torch.from_numpy(allocate((size,), np.uint8)).view(dtype).view(len(batch), *first.shape)
+    memory = torch.from_numpy(allocate((size,), np.uint8))
+    out = memory.view(first.dtype).view(len(batch), *first.shape)
     return torch.stack(tuple(batch), out=out)
+
+
+def _can_stack_in_place(batch: Sequence[torch.Tensor]) -> bool:
+    """Whether `torch.stack` gives the same with `out=` as without."""
+    first = batch[0]
+    kind, dtype = type(first), first.dtype
+    if not first.is_cpu or first.is_quantized or not torch_private.is_plain_subclass(kind):
+        return False
+    return all(type(each) is kind and each.dtype is dtype and not each.requires_grad for each in batch)
 
 
 def _stack_ints(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     if len(batch) > _FEW:
         with contextlib.suppress(TypeError, OverflowError):  # not all are ints of 64 bits
-            return torch.frombuffer(
-                array.array("q", batch), dtype=torch.int64
-            )  # far faster than torch.tensor
+            packed = array.array("q", batch)  # far faster than torch.tensor
+            return torch.frombuffer(packed, dtype=torch.int64)
     return torch_private.stock_collate_ints(batch, collate_fn_map=collate_fn_map)
 
 
 def _stack_arrays(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     shape, dtype = batch[0].shape, batch[0].dtype
-    if dtype in _TORCH_DTYPES and shape and 0 not in shape and set(map(type, batch)) == {np.ndarray}:
+    has_rows = shape != () and 0 not in shape
+    if has_rows and dtype in _TORCH_DTYPES and set(map(type, batch)) == {np.ndarray}:
         with contextlib.suppress(TypeError, ValueError):  # the dtypes or the later axes differ
             if set(map(len, batch)) == {shape[0]}:
                 return _concatenated(batch, (len(batch), *shape), dtype)
     return torch_private.stock_collate_arrays(batch, collate_fn_map=collate_fn_map)
 
 
-def _concatenated(batch: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
+def _concatenated(batch: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
+    """Arrays of one length, stacked in one call and without a tensor for each."""
     if _target.allocate is None:
         stacked = torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
         out = stacked.detach().numpy()
@@ -96,6 +105,8 @@ def _concatenated(batch: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> t
 
 
 class _Target(threading.local):
+    """Where this thread's collation stacks, which torch's functions have no argument for."""
+
     allocate: Allocate | None = None
 
 

@@ -8,34 +8,45 @@ import math
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from batchwell.memory.mapping import PAGE, Mapping, Span
 from batchwell.memory.shared_file import SharedFile, has_memfd
-from batchwell.transport.parcel import BUSY, FREE, HEADER, RETIRED, SMALL, Parcel, aligned
+from batchwell.transport.parcel import (
+    BUSY,
+    FREE,
+    HEADER,
+    NO_SLOT,
+    RETIRED,
+    SMALL,
+    Parcel,
+    aligned,
+    rounded_up,
+)
 from batchwell.transport.pickles import dump_batch
 
 _LEAST_CAPACITY = 1 << 20
 
 
 class Packer:
+    """Lays out one batch at a time: a header, what was stacked in place, what is copied, and a pickle."""
+
     def __init__(self) -> None:
-        self._shared = has_memfd()
-        self._slots: list[_Slot] = []  # the most recently used last
+        self._has_shared_memory = has_memfd()
+        self._slots: list[_OwnedSlot] = []  # the most recently used last
         self._numbers = itertools.count()
         self._dropped: list[int] = []
         self._last_size = 0
-        self._slot: _Slot | None = None  # that of the batch being made
-        self._end = 0
-        self._begin()
+        self._begin_batch()
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> npt.NDArray[Any]:
+    def empty(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
         """Like `np.empty`, but in the slot of the batch that is being made, if it fits there."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if not self._shared or size < SMALL or np.dtype(dtype).hasobject:
+        dtype = np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if not self._has_shared_memory or size < SMALL or dtype.hasobject:
             return np.empty(shape, dtype)
         offset = aligned(self._end, size)
         if self._slot is None:
@@ -45,38 +56,39 @@ class Packer:
             return np.empty(shape, dtype)
         span = Span(memory, memory.address + offset, size)
         self._spans.append(weakref.ref(span))
-        self._unclaimed[memory.address + offset] = size
+        self._in_place[memory.address + offset] = size
         self._end = offset + size
         return np.ndarray(shape, dtype, np.asarray(span))
 
     def pack(self, take_batch: Callable[[], Any]) -> tuple[Parcel, SharedFile | None]:
         """Pack what `take_batch()` gives up. Also returns the slot's file if the trainer has not seen it."""
         pickled = dump_batch(take_batch(), self._place)
-        start = aligned(self._end, len(pickled))
-        size = self._last_size = start + len(pickled)
-        if not self._shared:
+        pickle_offset = aligned(self._end, len(pickled))
+        size = self._last_size = pickle_offset + len(pickled)
+        if not self._has_shared_memory:
             content = np.zeros(size, np.uint8)
-            self._fill(content.data, content.ctypes.data, start, pickled)
-            self._begin()
-            return Parcel(-1, size, start, size, (), False, content), None
+            self._fill(content.data, content.ctypes.data, pickle_offset, pickled)
+            self._begin_batch()
+            return Parcel(NO_SLOT, size, pickle_offset, size, (), is_new=False, content=content), None
         slot = self._slot or self._claim(size)
         if size > slot.memory.size:
-            slot = self._move(slot, size, self._stacked_end())
-        self._fill(slot.content, slot.memory.address, start, pickled)
+            slot = self._move(slot, size, used=self._stacked_end())
+        self._fill(slot.content, slot.memory.address, pickle_offset, pickled)
         if slot is self._slot and any(span() is not None for span in self._spans):
             # The user's collate_fn kept something that it stacked, so that memory is now its own.
-            slot = self._move(slot, size, size)
-        file, slot.file = slot.file, None
-        parcel = Parcel(slot.number, slot.memory.size, start, size, tuple(self._dropped), file is not None)
+            slot = self._move(slot, size, used=size)
+        file, slot.unsent_file = slot.unsent_file, None
+        is_new = file is not None
+        parcel = Parcel(slot.number, slot.memory.size, pickle_offset, size, tuple(self._dropped), is_new)
         self._dropped.clear()
-        self._begin()
+        self._begin_batch()
         return parcel, file
 
     def cancel(self) -> None:
         """Forget a batch that will not be sent."""
         if self._slot is not None:
             self._drop(self._slot)  # a traceback may still hold views of it
-        self._begin()
+        self._begin_batch()
 
     def release_idle(self) -> None:
         """Give the memory of free slots back to the system."""
@@ -87,22 +99,26 @@ class Packer:
             if state != BUSY:
                 self._drop(slot)
 
-    def _begin(self) -> None:
-        self._slot = None
-        self._end = HEADER if self._shared else 0
-        self._spans: list[weakref.ref[Span]] = []
-        self._unclaimed: dict[int, int] = {}  # address to size, for what `empty` gave out
-        self._copies: list[tuple[int, Any, int, int]] = []
+    def _begin_batch(self) -> None:
+        self._slot: _OwnedSlot | None = None  # claimed when `empty` first needs it
+        self._end = HEADER if self._has_shared_memory else 0
+        self._spans: list[weakref.ref[Span]] = []  # of the arrays that `empty` gave out
+        self._in_place: dict[int, int] = {}  # their sizes by address, until the pickler meets them
+        self._copies: list[_Copy] = []
 
     def _place(self, owner: Any, address: int, size: int) -> int:
-        if address and self._slot is not None and size <= self._unclaimed.pop(address, -1):
-            return address - int(self._slot.memory.address)
+        """The offset of an array: where it was stacked, or where it will be copied to."""
+        if address and self._slot is not None:
+            stacked_size = self._in_place.pop(address, -1)
+            if size <= stacked_size:
+                return address - self._slot.memory.address
         offset = aligned(self._end, size)
         self._end = offset + size
-        self._copies.append((offset, owner, address, size))
+        self._copies.append(_Copy(offset, owner, address, size))
         return offset
 
     def _fill(self, content: memoryview, base: int, pickle_offset: int, pickled: bytes) -> None:
+        """Write the copies and the pickle into `content`, whose address is `base`."""
         while self._copies:
             offset, owner, address, size = self._copies.pop()
             if address:
@@ -112,16 +128,20 @@ class Packer:
         content[pickle_offset : pickle_offset + len(pickled)] = pickled
 
     def _stacked_end(self) -> int:
-        return self._copies[0][0] if self._copies else self._end
+        if self._copies:
+            return self._copies[0].offset
+        return self._end
 
-    def _move(self, old: _Slot, size: int, used: int) -> _Slot:
+    def _move(self, old: _OwnedSlot, size: int, used: int) -> _OwnedSlot:
+        """Another slot of at least `size` bytes, with the first `used` of `old`, which is given up."""
         new = self._claim(size)
         used = min(used, old.memory.size)
         ctypes.memmove(new.memory.address + HEADER, old.memory.address + HEADER, used - HEADER)
         self._drop(old)
         return new
 
-    def _claim(self, size: int) -> _Slot:
+    def _claim(self, size: int) -> _OwnedSlot:
+        """The most recently used free slot, or a new one. Those that are of no more use are dropped."""
         found = None
         for slot in self._slots[::-1]:
             state = slot.state[0]
@@ -130,26 +150,38 @@ class Packer:
             elif state == FREE and found is None:
                 found = slot
         if found is None:
-            found = _Slot(next(self._numbers), max(2 * size, _LEAST_CAPACITY))  # untouched pages are free
+            capacity = max(2 * size, _LEAST_CAPACITY)  # untouched pages cost nothing
+            found = _OwnedSlot(next(self._numbers), rounded_up(capacity, PAGE))
         else:
             self._slots.remove(found)
         self._slots.append(found)
         found.state[0] = BUSY
         return found
 
-    def _drop(self, slot: _Slot) -> None:
+    def _drop(self, slot: _OwnedSlot) -> None:
         if slot in self._slots:
             self._slots.remove(slot)
             self._dropped.append(slot.number)
 
 
-class _Slot:
+class _Copy(NamedTuple):
+    """An array that has yet to be copied into the slot."""
+
+    offset: int
+    owner: Any
+    """Keeps `address` valid. Where that is 0, it is the bytes themselves."""
+    address: int
+    size: int
+
+
+class _OwnedSlot:
+    """A slot as the worker that made it sees it."""
+
     def __init__(self, number: int, capacity: int) -> None:
-        capacity = -(-capacity // PAGE) * PAGE
         file = SharedFile("slot")
         os.ftruncate(file.fd, capacity)
         self.number = number
-        self.memory: Mapping = Mapping(file.fd, capacity)
+        self.memory = Mapping(file.fd, capacity)
         self.content = self.memory.bytes().data
         self.state = self.content[:1]
-        self.file: SharedFile | None = file
+        self.unsent_file: SharedFile | None = file

@@ -9,6 +9,8 @@ from batchwell.memory.mapping import PAGE
 # Only the worker moves a slot away from FREE, and only the trainer away from BUSY, so no lock is needed.
 FREE, BUSY, RETIRED = 0, 1, 2
 HEADER = PAGE
+NO_SLOT = -1
+_CACHE_LINE = 64
 
 SMALL = 64 << 10
 """Arrays below this are copied out of the slot, so that a kept label does not keep its images."""
@@ -18,6 +20,7 @@ class Parcel(NamedTuple):
     """A packed batch: its arrays, and a pickle of everything else at `pickle_offset:size`."""
 
     slot: int
+    """Its number among the worker's slots, or NO_SLOT."""
     capacity: int
     pickle_offset: int
     size: int
@@ -31,5 +34,10 @@ class Parcel(NamedTuple):
 
 def aligned(offset: int, size: int) -> int:
     """Where an array goes. Large ones start on a page, so that each can be freed by itself."""
-    unit = PAGE if size >= SMALL else 64
-    return -(-offset // unit) * unit
+    unit = PAGE if size >= SMALL else _CACHE_LINE
+    return rounded_up(offset, unit)
+
+
+def rounded_up(number: int, unit: int) -> int:
+    """The first multiple of `unit` from `number` on."""
+    return (number + unit - 1) // unit * unit

@@ -3,39 +3,48 @@
 from __future__ import annotations
 
 import copyreg
+import functools
 import io
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from batchwell.libraries import torch_private
 from batchwell.transport.parcel import SMALL
 
+Sizes = tuple[int, ...]
+PlaceArray = Callable[[Any, int, int], int]
+"""Is told (owner, address, size) of each array, and answers with its offset in the slot.
+
+A small tensor's owner is its `bytes`, and its address is 0.
+"""
+
 
 class Memory(Protocol):
     """Where an unpickled batch finds its arrays."""
 
-    def tensor(self, offset: int, size: int, dtype: torch.dtype, shape: Any, strides: Any) -> Any: ...
-    def array(self, offset: int, size: int, dtype: Any, shape: Any) -> Any: ...
+    def tensor(
+        self, offset: int, size: int, dtype: torch.dtype, shape: Sizes, strides: Sizes | None
+    ) -> torch.Tensor: ...
+    def array(self, offset: int, size: int, dtype: np.dtype[Any], shape: Sizes) -> npt.NDArray[Any]: ...
 
 
-def dump_batch(batch: Any, place: Callable[[Any, int, int], int]) -> bytes:
-    """`place(owner, address, size)` is told of each array, and answers with its offset in the slot.
-
-    Small ones come as `bytes`, with no address.
-    """
+def dump_batch(batch: Any, place: PlaceArray) -> bytes:
+    """A pickle that holds, for each tensor and array, only the offset that `place` gave."""
     stream = io.BytesIO()
     _BatchPickler(stream, place).dump(batch)
     return stream.getvalue()
 
 
-def load_batch(pickled: Any, memory: Memory) -> Any:
+def load_batch(pickled: memoryview, memory: Memory) -> Any:
+    """The opposite of `dump_batch`."""
     return _BatchUnpickler(pickled, memory).load()
 
 
@@ -46,45 +55,43 @@ def dump_plain(item: Any) -> bytes:
     return stream.getvalue()
 
 
-def _reduce_class(kind: type) -> Any:
-    """Local and notebook classes cannot be found by name here, but the training process has them too."""
-    found: Any = sys.modules.get(kind.__module__)
-    for name in kind.__qualname__.split("."):
-        found = getattr(found, name, None)
-    if found is kind or kind.__module__ == "builtins":
-        return NotImplemented
-    return _find_class, (kind.__module__, kind.__name__, id(kind))
-
-
 class _PlainPickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
-        return _reduce_class(item) if isinstance(item, type) else NotImplemented
+        if isinstance(item, type):
+            return _reduce_class(item)
+        return NotImplemented
 
 
 class _BatchPickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, place: Callable[[Any, int, int], int]) -> None:
+    """Where a method returns NotImplemented, the item is pickled in the usual way."""
+
+    def __init__(self, stream: io.BytesIO, place: PlaceArray) -> None:
         self.dispatch_table = _reducers()
         super().__init__(stream, 4)
         self._place = place
 
     def reducer_override(self, item: Any) -> Any:
-        if type(item) is torch.Tensor and not item.__dict__:
-            try:
-                values = item.numpy()  # one call that fails for everything unusual
-            except (TypeError, RuntimeError):
-                return self._reduce_tensor(item)
-            size = values.nbytes
-            if 0 < size < SMALL and values.flags.c_contiguous:
-                return _tensor, (self._place(values.tobytes(), 0, size), size, item.dtype, values.shape, None)
         if isinstance(item, torch.Tensor):
-            return self._reduce_tensor(item)
-        if type(item) is np.ndarray and not item.dtype.hasobject and item.nbytes:
-            if item.flags.f_contiguous and not item.flags.c_contiguous:
-                return np.transpose, (item.T,)
-            item = item if item.flags.c_contiguous else item.copy()
-            offset = self._place(item, item.__array_interface__["data"][0], item.nbytes)
-            return _array, (offset, item.nbytes, item.dtype, item.shape)
-        return _reduce_class(item) if isinstance(item, type) else NotImplemented
+            return self._reduce_small_tensor(item) or self._reduce_tensor(item)
+        if type(item) is np.ndarray:
+            return self._reduce_array(item)
+        if isinstance(item, type):
+            return _reduce_class(item)
+        return NotImplemented
+
+    def _reduce_small_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
+        """A quicker way for the commonest kind, of which a batch may hold thousands. None for any other."""
+        if type(tensor) is not torch.Tensor or tensor.__dict__:
+            return None
+        try:
+            values = tensor.numpy()  # one call that fails for everything unusual
+        except (TypeError, RuntimeError):
+            return None
+        size = values.nbytes
+        if not 0 < size < SMALL or not values.flags.c_contiguous:
+            return None
+        offset = self._place(values.tobytes(), 0, size)
+        return _tensor, (offset, size, tensor.dtype, values.shape, None)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
@@ -99,18 +106,26 @@ class _BatchPickler(pickle.Pickler):
             return _dress_tensor, (values, kind, tensor.requires_grad, tensor.__dict__)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
-        count = tensor.numel()
-        if count and not tensor.is_contiguous():
-            # Permuted and expanded tensors keep their strides; a slice leaves its gaps behind.
-            extent = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-            tensor, count = (tensor, extent) if extent <= count else (tensor.contiguous(), count)
-        size = count * tensor.element_size()
+        tensor, elements = _without_gaps(tensor)
+        size = elements * tensor.element_size()
         offset = self._place(tensor, tensor.data_ptr(), size)
         return _tensor, (offset, size, tensor.dtype, tuple(tensor.shape), tensor.stride())
 
+    def _reduce_array(self, array: npt.NDArray[Any]) -> Any:
+        if array.dtype.hasobject or not array.nbytes:
+            return NotImplemented
+        if not array.flags.c_contiguous:
+            if array.flags.f_contiguous:
+                return np.transpose, (array.T,)
+            array = array.copy()
+        offset = self._place(array, array.__array_interface__["data"][0], array.nbytes)
+        return _array, (offset, array.nbytes, array.dtype, array.shape)
+
 
 class _BatchUnpickler(pickle.Unpickler):
-    def __init__(self, pickled: Any, memory: Memory) -> None:
+    """Puts the methods of a `Memory` in the place of `_tensor` and `_array`."""
+
+    def __init__(self, pickled: memoryview, memory: Memory) -> None:
         super().__init__(io.BytesIO(pickled))
         self._memory = memory
 
@@ -128,37 +143,71 @@ def _array(*description: Any) -> None:
     """Stands for `Memory.array` in a pickle."""
 
 
-def _dress_tensor(values: torch.Tensor, kind: Any, requires_grad: bool, attributes: dict[str, Any]) -> Any:
-    tensor = values if kind is torch.Tensor else values.as_subclass(kind)
+def _without_gaps(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The tensor to send, and how many elements it spans in memory.
+
+    Permuted and expanded tensors keep their strides; a slice leaves its gaps behind.
+    """
+    elements = tensor.numel()
+    if not elements or tensor.is_contiguous():
+        return tensor, elements
+    spanned = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if spanned <= elements:
+        return tensor, spanned
+    return tensor.contiguous(), elements
+
+
+def _dress_tensor(
+    tensor: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool, attributes: dict[str, Any]
+) -> torch.Tensor:
+    """Give bare values back what `_reduce_tensor` took off."""
+    if kind is not torch.Tensor:
+        tensor = tensor.as_subclass(kind)
     tensor.__dict__.update(attributes)
-    return tensor.requires_grad_() if requires_grad else tensor
+    if requires_grad:
+        tensor.requires_grad_()
+    return tensor
 
 
-def _find_class(module: str, name: str, identity: int) -> type:
-    key = (module, name, identity)
-    if key not in _found_classes:
-        pending, seen, matches = [object], set(), []
-        while pending:
-            for kind in type.__subclasses__(pending.pop()):
-                if id(kind) not in seen:
-                    seen.add(id(kind))
-                    pending.append(kind)
-                    matches += [kind] if kind.__name__ == name and kind.__module__ == module else []
-        if not matches:
-            raise pickle.UnpicklingError(f"the class {module}.{name} exists only in the worker")
-        # A forked worker has the class at the same address; otherwise the newest definition is meant.
-        _found_classes[key] = next((kind for kind in matches if id(kind) == identity), matches[-1])
-    return _found_classes[key]
+def _reduce_class(kind: type) -> Any:
+    """Local and notebook classes cannot be found by name here, but the training process has them too."""
+    found: Any = sys.modules.get(kind.__module__)
+    for name in kind.__qualname__.split("."):
+        found = getattr(found, name, None)
+    if found is kind or kind.__module__ == "builtins":
+        return NotImplemented
+    return _find_class, (kind.__module__, kind.__name__, id(kind))
+
+
+@functools.cache
+def _find_class(module: str, name: str, address: int) -> type:
+    matches = [kind for kind in _all_classes() if kind.__name__ == name and kind.__module__ == module]
+    if not matches:
+        raise pickle.UnpicklingError(f"the class {module}.{name} exists only in the worker")
+    for kind in matches:
+        if id(kind) == address:  # as it is in a forked worker
+            return kind
+    return matches[-1]  # the newest definition
+
+
+def _all_classes() -> Iterator[type]:
+    pending: list[type] = [object]
+    seen = set()
+    while pending:
+        for kind in type.__subclasses__(pending.pop()):
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                pending.append(kind)
+                yield kind
 
 
 def _reducers() -> dict[Any, Any]:
-    """Those of `multiprocessing`, less torch's, which would move each tensor to /dev/shm."""
-    extra = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-    if _known_reducers[0] != len(extra):
-        ours = {kind: reduce for kind, reduce in extra.items() if not kind.__module__.startswith("torch")}
-        _known_reducers[:] = len(extra), ours
-    return {**copyreg.dispatch_table, **_known_reducers[1]}
+    registered = len(ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
+    return {**copyreg.dispatch_table, **_multiprocessing_reducers(registered)}
 
 
-_found_classes: dict[tuple[str, str, int], type] = {}
-_known_reducers: list[Any] = [-1, {}]
+@functools.lru_cache(maxsize=1)
+def _multiprocessing_reducers(registered: int) -> dict[Any, Any]:
+    """Less torch's, which would move each tensor to /dev/shm. The count only tells when to look again."""
+    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    return {kind: reduce for kind, reduce in reducers.items() if not kind.__module__.startswith("torch")}

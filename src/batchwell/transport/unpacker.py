@@ -11,11 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from batchwell.memory.mapping import Mapping, Span
 from batchwell.transport.parcel import FREE, HEADER, RETIRED, SMALL, Parcel
-from batchwell.transport.pickles import load_batch
+from batchwell.transport.pickles import Sizes, load_batch
 
 _MOST_LENT = 8  # per worker; a batch that the loop holds for longer is being kept, and leaves the rotation
 _MOST_KEPT = 4096  # per process, far below vm.max_map_count; past it, batches are copied out instead
@@ -32,7 +33,7 @@ class Unpacker:
     def receive(self, parcel: Parcel, take_fd: Callable[[], int]) -> Lease:
         """Call for every parcel, in the order of sending."""
         for number in parcel.dropped:
-            self._slots.pop(number, None)
+            self.forget(number)
         if parcel.content is not None:
             return Lease(parcel, None, self)
         if parcel.is_new:
@@ -51,11 +52,18 @@ class Unpacker:
         self._lent.clear()
         self._slots.clear()
 
-    def _lend(self, lease: Lease) -> None:
+    def note_lent(self, lease: Lease) -> None:
+        """The loop has been given arrays in this slot. If it holds too many, the oldest is retired."""
         self._lent = deque(reference for reference in self._lent if reference() is not None)
         self._lent.append(weakref.ref(lease))
-        if len(self._lent) > _MOST_LENT and (oldest := self._lent.popleft()()) is not None:
-            oldest.retire()
+        if len(self._lent) > _MOST_LENT:
+            reference = self._lent.popleft()
+            if (oldest := reference()) is not None:
+                oldest.retire()
+
+    def forget(self, number: int) -> None:
+        """The slot will get no more batches, so it is unmapped once its lease has died."""
+        self._slots.pop(number, None)
 
 
 class Slot:
@@ -76,11 +84,17 @@ class Lease:
         self._parcel = parcel
         self._unpacker = unpacker
         self._pid = os.getpid()
-        self._forks: int | None = None  # how many there had been when the arrays were handed out
+        self._forks_at_opening: int | None = None
         self._retired = False
         self._alive: dict[int, int] = {}  # offset to size, for the arrays that were handed out
-        self._content: Any = parcel.content if slot is None else slot.content
-        self.address: int = slot.memory.address if slot else np.asarray(self._content).ctypes.data
+        self._content: memoryview
+        self.address: int
+        if slot is None:
+            self._content = parcel.content
+            self.address = np.asarray(parcel.content).ctypes.data
+        else:
+            self._content = slot.content
+            self.address = slot.memory.address
 
     @property
     def has_views(self) -> bool:
@@ -89,32 +103,40 @@ class Lease:
 
     def open(self, reuse: bool = True) -> Any:
         """The batch. Without `reuse`, the slot's memory goes back to the system instead of the worker."""
-        self._forks = _forks[0]
+        self._forks_at_opening = _forks
         start = self._parcel.pickle_offset
         batch = load_batch(self._content[start : self.size], self)
         if self.slot is not None and not reuse:
             self.retire()
         elif self._alive:
-            self._unpacker._lend(self)
+            self._unpacker.note_lent(self)
         return batch
 
-    def tensor(self, offset: int, size: int, dtype: torch.dtype, shape: Any, strides: Any) -> Any:
-        """`strides` is None for a contiguous one."""
+    def tensor(
+        self, offset: int, size: int, dtype: torch.dtype, shape: Sizes, strides: Sizes | None
+    ) -> torch.Tensor:
+        """The tensor at `offset`. `strides` is None for a contiguous one that is not empty."""
         if not size:
+            assert strides is not None
             return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        copied = size < SMALL or self._must_copy(size)
-        memory = bytearray(self._content[offset : offset + size]) if copied else self._lend(offset, size)
-        flat = torch.frombuffer(memory, dtype=dtype)
-        if strides is None:
-            return flat if len(shape) == 1 else flat.view(shape).detach()
-        return flat.as_strided(shape, strides).detach()  # autograd treats views differently
+        if size < SMALL or self._must_copy(size):
+            flat = torch.frombuffer(bytearray(self._content[offset : offset + size]), dtype=dtype)
+        else:
+            flat = torch.frombuffer(self._view(offset, size), dtype=dtype)
+        # Detached, because autograd treats views differently.
+        if strides is not None:
+            return flat.as_strided(shape, strides).detach()
+        if len(shape) == 1:
+            return flat
+        return flat.view(shape).detach()
 
-    def array(self, offset: int, size: int, dtype: Any, shape: Any) -> Any:
+    def array(self, offset: int, size: int, dtype: np.dtype[Any], shape: Sizes) -> npt.NDArray[Any]:
+        """The contiguous array at `offset`."""
         if size < SMALL or self._must_copy(size):
             array = np.empty(shape, dtype)
             ctypes.memmove(array.ctypes.data, self.address + offset, size)
             return array
-        return np.ndarray(shape, dtype, self._lend(offset, size))
+        return np.ndarray(shape, dtype, self._view(offset, size))
 
     def retire(self) -> None:
         """Take the slot out of the rotation, and free all of it but the arrays that are alive."""
@@ -123,10 +145,10 @@ class Lease:
         self._retired = True
         _kept.add(self)
         self.slot.state[0] = RETIRED
-        self._unpacker._slots.pop(self._parcel.slot, None)
+        self._unpacker.forget(self._parcel.slot)
         if self._is_ours_alone():
             start = HEADER
-            for offset, size in sorted(self._alive.copy().items()):
+            for offset, size in sorted(self._alive.copy().items()):  # an array may die meanwhile
                 self.slot.memory.discard(start, offset)
                 start = offset + size
             self.slot.memory.discard(start, self.slot.memory.size)
@@ -136,7 +158,8 @@ class Lease:
             return 2 * size < self.size  # a private buffer cannot be freed in parts
         return len(_kept) >= _MOST_KEPT
 
-    def _lend(self, offset: int, size: int) -> Any:
+    def _view(self, offset: int, size: int) -> npt.NDArray[np.uint8]:
+        """Bytes that keep this lease alive."""
         if self.slot is None:
             return np.asarray(Span(self, self.address + offset, size))
         self._alive[offset] = size
@@ -151,7 +174,7 @@ class Lease:
 
     def _is_ours_alone(self) -> bool:
         """A process forked while the batch was alive still sees this memory."""
-        return self._is_in_owner() and self._forks in (None, _forks[0])
+        return self._is_in_owner() and self._forks_at_opening in (None, _forks)
 
     def _is_in_owner(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> bool:
         return not finalizing() and self._pid == os.getpid()  # module globals may be gone at exit
@@ -159,13 +182,17 @@ class Lease:
     def __del__(self) -> None:
         if self.slot is None or not self._is_in_owner():
             return
-        if self._retired and self._is_ours_alone():
+        if not self._is_ours_alone():
+            self.slot.state[0] = RETIRED
+        elif self._retired:
             self.slot.memory.discard(HEADER, self.slot.memory.size)
-        elif not self._retired:
-            self.slot.state[0] = FREE if self._is_ours_alone() else RETIRED
+        else:
+            self.slot.state[0] = FREE
 
 
 class _LentSpan(Span):
+    """The memory of one array, which tells its lease when the last view of it dies."""
+
     __slots__ = ("offset",)
     offset: int
     owner: Lease
@@ -175,7 +202,9 @@ class _LentSpan(Span):
 
 
 def _count_fork() -> None:
-    _forks[0] += 1
+    """Both before and after a fork, for a batch that another thread opens in between."""
+    global _forks
+    _forks += 1
 
 
 def _forget_slots() -> None:
@@ -184,8 +213,8 @@ def _forget_slots() -> None:
         unpacker._slots.clear()
 
 
-_forks = [0]
-_kept: weakref.WeakSet[Lease] = weakref.WeakSet()
+_forks = 0
+_kept: weakref.WeakSet[Lease] = weakref.WeakSet()  # the retired ones that are alive
 _unpackers: weakref.WeakSet[Unpacker] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_count_fork, after_in_parent=_count_fork, after_in_child=_forget_slots)
