@@ -40,6 +40,8 @@ class Packer:
         self._numbers = itertools.count()
         self._dropped: list[int] = []
         self._last_size = 0
+        self._slot: _OwnedSlot | None = None  # that of the batch being made, once `empty` has needed one
+        self._end = 0
         self._begin_batch()
 
     def empty(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
@@ -100,7 +102,7 @@ class Packer:
                 self._drop(slot)
 
     def _begin_batch(self) -> None:
-        self._slot: _OwnedSlot | None = None  # claimed when `empty` first needs it
+        self._slot = None
         self._end = HEADER if self._has_shared_memory else 0
         self._spans: list[weakref.ref[Span]] = []  # of the arrays that `empty` gave out
         self._in_place: dict[int, int] = {}  # their sizes by address, until the pickler meets them
@@ -111,7 +113,7 @@ class Packer:
         if address and self._slot is not None:
             stacked_size = self._in_place.pop(address, -1)
             if size <= stacked_size:
-                return address - self._slot.memory.address
+                return address - int(self._slot.memory.address)
         offset = aligned(self._end, size)
         self._end = offset + size
         self._copies.append(_Copy(offset, owner, address, size))

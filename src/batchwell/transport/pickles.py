@@ -194,7 +194,8 @@ def _all_classes() -> Iterator[type]:
     pending: list[type] = [object]
     seen = set()
     while pending:
-        for kind in type.__subclasses__(pending.pop()):
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        for kind in subclasses:
             if id(kind) not in seen:
                 seen.add(id(kind))
                 pending.append(kind)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import signal
-import sys
+import traceback
 from typing import Any
 
 from batchwell.base.errors import WorkerCrashed, WorkerHung
@@ -12,6 +13,7 @@ from batchwell.base.wrappers import sample_name
 from batchwell.workers.failures.exceptions import PackedError, add_to_message, summarize, unpack_error
 from batchwell.workers.failures.stacks import readable_stack, waits_for_lock
 from batchwell.workers.processes.launchers import UNGUARDED_MAIN
+from batchwell.workers.processes.status import KILL_SIGNAL
 from batchwell.workers.task import PHASES, STARTING, Failure
 
 HELD_LOCK = (
@@ -31,12 +33,56 @@ _ADVICE_BY_SYMPTOM = {
     "Cannot re-initialize CUDA in forked": "Keep the dataset on the CPU and pass device= to the loader, or "
     'pass multiprocessing_context="spawn".',
 }
+_OOM_VERDICTS = {
+    True: "the cgroup counted an OOM kill, so memory ran out",
+    False: "the cgroup counted no OOM kill",
+    None: "this system does not count OOM kills",
+}
+_LONGEST_INDEX = 200
+_MOST_LISTED, _LONGEST_LISTED = 16, 60
+
+
+def to_error(
+    dataset: Any, failure: Failure, indices: Any, report: str | None, advice: str = ""
+) -> BaseException:
+    """The exception to raise. `indices` are the batch's, or None for an iterable dataset."""
+    next_steps = _next_steps(failure, indices, report, advice)
+    if failure.kind == "exception":
+        return _annotated(dataset, failure, indices, report, next_steps)
+    stack = readable_stack(failure.stack)
+    parts = [_headline(dataset, failure, indices), stack, *next_steps]
+    message = "\n".join(part for part in parts if part)
+    if failure.kind == "hang":
+        return WorkerHung(message, failure.index, stack, report)
+    return WorkerCrashed(message, failure.index, signal_of(failure), stack, report)
+
+
+def restart_notice(dataset: Any, failure: Failure) -> str:
+    """The warning for a death or hang that the loader recovers from."""
+    verb = "was stuck" if failure.kind == "hang" else "died"
+    return (
+        f"Worker {failure.worker} (pid {failure.pid}) {verb} {describe_activity(dataset, failure)}: "
+        f"{describe_cause(failure)}.{_memory_facts(failure)} A new worker redoes its work."
+    )
 
 
 def describe_sample(dataset: Any, index: Any) -> str:
-    name = sample_name(dataset, index)
+    """Such as "sample 7 (cat/7.jpg)"."""
     shown = repr(index) if isinstance(index, str) else str(index)
-    return f"sample {shown if len(shown) < 200 else shown[:200] + '…'}" + (f" ({name})" if name else "")
+    if len(shown) >= _LONGEST_INDEX:
+        shown = shown[:_LONGEST_INDEX] + "…"
+    if name := sample_name(dataset, index):
+        return f"sample {shown} ({name})"
+    return f"sample {shown}"
+
+
+def describe_activity(dataset: Any, failure: Failure) -> str:
+    """Such as "on sample 7" or "in collate_fn"."""
+    if failure.cursor < 0:
+        return PHASES[failure.cursor]
+    if failure.index is None:
+        return "while reading"
+    return f"on {describe_sample(dataset, failure.index)}"
 
 
 def describe_cause(failure: Failure) -> str:
@@ -47,55 +93,23 @@ def describe_cause(failure: Failure) -> str:
         return f"no progress for {failure.seconds:.1f} s"
     if (number := signal_of(failure)) is not None:
         return getattr(number, "name", f"signal {number}")
-    return "an unknown exit status" if failure.exit_code is None else f"exit code {failure.exit_code}"
+    if failure.exit_code is None:
+        return "an unknown exit status"
+    return f"exit code {failure.exit_code}"
 
 
 def signal_of(failure: Failure) -> int | None:
+    """The signal that ended the worker, if one did."""
     if failure.exit_code is None or failure.exit_code >= 0:
         return None
-    return {each.value: each for each in signal.Signals}.get(-failure.exit_code, -failure.exit_code)
-
-
-def describe_activity(dataset: Any, failure: Failure) -> str:
-    if failure.cursor < 0:
-        return PHASES[failure.cursor]
-    return "while reading" if failure.index is None else f"on {describe_sample(dataset, failure.index)}"
-
-
-def restart_notice(dataset: Any, failure: Failure) -> str:
-    verb = "was stuck" if failure.kind == "hang" else "died"
-    return (
-        f"Worker {failure.worker} (pid {failure.pid}) {verb} {describe_activity(dataset, failure)}: "
-        f"{describe_cause(failure)}.{_memory_facts(failure)} A new worker redoes its work."
-    )
-
-
-def to_error(
-    dataset: Any, failure: Failure, indices: Any, report: str | None, advice: str = ""
-) -> BaseException:
-    """The exception to raise. `indices` are the batch's, or None for an iterable dataset."""
-    lines = [advice] if advice else []
-    if report is not None:
-        lines.append(f"Rerun it alone:  batchwell replay {report}")
-    if failure.cursor >= 0 and indices is not None and not advice:
-        lines.append('Train past it:   DataLoader(..., on_error="skip")')
-    if failure.kind == "exception":
-        return _annotated(dataset, failure, indices, report, lines)
-    stack = readable_stack(failure.stack)
-    if (
-        failure.kind == "hang"
-        and failure.after_restart
-        and waits_for_lock(failure.stack)
-        and advice != HELD_LOCK
-    ):
-        lines.insert(0, HELD_LOCK)
-    message = "\n".join(filter(None, [_headline(dataset, failure, indices), stack, *lines]))
-    if failure.kind == "hang":
-        return WorkerHung(message, failure.index, stack, report)
-    return WorkerCrashed(message, failure.index, signal_of(failure), stack, report)
+    try:
+        return signal.Signals(-failure.exit_code)
+    except ValueError:  # most real-time signals have no name
+        return -failure.exit_code
 
 
 def unguarded_main_advice(failure: Failure, origin: str) -> str:
+    """Empty unless that is why the worker ended. `origin` is what `main_script_line` gave."""
     if failure.exit_code != UNGUARDED_MAIN or failure.cursor != STARTING:
         return ""
     return (
@@ -105,6 +119,7 @@ def unguarded_main_advice(failure: Failure, origin: str) -> str:
 
 
 def dead_fork_server(origin: str) -> str:
+    """The same advice, where it is the fork server that ended."""
     return (
         "multiprocessing's fork server ended before it could start a worker. It imports the main script "
         f"first, and fails if it runs into the loop over the loader there:\n{origin}{_ADD_GUARD}"
@@ -113,62 +128,89 @@ def dead_fork_server(origin: str) -> str:
 
 def main_script_line() -> str:
     """The top-level line of the main script that is running now, as a traceback shows it."""
-    frame: Any = sys._getframe()
-    while frame is not None and not (
-        frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>"
-    ):
-        frame = frame.f_back
-    if frame is None:
-        return ""
-    path, line = frame.f_code.co_filename, frame.f_lineno
-    return f'  File "{path}", line {line}\n    {linecache.getline(path, line).strip()}\n'
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>":
+            path = frame.f_code.co_filename
+            return f'  File "{path}", line {line}\n    {linecache.getline(path, line).strip()}\n'
+    return ""
+
+
+def _next_steps(failure: Failure, indices: Any, report: str | None, advice: str) -> list[str]:
+    lines = []
+    hung_after_restart = failure.kind == "hang" and failure.after_restart
+    if hung_after_restart and advice != HELD_LOCK and waits_for_lock(failure.stack):
+        lines.append(HELD_LOCK)
+    if advice:
+        lines.append(advice)
+    if report is not None:
+        lines.append(f"Rerun it alone:  batchwell replay {report}")
+    is_one_samples_fault = failure.cursor >= 0 and indices is not None
+    if is_one_samples_fault and not advice:
+        lines.append('Train past it:   DataLoader(..., on_error="skip")')
+    return lines
 
 
 def _headline(dataset: Any, failure: Failure, indices: Any) -> str:
+    """The first line for a death or a hang."""
     times = "once" if failure.attempts == 1 else f"{failure.attempts} times"
-    cause = describe_cause(failure)
+    cause = f"{describe_cause(failure)}.{_memory_facts(failure)}"
     if failure.cursor >= 0 and failure.index is not None:
-        verb = f"hung its worker {times}:" if failure.kind == "hang" else f"killed its worker {times} with"
-        return f"{describe_sample(dataset, failure.index)} {verb} {cause}.{_memory_facts(failure)}"
-    verb, link = ("hung", ":") if failure.kind == "hang" else ("died", " with")
+        sample = describe_sample(dataset, failure.index)
+        if failure.kind == "hang":
+            return f"{sample} hung its worker {times}: {cause}"
+        return f"{sample} killed its worker {times} with {cause}"
     where = describe_activity(dataset, failure) + _of_batch(failure, indices)
-    return f"worker {failure.worker} {verb} {times} {where}{link} {cause}.{_memory_facts(failure)}"
+    if failure.kind == "hang":
+        return f"worker {failure.worker} hung {times} {where}: {cause}"
+    return f"worker {failure.worker} died {times} {where} with {cause}"
 
 
 def _of_batch(failure: Failure, indices: Any) -> str:
     if indices is None or failure.cursor == STARTING:
         return ""
-    shown = ", ".join(str(index)[:60] for index in list(indices)[:16])
-    return f" (samples {shown}{', …' if len(indices) > 16 else ''})"
+    shown = [str(index)[:_LONGEST_LISTED] for index in list(indices)[:_MOST_LISTED]]
+    if len(indices) > _MOST_LISTED:
+        shown.append("…")
+    return f" (samples {', '.join(shown)})"
 
 
 def _memory_facts(failure: Failure) -> str:
-    if signal_of(failure) != getattr(signal, "SIGKILL", 9):
+    """For SIGKILL, which is how the kernel ends a process when memory runs out."""
+    if signal_of(failure) != KILL_SIGNAL:
         return ""
-    verdicts = {
-        True: "the cgroup counted an OOM kill, so memory ran out",
-        False: "the cgroup counted no OOM kill",
-        None: "this system does not count OOM kills",
-    }
     size = f"{failure.memory / 2**20:,.0f} MiB" if failure.memory else "unknown"
-    return f" Its last memory size was {size}; {verdicts[failure.oom_killed]}."
+    return f" Its last memory size was {size}; {_OOM_VERDICTS[failure.oom_killed]}."
 
 
 def _annotated(
-    dataset: Any, failure: Failure, indices: Any, report: str | None, lines: list[str]
+    dataset: Any, failure: Failure, indices: Any, report: str | None, next_steps: list[str]
 ) -> BaseException:
-    error: BaseException = (
-        unpack_error(failure.error) if isinstance(failure.error, PackedError) else failure.error
-    )
+    """The user's own exception, which now also says where it was raised and what to do."""
+    where = describe_activity(dataset, failure)
+    if failure.cursor < 0:
+        where += _of_batch(failure, indices)
+    if failure.worker is None:
+        lines = [f"Raised {where}."]
+    else:
+        lines = [
+            f"Raised {where} in DataLoader worker process {failure.worker}.",
+            f"Original {failure.stack}",
+        ]
     summary = summarize(failure.error)
-    if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were over
-        cause, error = error, RuntimeError("the dataset raised StopIteration")
-        error.__cause__ = cause
-    where = describe_activity(dataset, failure) + (_of_batch(failure, indices) if failure.cursor < 0 else "")
-    place = "" if failure.worker is None else f" in DataLoader worker process {failure.worker}"
-    advice = [text for symptom, text in _ADVICE_BY_SYMPTOM.items() if symptom in summary]
-    trace = [f"Original {failure.stack}"] if failure.worker is not None else []
-    add_to_message(error, "\n".join([f"Raised {where}{place}.", *trace, *advice, *lines]))
+    lines += [advice for symptom, advice in _ADVICE_BY_SYMPTOM.items() if symptom in summary]
+    error = _raisable(failure.error)
+    add_to_message(error, "\n".join(lines + next_steps))
     if report is not None and hasattr(error, "__dict__"):
         vars(error).setdefault("report", report)
     return error
+
+
+def _raisable(error: BaseException | PackedError) -> BaseException:
+    if isinstance(error, PackedError):
+        error = unpack_error(error)
+    if not isinstance(error, StopIteration):
+        return error
+    # It would end the training loop as if the epoch were over.
+    replacement = RuntimeError("the dataset raised StopIteration")
+    replacement.__cause__ = error
+    return replacement

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import base64
-import io
+import contextlib
 import json
 import operator
 import os
@@ -11,6 +10,7 @@ import platform
 import sys
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ from torch.utils.data import default_collate, default_convert
 from batchwell.base.errors import DataError
 from batchwell.base.version import __version__
 from batchwell.base.wrappers import sample_name
-from batchwell.memory.containers import SharedList
 from batchwell.storage.cache_folder import cache_folder, write_private
 from batchwell.workers.failures import messages
 from batchwell.workers.failures.exceptions import format_stack
@@ -29,9 +28,20 @@ from batchwell.workers.task import PHASES, Failure, Recipe, Task
 
 FORMAT, VERSION = "batchwell-report", 1
 MOST_REPORTS = 50
-MOST_PICKLED_BYTES = 512 << 10
 _MOST_REPORT_BYTES = 64 << 20
 _MOST_TEXT = 20_000
+_PICKLED_PARTS = ("dataset", "collate_fn", "worker_init_fn", "indices")
+_INT_OR_NONE = (int, type(None))
+# The types that `replay` relies on. A list of one type stands for any number of such items.
+_SHAPE: dict[str, Any] = {
+    "failure": {"kind": str, "cause": str, "row": _INT_OR_NONE, "worker": _INT_OR_NONE},
+    "loader": {"num_workers": int, "batched": bool, "base_seed": int, "seed": _INT_OR_NONE},
+    "key": [int],
+    "positions": [int],
+    "indices": (list, type(None)),
+    "rebuild": {"folder": str, "sys_path": [str], "problems": [str]},
+    "pickles": dict.fromkeys(_PICKLED_PARTS, (str, type(None))),
+}
 
 
 def write_report(recipe: Recipe, settings: dict[str, Any], task: Task | None, failure: Failure) -> str | None:
@@ -42,11 +52,7 @@ def write_report(recipe: Recipe, settings: dict[str, Any], task: Task | None, fa
         write_private(path, json.dumps(_describe(recipe, settings, task, failure), indent=1).encode())
     except Exception:
         return None
-    try:
-        for old in sorted(folder.glob("*.json"), key=lambda each: each.stat().st_mtime_ns)[:-MOST_REPORTS]:
-            old.unlink(missing_ok=True)
-    except OSError:  # another rank is pruning too
-        pass
+    _remove_oldest(folder)
     return str(path)
 
 
@@ -70,23 +76,19 @@ def read_report(path: str) -> dict[str, Any]:
     return report
 
 
-_OPTIONAL_TEXT = (str, type(None))
-_SHAPE: dict[str, Any] = {
-    "failure": {"kind": str, "cause": str, "row": (int, type(None)), "worker": (int, type(None))},
-    "loader": {"num_workers": int, "batched": bool, "base_seed": int, "seed": (int, type(None))},
-    "key": [int],
-    "positions": [int],
-    "indices": (list, type(None)),
-    "rebuild": {"folder": str, "sys_path": [str], "problems": [str]},
-    "pickles": dict.fromkeys(("dataset", "collate_fn", "worker_init_fn", "indices"), _OPTIONAL_TEXT),
-}
+def _remove_oldest(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # another rank is removing them too
+        by_age = sorted(folder.glob("*.json"), key=lambda each: each.stat().st_mtime_ns)
+        for old in by_age[:-MOST_REPORTS]:
+            old.unlink(missing_ok=True)
 
 
 def _matches(value: Any, expected: Any) -> bool:
+    """`expected` is a part of `_SHAPE`. What is missing is passed as `...`, which matches nothing."""
     if isinstance(expected, dict):
-        return isinstance(value, dict) and all(
-            _matches(value.get(key, ...), expected[key]) for key in expected
-        )
+        if not isinstance(value, dict):
+            return False
+        return all(_matches(value.get(key, ...), part) for key, part in expected.items())
     if isinstance(expected, list):
         return isinstance(value, list) and all(_matches(item, expected[0]) for item in value)
     return isinstance(value, expected)
@@ -95,35 +97,16 @@ def _matches(value: Any, expected: Any) -> bool:
 def _describe(
     recipe: Recipe, settings: dict[str, Any], task: Task | None, failure: Failure
 ) -> dict[str, Any]:
-    indices = None if task is None else _plain(task.indices)
-    is_default = recipe.collate_fn is (default_collate if recipe.batched else default_convert)
-    parts = {
-        "dataset": recipe.dataset,
-        "collate_fn": None if is_default else recipe.collate_fn,
-        "worker_init_fn": recipe.worker_init_fn,
-    }
-    pickles: dict[str, str | None] = dict.fromkeys([*parts, "indices"])
-    problems = []
-    if task is not None and indices is None:
-        parts["indices"] = list(task.indices)
-    for name, part in parts.items():
-        try:
-            pickles[name] = None if part is None else _bounded_pickle(part)
-        except Exception as error:
-            problems.append(f"{name}: {error}")
-    if failure.kind == "exception":
-        stack = failure.stack or format_stack(failure.error)
-    else:
-        stack = readable_stack(failure.stack)
-    libraries = {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "numpy": np.__version__,
-    }
+    pickles, problems = _pickles(recipe, task)
     return {
         "format": FORMAT,
         "version": VERSION,
-        "versions": {"batchwell": __version__, **libraries},
+        "versions": {
+            "batchwell": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+        },
         "failure": {
             "kind": failure.kind,
             "cause": messages.describe_cause(failure)[:_MOST_TEXT],
@@ -132,54 +115,63 @@ def _describe(
             "worker": failure.worker,
             "attempts": failure.attempts,
         },
-        "sample": {
-            "index": (_plain([failure.index]) or [None])[0],
-            "name": None
-            if task is None or failure.index is None
-            else sample_name(recipe.dataset, failure.index),
-        },
-        "stack": stack[-_MOST_TEXT:],
+        "sample": _sample(recipe, task, failure),
+        "stack": _stack(failure)[-_MOST_TEXT:],
         "loader": {**settings, "batched": recipe.batched, "base_seed": recipe.base_seed},
         "seed": settings["seed"],
         "epoch": settings["epoch"],
-        "key": [] if task is None else list(task.key),
-        "positions": [] if task is None else list(task.positions),
-        "indices": indices,
+        **_batch(task),
         "rebuild": {"folder": os.getcwd(), "sys_path": list(map(str, sys.path)), "problems": problems},
         "pickles": pickles,
     }
 
 
-def _plain(indices: Any) -> list[Any] | None:
+def _sample(recipe: Recipe, task: Task | None, failure: Failure) -> dict[str, Any]:
+    sample = dict.fromkeys(("index", "name"))
+    if plain := _plain([failure.index]):
+        sample["index"] = plain[0]
+    if task is not None and failure.index is not None:
+        sample["name"] = sample_name(recipe.dataset, failure.index)
+    return sample
+
+
+def _stack(failure: Failure) -> str:
+    if failure.kind == "exception":
+        return failure.stack or format_stack(failure.error)
+    return readable_stack(failure.stack)
+
+
+def _batch(task: Task | None) -> dict[str, Any]:
+    if task is None:
+        return {"key": [], "positions": [], "indices": None}
+    return {"key": list(task.key), "positions": list(task.positions), "indices": _plain(task.indices)}
+
+
+def _pickles(recipe: Recipe, task: Task | None) -> tuple[dict[str, str | None], list[str]]:
+    """The user's objects that `replay` needs, and a line for each that could not be pickled."""
+    from batchwell.workers.failures.small_pickles import small_pickle  # loads cloudpickle
+
+    parts = {"dataset": recipe.dataset}
+    default = default_collate if recipe.batched else default_convert
+    if recipe.collate_fn is not default:
+        parts["collate_fn"] = recipe.collate_fn
+    if recipe.worker_init_fn is not None:
+        parts["worker_init_fn"] = recipe.worker_init_fn
+    if task is not None and _plain(task.indices) is None:
+        parts["indices"] = list(task.indices)
+    pickles: dict[str, str | None] = dict.fromkeys(_PICKLED_PARTS)
+    problems = []
+    for name, part in parts.items():
+        try:
+            pickles[name] = small_pickle(part)
+        except Exception as error:
+            problems.append(f"{name}: {error}")
+    return pickles, problems
+
+
+def _plain(indices: Any) -> list[int | str] | None:
+    """As JSON can hold them, or None if it cannot."""
     try:
         return [index if isinstance(index, str) else operator.index(index) for index in indices]
     except TypeError:
         return None
-
-
-def _bounded_pickle(item: Any) -> str:
-    import cloudpickle
-
-    from batchwell.workers.processes.handles import reduce_handle
-
-    too_large = ValueError(f"larger than {MOST_PICKLED_BYTES >> 10} KiB")
-
-    class Bounded(io.BytesIO):
-        def write(self, data: Any) -> int:
-            if self.tell() + memoryview(data).nbytes > MOST_PICKLED_BYTES:
-                raise too_large
-            return super().write(data)
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, part: Any) -> Any:
-            # These would be copied whole before the first byte is written.
-            size = part.untyped_storage().nbytes() if isinstance(part, torch.Tensor) else 0
-            size = part.nbytes if isinstance(part, np.ndarray | SharedList) else size
-            if size > MOST_PICKLED_BYTES:
-                raise too_large
-            reduced = reduce_handle(part)
-            return super().reducer_override(part) if reduced is NotImplemented else reduced
-
-    stream = Bounded()
-    Pickler(stream, 5).dump(item)
-    return base64.b64encode(stream.getvalue()).decode()

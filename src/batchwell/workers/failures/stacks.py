@@ -9,25 +9,31 @@ import re
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _OUR_WORKER_CODE = os.path.dirname(os.path.dirname(__file__))
 _LOCK_WORDS = re.compile(r"(?<![bcBC])lock|acquire|synchronize\.py|semaphore", re.IGNORECASE)
+_FOLDER_AND_FUNCTION = re.compile(r'File ".*[/\\]|, in .*')
+_NEXT_THREAD = "\nAnother thread:\n"
 
 
 def readable_stack(dump: str) -> str:
     """The user's frames, outermost first and with their source lines, for each thread that has any."""
-    threads = []
-    for section in dump.split("\n\n"):
-        frames = []
-        for path, line, function in _FRAME.findall(section):
-            if path.startswith(_OUR_WORKER_CODE):
-                break
-            source = linecache.getline(path, int(line)).strip()
-            frames.append(
-                f'  File "{path}", line {line}, in {function}' + (f"\n    {source}" if source else "")
-            )
-        if frames:
-            threads.append("\n".join(reversed(frames)))
-    return "\nAnother thread:\n".join(reversed(threads))
+    threads = [_users_frames(section) for section in reversed(dump.split("\n\n"))]
+    return _NEXT_THREAD.join(thread for thread in threads if thread)
 
 
 def waits_for_lock(dump: str) -> bool:
-    innermost = readable_stack(dump).split("\nAnother thread:")[0].splitlines()[-2:]
-    return any(_LOCK_WORDS.search(re.sub(r'File ".*[/\\]|, in .*', "", line)) for line in innermost)
+    """Whether the file or the line at which the main thread stands speaks of a lock, not a block or clock."""
+    main_thread = readable_stack(dump).partition(_NEXT_THREAD)[0]
+    innermost = main_thread.splitlines()[-2:]
+    return any(_LOCK_WORDS.search(_FOLDER_AND_FUNCTION.sub("", line)) for line in innermost)
+
+
+def _users_frames(section: str) -> str:
+    """faulthandler lists a thread's frames from the innermost, so the user's end where ours begin."""
+    frames = []
+    for path, line, function in _FRAME.findall(section):
+        if path.startswith(_OUR_WORKER_CODE):
+            break
+        frame = f'  File "{path}", line {line}, in {function}'
+        if source := linecache.getline(path, int(line)).strip():
+            frame += f"\n    {source}"
+        frames.append(frame)
+    return "\n".join(reversed(frames))

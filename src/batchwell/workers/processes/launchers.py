@@ -11,8 +11,11 @@ import pickle
 import signal
 import socket
 import weakref
+from collections.abc import Callable
 from multiprocessing import forkserver, resource_tracker
-from typing import Any, Protocol
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any, Protocol
 
 from batchwell.memory.shared_file import SharedFile, family_file, join_family
 from batchwell.transport.channel import Channel
@@ -22,6 +25,9 @@ from batchwell.workers.processes.inherited_files import OpenFile, reopen, survey
 from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.task import Recipe
 
+if TYPE_CHECKING:
+    from batchwell.workers.processes.shipment import Delivery
+
 WORKER_NAME = "batchwell-worker"
 UNGUARDED_MAIN = 87  # the exit status of a worker that ran into a loader while importing the main script
 _TEMPLATE_PATIENCE = 60.0
@@ -29,11 +35,14 @@ _EXIT_PATIENCE = 1.0
 
 
 class ForkServerEnded(Exception):
-    pass
+    """multiprocessing's fork server ended before it could start a worker."""
 
 
 class Launcher(Protocol):
-    def start(self, worker: int, ties: Ties) -> None: ...
+    """One way to make worker processes, which it knows by their numbers."""
+
+    def start(self, worker: int, ties: Ties) -> None:
+        """Start a process. It gets its own copies of `ties`."""
 
     def end(self, worker: int, kill: bool) -> int | None:
         """Wait until the worker is gone. Returns its exit code, negative for a signal, or None if unknown."""
@@ -42,18 +51,17 @@ class Launcher(Protocol):
         """Give the workers `patience` seconds to leave, then kill them."""
 
 
-def make_launcher(recipe: Recipe, context: Any, notices: list[str]) -> Launcher:
-    """What the user should be warned of is added to `notices`."""
-    process: Any = multiprocessing.current_process()
-    if getattr(process, "_inheriting", False) and process.name.startswith(WORKER_NAME):
+def make_launcher(recipe: Recipe, context: BaseContext | None, notices: list[str]) -> Launcher:
+    """The one for the context's start method. What the user should be warned of is added to `notices`."""
+    process = multiprocessing.current_process()
+    is_importing_main = getattr(process, "_inheriting", False)
+    if is_importing_main and process.name.startswith(WORKER_NAME):
         os._exit(UNGUARDED_MAIN)
-    family_file()
+    family_file()  # made now, so that all workers share it
     context = context or multiprocessing.get_context()
-    return (
-        _Template(recipe, context, notices)
-        if context.get_start_method() == "fork"
-        else _Spawner(recipe, context)
-    )
+    if context.get_start_method() == "fork":
+        return _Template(recipe, context, notices)
+    return _Spawner(recipe, context)
 
 
 def private_socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -70,9 +78,10 @@ class _Processes:
 
     def __init__(self, context: Any) -> None:
         self._context = context
-        self._processes: dict[int, Any] = {}
+        self._processes: dict[int, BaseProcess] = {}
 
-    def launch(self, worker: int, ties: Ties, target: Any, *arguments: Any) -> None:
+    def launch(self, worker: int, ties: Ties, target: Callable[..., None], *arguments: Any) -> None:
+        """Run `target(worker, ties, *arguments)` in a new process."""
         name = f"{WORKER_NAME}-{worker}"
         process = self._context.Process(
             target=target, args=(worker, ties, *arguments), name=name, daemon=True
@@ -90,7 +99,7 @@ class _Processes:
             process.join(_EXIT_PATIENCE)
         process.kill()
         process.join(_EXIT_PATIENCE)  # one in uninterruptible I/O is left to go in its own time
-        code: int | None = process.exitcode
+        code = process.exitcode
         if code is not None:
             process.close()
         return code
@@ -108,7 +117,9 @@ class _Processes:
 
 
 class _Spawner(_Processes):
-    def __init__(self, recipe: Recipe, context: Any) -> None:
+    """For "spawn" and "forkserver": every worker unpickles the same shipment."""
+
+    def __init__(self, recipe: Recipe, context: BaseContext) -> None:
         from batchwell.workers.processes.shipment import Shipment  # loads cloudpickle
 
         super().__init__(context)
@@ -131,10 +142,12 @@ class _Spawner(_Processes):
 
 
 class _Template:
-    """A process forked when the pool starts, which does nothing but fork workers."""
+    """For "fork": a process forked when the pool starts, which does nothing but fork workers."""
 
     def __init__(self, recipe: Recipe, context: Any, notices: list[str]) -> None:
-        self._recipe, self._context, self._notices = recipe, context, notices
+        self._recipe = recipe
+        self._context = context
+        self._notices = notices
         self._process: Any = None
         self._fork()
 
@@ -155,7 +168,11 @@ class _Template:
                 pass
         except TimeoutError:
             self._channel.close()
-        return pickle.loads(self._channel.messages.popleft()[0]) if self._channel.messages else None
+        if not self._channel.messages:
+            return None
+        message, _ = self._channel.messages.popleft()
+        exit_code: int | None = pickle.loads(message)
+        return exit_code
 
     def close(self, patience: float) -> None:
         if self._process is None:
@@ -180,28 +197,30 @@ class _Template:
         ours.settimeout(_TEMPLATE_PATIENCE)
         self._channel = Channel(ours)
         with theirs, lifeline, settling.job_signals_held():
-            kept = [os.dup(theirs.fileno()), os.dup(lifeline.fileno())]
+            # The new process closes both sockets as it is forked, so it is given duplicates.
+            its_channel, its_lifeline = os.dup(theirs.fileno()), os.dup(lifeline.fileno())
             try:
-                arguments = (kept[0], self._context, self._recipe, files, settling.signals_handled_here())
+                arguments = (its_channel, self._context, self._recipe, files, settling.signals_handled_here())
                 self._process = self._context.Process(
                     target=_run_template, args=arguments, name="batchwell-template", daemon=True
                 )
                 self._process.start()
             finally:
-                for fd in kept:
-                    os.close(fd)
+                os.close(its_channel)
+                os.close(its_lifeline)
             settling.arm_lifeline(lifeline, self._process.pid)
 
     def _ask(self, request: tuple[Any, ...], fds: tuple[int, ...] = ()) -> None:
         if not self._channel.ended and self._process.is_alive():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._process.pid, signal.SIGCONT)
+                os.kill(self._process.pid, signal.SIGCONT)  # a stopped one would never answer
             self._channel.send(pickle.dumps(request), fds)
 
 
 def _run_template(
-    fd: int, context: Any, recipe: Recipe, files: list[OpenFile], signals: tuple[int, ...]
+    fd: int, context: BaseContext, recipe: Recipe, files: list[OpenFile], signals: tuple[int, ...]
 ) -> None:
+    """The template process's life: it carries out the requests of `_Template`."""
     gc.freeze()  # a collection would copy every page, and finalize garbage that is the trainer's
     settling.outlive_job_signals(signals)
     settling.use_one_thread()
@@ -209,24 +228,35 @@ def _run_template(
     channel = Channel(socket.socket(fileno=fd))
     channel.socket.setblocking(True)
     _closed_in_children.add(channel.socket)
-    workers, patience = _Processes(context), 0.0
-    while channel.messages or channel.read():
-        if not channel.messages:
-            continue
-        verb, *details = pickle.loads(channel.messages.popleft()[0])
-        if verb == "close":
-            patience = details[0]
-            break
-        if verb == "end":
-            channel.send(pickle.dumps(workers.end(*details)))
-            continue
-        connection, lifeline = (socket.socket(fileno=channel.take_fd()) for _ in range(2))
-        ties = Ties(connection, lifeline, SharedFile("status", channel.take_fd()))
-        with connection, lifeline:
-            workers.launch(details[0], ties, run_worker, signals, functools.partial(_inherit, recipe, files))
-        ties.status_file.close()
-    workers.close(patience)
-    os._exit(0)
+    workers = _Processes(context)
+    get_recipe = functools.partial(_inherit, recipe, files)
+    while True:
+        match _next_request(channel):
+            case "start", worker:
+                ties = _received_ties(channel)
+                with ties.connection, ties.lifeline:
+                    workers.launch(worker, ties, run_worker, signals, get_recipe)
+                ties.status_file.close()
+            case "end", worker, kill:
+                channel.send(pickle.dumps(workers.end(worker, kill)))
+            case "close", patience:
+                workers.close(patience)
+                os._exit(0)
+
+
+def _next_request(channel: Channel) -> tuple[Any, ...]:
+    while not channel.messages:
+        if not channel.read():  # the trainer is gone
+            return "close", 0.0
+    message, _ = channel.messages.popleft()
+    request: tuple[Any, ...] = pickle.loads(message)
+    return request
+
+
+def _received_ties(channel: Channel) -> Ties:
+    connection = socket.socket(fileno=channel.take_fd())
+    lifeline = socket.socket(fileno=channel.take_fd())
+    return Ties(connection, lifeline, SharedFile("status", channel.take_fd()))
 
 
 def _inherit(recipe: Recipe, files: list[OpenFile]) -> Recipe:
@@ -235,11 +265,11 @@ def _inherit(recipe: Recipe, files: list[OpenFile]) -> Recipe:
 
 
 def _run_spawned(
-    worker: int, ties: Ties, signals: tuple[int, ...], family: SharedFile, delivery: Any
+    worker: int, ties: Ties, signals: tuple[int, ...], family: SharedFile, delivery: Delivery
 ) -> None:
-    def unpack() -> Any:
+    def unpack() -> Recipe:
         join_family(family)
-        recipe = delivery.open()
+        recipe: Recipe = delivery.open()
         settling.use_one_thread()
         return recipe
 

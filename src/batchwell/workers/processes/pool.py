@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import pickle
 import select
-import signal
 import socket
 import weakref
 from collections import deque
 from multiprocessing import connection, util
-from typing import Any
+from multiprocessing.context import BaseContext
+from typing import Any, Literal
 
 from batchwell.memory.containers import pickle_compactly
 from batchwell.memory.limits import oom_kills
@@ -24,12 +24,13 @@ from batchwell.workers.processes.launchers import (
     make_launcher,
     private_socket_pair,
 )
-from batchwell.workers.processes.status import Status, clock, is_stopped, resident_bytes
+from batchwell.workers.processes.status import KILL_SIGNAL, Status, clock, is_stopped, resident_bytes
 from batchwell.workers.task import IDLE, STARTING, Failure, Recipe, Result
 
 _CLOSING_PATIENCE = 5.0  # for the running sample to end, as it may be writing something
 _STARTUP_TIMEOUT = 300.0  # imports and worker_init_fn are not samples
-_EVERYTHING = 1 << 62
+_WRITING_RETRY = 0.002
+_EVERYTHING = 1 << 62  # above any serial
 
 
 class Worker:
@@ -44,6 +45,7 @@ class Worker:
         self.status = Status.create()
         self.unpacker = Unpacker()
         self.unanswered: deque[int] = deque()
+        """The serials of the tasks that it has been sent, oldest first."""
         self.heard = clock()
         """When it was last given a reason to work, or showed that it does."""
         self.has_answered = False
@@ -54,25 +56,31 @@ class Worker:
 
     @property
     def pid(self) -> int:
+        """0 until the process exists."""
         return int(self.status.pid[0])
 
     def stuck_for(self, now: float) -> float:
+        """For how many seconds it has had work and shown no progress."""
         if not self.unanswered:
             return 0.0
         since: float = self.status.since[0]
         return now - max(since, self.heard)
 
-    def snapshot(self, kind: Any, stack: str) -> Failure:
-        status = self.status
-        failure = Failure(kind, status.cursor[0], stack, worker=self.number, pid=self.pid)
-        failure.serial, failure.memory, failure.seconds = (
-            status.serial[0],
-            status.memory[0],
-            self.stuck_for(clock()),
+    def snapshot(self, kind: Literal["crash", "hang"], stack: str) -> Failure:
+        """A failure at the place where it stands now."""
+        return Failure(
+            kind,
+            self.status.cursor[0],
+            stack,
+            worker=self.number,
+            pid=self.pid,
+            serial=self.status.serial[0],
+            memory=self.status.memory[0],
+            seconds=self.stuck_for(clock()),
         )
-        return failure
 
     def release(self) -> None:
+        """Close our ends of all that joins us to it. The loss of its lifeline kills it."""
         self.channel.close()
         self._lifeline.close()
         self.unpacker.close()
@@ -81,13 +89,17 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, recipe: Recipe, context: Any, sample_timeout: float | None) -> None:
+    """Owns the processes and does all their I/O. What to do about a failure is for its caller to decide."""
+
+    def __init__(self, recipe: Recipe, context: BaseContext | None, sample_timeout: float | None) -> None:
         self.notices: list[str] = []
+        """Warnings for the user, which the caller takes out."""
         self.workers: list[Worker] = []
         self.restarts = 0
         self.is_sound = True
         """False after an interruption in the middle of a message, when the pool must not be used again."""
         self.origin = main_script_line()
+        """The line of the user's script that started the pool."""
         self._sample_timeout = sample_timeout
         self._serial = 0
         self._oom_kills = oom_kills()
@@ -109,9 +121,8 @@ class Pool:
         """Returns the task's serial. A worker that has made a batch above `most_bytes` declines it."""
         worker = self.workers[number]
         self._serial += 1
-        indices = getattr(task, "indices", None)
-        is_plain = type(indices) is list and indices and type(indices[0]) is int
-        message = (pickle.dumps if is_plain else pickle_compactly)((self._serial, most_bytes, task))
+        request = (self._serial, most_bytes, task)
+        message = pickle.dumps(request) if _has_plain_indices(task) else pickle_compactly(request)
         if not worker.unanswered:
             worker.heard = clock()
         worker.unanswered.append(self._serial)
@@ -119,6 +130,7 @@ class Pool:
         return self._serial
 
     def cancel_all(self) -> None:
+        """No task that has been sent so far will be answered."""
         for worker in self.workers:
             worker.status.cancelled_below[0] = self._serial + 1
             worker.unanswered.clear()
@@ -128,10 +140,13 @@ class Pool:
         if self._sample_timeout is not None:
             now = clock()
             longest = max(worker.stuck_for(now) for worker in self.workers)
-            seconds = min(seconds, max(self._sample_timeout - longest, self._sample_timeout / 20))
+            until_timeout = self._sample_timeout - longest
+            least = self._sample_timeout / 20  # a worker that is starting may be past the timeout for long
+            seconds = min(seconds, max(until_timeout, least))
         by_socket = {worker.channel.socket: worker for worker in self.workers}
         writing = [worker.channel.socket for worker in self.workers if worker.channel.has_unsent]
-        return [by_socket[ready] for ready in _ready(list(by_socket), writing, max(seconds, 0))]
+        ready = _ready(list(by_socket), writing, max(seconds, 0))
+        return [by_socket[each] for each in ready]
 
     def collect(self, ready: list[Worker]) -> list[tuple[int, Result | Failure]]:
         """(worker, event) pairs. After a Failure that worker is gone, until `replace` is called."""
@@ -140,23 +155,25 @@ class Pool:
             channel = worker.channel
             channel.flush()
             while channel.read() and not channel.messages:
-                worker.heard = clock()
+                worker.heard = clock()  # a long message is on its way
             while channel.messages:
                 if (result := self._receive(worker)) is not None:
                     events.append((worker.number, result))
             if channel.ended:
-                events.append((worker.number, self._bury(worker)))
+                events.append((worker.number, self._examine_dead(worker)))
         if self._sample_timeout is not None:
             hung = [worker for worker in self.workers if worker not in ready and self._is_hung(worker)]
-            events += [(worker.number, self._put_down(worker)) for worker in hung]
+            events += [(worker.number, self._kill_hung(worker)) for worker in hung]
         return events
 
     def replace(self, number: int) -> None:
+        """Start a worker in the place of one that `collect` has reported gone."""
         self.workers[number] = Worker(number, self._launcher)
         self.workers[number].is_replacement = True
         self.restarts += 1
 
     def close(self) -> None:
+        """End the workers, after a short wait for their running samples."""
         self.is_sound = False
         live_pools.discard(self)
         self._stop()
@@ -164,28 +181,31 @@ class Pool:
     def abort(self) -> None:
         """Close without waiting for running samples."""
         for worker in self.workers:
-            worker.release()  # closing its lifeline kills it
+            worker.release()
         self.close()
 
     def memory(self) -> dict[int, int]:
         """Resident bytes by pid."""
-        return {
-            each.pid: resident_bytes(each.pid) or each.status.memory[0] for each in self.workers if each.pid
-        }
+        started = (worker for worker in self.workers if worker.pid)
+        return {worker.pid: resident_bytes(worker.pid) or worker.status.memory[0] for worker in started}
 
     def _receive(self, worker: Worker) -> Result | None:
+        """Its next message, or None if that answers a cancelled task."""
         message, content = worker.channel.messages.popleft()
-        serial, result = pickle.loads(message)
+        answer: tuple[int, Result] = pickle.loads(message)
+        serial, result = answer
         if result.has_batch:
-            parcel = result.batch if content is None else result.batch._replace(content=content)
+            parcel = result.batch
+            if content is not None:
+                parcel = parcel._replace(content=content)
             result.batch = worker.unpacker.receive(parcel, worker.channel.take_fd)
         worker.has_answered = True
         if not worker.unanswered or worker.unanswered[0] != serial:
-            return None  # cancelled
+            return None
         worker.unanswered.popleft()
         for failure in result.failures:
             failure.worker, failure.pid = worker.number, worker.pid
-        return result  # type: ignore[no-any-return]
+        return result
 
     def _is_hung(self, worker: Worker) -> bool:
         assert self._sample_timeout is not None
@@ -196,25 +216,32 @@ class Pool:
             return stuck > _STARTUP_TIMEOUT or is_stopped(worker.pid)
         return True
 
-    def _put_down(self, worker: Worker) -> Failure:
+    def _kill_hung(self, worker: Worker) -> Failure:
         failure = worker.snapshot("hang", "")
         failure.stack = worker.status.dump_stack()
         self._launcher.end(worker.number, kill=True)
         return self._release(worker, failure)
 
-    def _bury(self, worker: Worker) -> Failure:
+    def _examine_dead(self, worker: Worker) -> Failure:
         exit_code = self._launcher.end(worker.number, kill=False)
         failure = worker.snapshot("crash", worker.status.take_stack())
         failure.exit_code = exit_code
-        if exit_code == -getattr(signal, "SIGKILL", 9):
+        if exit_code == -KILL_SIGNAL:
             before, self._oom_kills = self._oom_kills, oom_kills()
-            failure.oom_killed = None if before is None else self._oom_kills != before
+            if before is not None:
+                failure.oom_killed = self._oom_kills != before
         return self._release(worker, failure)
 
     def _release(self, worker: Worker, failure: Failure) -> Failure:
         failure.after_restart = self.restarts > 0
         worker.release()
         return failure
+
+
+def _has_plain_indices(task: object) -> bool:
+    """Whether they are Python's own ints, for which the ordinary pickler is the quickest."""
+    indices = getattr(task, "indices", None)
+    return type(indices) is list and len(indices) > 0 and type(indices[0]) is int
 
 
 def _stop(workers: list[Worker], launcher: Launcher) -> None:
@@ -229,12 +256,18 @@ def _stop(workers: list[Worker], launcher: Launcher) -> None:
 
 
 def _ready(reading: list[socket.socket], writing: list[socket.socket], seconds: float) -> list[Any]:
-    if not hasattr(select, "poll"):
-        return [*{*connection.wait(reading, min(seconds, 0.002) if writing else seconds), *writing}]
+    """The sockets that can be read or written. Those in `writing` are in `reading` too."""
+    if not hasattr(select, "poll"):  # Windows, where only reading can be waited for
+        if writing:
+            seconds = min(seconds, _WRITING_RETRY)
+        return list({*connection.wait(reading, seconds), *writing})
     poller, by_fd = select.poll(), {}
     for each in reading:
         by_fd[each.fileno()] = each
-        poller.register(each, select.POLLIN | select.POLLOUT if each in writing else select.POLLIN)
+        events = select.POLLIN
+        if each in writing:
+            events |= select.POLLOUT
+        poller.register(each, events)
     return [by_fd[fd] for fd, _ in poller.poll(seconds * 1000)]
 
 

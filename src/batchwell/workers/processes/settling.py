@@ -44,8 +44,12 @@ def outlive_job_signals(handled: tuple[int, ...]) -> None:
 
 def signals_handled_here() -> tuple[int, ...]:
     """Those by which job schedulers announce the end, where this process has a handler for them."""
-    numbers = (getattr(signal, name, None) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2"))
-    return tuple(int(number) for number in numbers if number and callable(signal.getsignal(number)))
+    handled = []
+    for name in ("SIGHUP", "SIGUSR1", "SIGUSR2"):
+        number = getattr(signal, name, None)
+        if number is not None and callable(signal.getsignal(number)):
+            handled.append(int(number))
+    return tuple(handled)
 
 
 def arm_lifeline(lifeline: socket.socket, pid: int) -> None:
@@ -82,6 +86,7 @@ def defer_to_trainer() -> None:
 
 
 def use_one_thread() -> None:
+    """Limit every numeric library's thread pool: the workers are the parallelism."""
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # for libraries that are loaded later
     torch.set_num_threads(1)
     for library in threadpoolctl.ThreadpoolController().lib_controllers:

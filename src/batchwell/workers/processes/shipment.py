@@ -10,9 +10,10 @@ import pickle
 import shutil
 import sys
 import types
+from collections.abc import Callable
 from multiprocessing import context, reduction
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 import torch
@@ -24,10 +25,14 @@ from batchwell.workers.processes.handles import reduce_handle
 
 _MOST_SHARED_TENSORS = 32  # each costs descriptors; further ones travel by value
 _LEAST_OUT_OF_BAND = 1 << 16
+_ALIGNMENT = 64
 
 
 class Shipment:
-    """Arrays in it are mapped copy-on-write, so workers share them as they would under fork."""
+    """A pickle in a shared file. It arrives in a worker as a `Delivery`.
+
+    Arrays in it are mapped copy-on-write, so workers share them as they would under fork.
+    """
 
     def __init__(self, content: Any) -> None:
         self._content = content
@@ -41,11 +46,13 @@ class Shipment:
                 context.set_spawning_popen(None)
 
     def duplicate_for_child(self, fd: int) -> int:
+        """As multiprocessing's Popen has it: keeps a descriptor for the workers, and numbers it."""
         self._fds.append(SharedFile("shipped", os.dup(fd)))
         return len(self._fds) - 1
 
     @staticmethod
     def DupFd(number: int) -> _ShippedFd:
+        """As multiprocessing's Popen has it."""
         return _ShippedFd(number)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,6 +61,7 @@ class Shipment:
         return Delivery, (self._file, self._spans, [reduction.DupFd(file.fd) for file in self._fds])
 
     def _write(self) -> None:
+        """The pickle, then each large buffer. `_spans` gets the offset and size of each."""
         self._file = SharedFile("dataset")
         buffers: list[pickle.PickleBuffer] = []
 
@@ -67,8 +75,11 @@ class Shipment:
             _SpawnPickler(stream, in_band).dump(self._content)
             self._spans = [(0, stream.tell())]
             for buffer in buffers:
-                stream.write(bytes(-stream.tell() % 64))
-                self._spans.append((stream.tell(), stream.write(buffer.raw())))
+                padding = -stream.tell() % _ALIGNMENT
+                stream.write(bytes(padding))
+                offset = stream.tell()
+                size = stream.write(buffer.raw())
+                self._spans.append((offset, size))
 
 
 class Delivery:
@@ -78,13 +89,17 @@ class Delivery:
         self._file, self._spans, self._fds = file, spans, fds
 
     def open(self) -> Any:
+        """What was shipped."""
         _ShippedFd.received = [handle.detach() for handle in self._fds]
-        memory = Mapping(self._file.fd, sum(self._spans[-1]), private=True)
+        last_offset, last_size = self._spans[-1]
+        memory = Mapping(self._file.fd, last_offset + last_size, private=True)
         pickled, *buffers = (memory.bytes(*span).data for span in self._spans)
         return pickle.loads(pickled, buffers=buffers)
 
 
 class _ShippedFd:
+    """Stands for a descriptor in the pickle. Each worker receives its own."""
+
     received: list[int]
 
     def __init__(self, number: int) -> None:
@@ -97,7 +112,7 @@ class _ShippedFd:
 class _SpawnPickler(cloudpickle.Pickler):
     """multiprocessing's and torch's reducers first; ours only for what those reject."""
 
-    def __init__(self, stream: Any, in_band: Any) -> None:
+    def __init__(self, stream: BinaryIO, in_band: Callable[[pickle.PickleBuffer], bool]) -> None:
         self._theirs = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
         self.dispatch_table = collections.ChainMap(self._theirs, cloudpickle.Pickler.dispatch_table)
         super().__init__(stream, 5, in_band)
@@ -105,16 +120,21 @@ class _SpawnPickler(cloudpickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, types.FunctionType | type):
-            return NotImplemented if _child_defines(item) else super().reducer_override(item)
+            if _child_defines(item):
+                return NotImplemented  # by name
+            return super().reducer_override(item)
         if type(item) is torch.UntypedStorage and item.device.type == "cpu" and item.nbytes():
             return self._reduce_storage(item)
-        return NotImplemented if type(item) in self._theirs else reduce_handle(item)
+        if type(item) in self._theirs:
+            return NotImplemented
+        return reduce_handle(item)
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         if not storage.is_shared():
             self._shared_tensors += 1
             if self._shared_tensors > _MOST_SHARED_TENSORS or not _dev_shm_has_room(storage.nbytes()):
-                return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy(),)
+                content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+                return _storage_of, (content.numpy(),)
         if torch.multiprocessing.get_sharing_strategy() == "file_system":
             return torch_private.reduce_named_storage(storage)
         return NotImplemented
@@ -139,12 +159,15 @@ def _child_defines(item: Any) -> bool:
     if not os.path.isfile(path) or os.path.basename(path) in ("__main__.py", "ipython"):
         return False
     names = item.__qualname__.split(".")
-    found = functools.reduce(lambda owner, name: getattr(owner, name, None), names, main)
+    found = main
+    for name in names:
+        found = getattr(found, name, None)
     return found is item and names[0] not in _names_under_guard(path)
 
 
 @functools.cache
 def _names_under_guard(path: str) -> frozenset[str]:
+    """What the script defines under `if __name__ == "__main__":`."""
     try:
         with open(path, "rb") as script:
             statements = ast.parse(script.read()).body

@@ -16,9 +16,12 @@ clock = time.perf_counter  # the same clock in every process
 
 # Job schedulers send SIGUSR1 and SIGUSR2 to whole jobs, so use a signal that nobody else does.
 DUMP_SIGNAL: Any = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGINFO", None)
+KILL_SIGNAL: int = getattr(signal, "SIGKILL", 9)
 
 _STACK_START = 4096
 _SIZE = 256 << 10
+_DUMP_PATIENCE = 0.5
+_STATE_FIELD, _RESIDENT_PAGES_FIELD = 0, 21  # in /proc/PID/stat, counted from after the name
 
 
 class Status:
@@ -26,13 +29,27 @@ class Status:
 
     def __init__(self, file: SharedFile | None = None) -> None:
         self.file = file
-        self._page: Any = memoryview(bytearray(64)) if file is None else Mapping(file.fd, _SIZE).bytes().data
-        words: list[Any] = [self._page[start : start + 8].cast("q") for start in range(0, 48, 8)]
-        self.cursor, self.serial, self.pid, self.memory, self.can_dump, self.cancelled_below = words
-        self.since: Any = self._page[48:56].cast("d")
+        if file is None:
+            self._page = memoryview(bytearray(64))
+        else:
+            self._page = Mapping(file.fd, _SIZE).bytes().data
+        self.cursor = self._word(0)
+        """The row that the worker is reading, or its phase."""
+        self.serial = self._word(1)
+        """Of the task that is running, or -1."""
+        self.pid = self._word(2)
+        self.memory = self._word(3)
+        """Resident bytes, as the worker last noted them."""
+        self.can_dump = self._word(4)
+        """Whether the worker has a handler for DUMP_SIGNAL yet."""
+        self.cancelled_below = self._word(5)
+        """Written by the trainer: tasks with a lower serial are no longer wanted."""
+        self.since = self._word(6, "d")
+        """When the cursor last moved, by `clock`."""
 
     @classmethod
     def create(cls) -> Status:
+        """For a worker that is about to be started."""
         file = SharedFile("status")
         os.ftruncate(file.fd, _SIZE)
         os.lseek(file.fd, _STACK_START, os.SEEK_SET)
@@ -42,10 +59,12 @@ class Status:
         return status
 
     def enter(self, cursor: int) -> None:
+        """The worker begins a row or a phase."""
         self.since[0] = clock()
         self.cursor[0] = cursor
 
     def rest(self) -> None:
+        """The worker has no task."""
         self.enter(IDLE)
         self.serial[0] = -1
 
@@ -63,13 +82,17 @@ class Status:
             os.kill(self.pid[0], DUMP_SIGNAL)
         except ProcessLookupError:
             return ""
-        deadline, written = clock() + 0.5, _STACK_START
+        deadline = clock() + _DUMP_PATIENCE
+        written = _STACK_START
         while clock() < deadline:
             time.sleep(0.01)
             before, written = written, self._written()
-            if _STACK_START < written == before:
+            if _STACK_START < written == before:  # it has begun, and has stopped again
                 break
         return self.take_stack()
+
+    def _word(self, number: int, code: Any = "q") -> Any:
+        return self._page[8 * number : 8 * (number + 1)].cast(code)
 
     def _written(self) -> int:
         return os.lseek(self._fd(), 0, os.SEEK_CUR)
@@ -83,7 +106,7 @@ def resident_bytes(pid: int) -> int:
     """0 where the system does not tell."""
     fields = _process_facts(pid)
     if fields:
-        return int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+        return int(fields[_RESIDENT_PAGES_FIELD]) * os.sysconf("SC_PAGE_SIZE")
     if sys.platform == "darwin" and pid == os.getpid():
         import resource
 
@@ -92,7 +115,9 @@ def resident_bytes(pid: int) -> int:
 
 
 def is_stopped(pid: int) -> bool:
-    return _process_facts(pid)[:1] == [b"T"]
+    """As by SIGSTOP. False where the system does not tell."""
+    fields = _process_facts(pid)
+    return bool(fields) and fields[_STATE_FIELD] == b"T"
 
 
 def _process_facts(pid: int) -> list[bytes]:
