@@ -9,6 +9,7 @@ import signal
 import tempfile
 import time
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch.utils import data
 from tqdm import tqdm
 
 import batchwell
+from batchwell.base.source import Source
 from batchwell.libraries.extras import require
 
 _EPOCHS, _BATCH_SIZE, _WORKERS = 20, 64, 2
@@ -28,7 +30,9 @@ class H5pyDigits(data.Dataset[Any]):
     """What a careful user writes today: the file opened once in each process, its datasets kept."""
 
     def __init__(self, path: Path, length: int) -> None:
-        self.path, self.length, self.columns = path, length, None
+        self.path = path
+        self.length = length
+        self.columns: tuple[Any, Any] | None = None
 
     def __len__(self) -> int:
         return self.length
@@ -36,33 +40,32 @@ class H5pyDigits(data.Dataset[Any]):
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         if self.columns is None:
             file = require("h5py", "demo").File(self.path, "r")
-            self.columns = file["train/images"], file["train/labels"]  # type: ignore[assignment]
-        return self.columns[0][index], self.columns[1][index]  # type: ignore[index]
+            self.columns = file["train/images"], file["train/labels"]
+        images, labels = self.columns
+        return images[index], labels[index]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    """The command has no options."""
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """The status is 1 if losing a worker has changed the weights."""
     torch.set_num_threads(1)  # the network is tiny, and the workers need the other cores
     with tempfile.TemporaryDirectory(prefix="batchwell-demo-") as folder:
         path = Path(folder, "digits.h5")
         _write_digits(path)
-        train, test = (
-            batchwell.hdf5.Rows(path, [f"{part}/images", f"{part}/labels"]) for part in ("train", "test")
-        )
+        train = batchwell.hdf5.Rows(path, ["train/images", "train/labels"])
+        test = batchwell.hdf5.Rows(path, ["test/images", "test/labels"])
         print(f"Wrote {len(train) + len(test):,} digits (UCI, from scikit-learn) to a gzip HDF5 file.")
         calm, _ = _train(train, "Training", kill_at=None)
         rough, restarts = _train(train, "Again, killing a worker", kill_at=_EPOCHS // 2)
         same = all(map(torch.equal, calm.parameters(), rough.parameters()))
         print(f"Test accuracy: {_accuracy(rough, test):.1%} on {len(test)} digits")
-        print(
-            f"Workers killed and replaced: {restarts}. "
-            f"Weights identical to the calm run: {'yes' if same else 'NO'}"
-        )
+        verdict = "yes" if same else "NO"
+        print(f"Workers killed and replaced: {restarts}. Weights identical to the calm run: {verdict}")
         _compare_rates(train, H5pyDigits(path, len(train)))
-    return 0 if same else 1
+    return int(not same)
 
 
 def _write_digits(path: Path) -> None:
@@ -75,13 +78,14 @@ def _write_digits(path: Path) -> None:
             file.create_dataset(f"{part}/labels", data=digits.target[chosen].astype(np.int64))
 
 
-def _train(dataset: Any, title: str, kill_at: int | None) -> tuple[torch.nn.Module, int]:
+def _train(dataset: Source, title: str, kill_at: int | None) -> tuple[torch.nn.Module, int]:
+    """The model, and how many workers were replaced. One is killed in the epoch `kill_at`."""
     torch.manual_seed(0)
     layers = torch.nn.Flatten(), torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10)
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    loader = batchwell.DataLoader(
-        dataset, _BATCH_SIZE, True, num_workers=_WORKERS, persistent_workers=True, seed=0
+    loader: batchwell.DataLoader[Any] = batchwell.DataLoader(
+        dataset, _BATCH_SIZE, shuffle=True, num_workers=_WORKERS, persistent_workers=True, seed=0
     )
     with (
         loader,
@@ -92,7 +96,8 @@ def _train(dataset: Any, title: str, kill_at: int | None) -> tuple[torch.nn.Modu
         for epoch in range(_EPOCHS):
             for step, (images, labels) in enumerate(loader):
                 if (epoch, step) == (kill_at, 3):
-                    os.kill(min(loader.stats().worker_memory), getattr(signal, "SIGKILL", signal.SIGTERM))
+                    pid = min(loader.stats().worker_memory)
+                    os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(model(images / 16), labels).backward()
                 optimizer.step()
@@ -100,31 +105,35 @@ def _train(dataset: Any, title: str, kill_at: int | None) -> tuple[torch.nn.Modu
         return model, loader.stats().restarts
 
 
-def _accuracy(model: torch.nn.Module, dataset: Any) -> float:
+def _accuracy(model: torch.nn.Module, dataset: Source) -> float:
+    correct = 0
     with torch.no_grad():
-        batches = batchwell.DataLoader(dataset, 256)
-        return sum(int((model(images / 16).argmax(1) == labels).sum()) for images, labels in batches) / len(
-            dataset
-        )
+        for images, labels in batchwell.DataLoader(dataset, 256):
+            guesses = model(images / 16).argmax(1)
+            correct += int((guesses == labels).sum())
+    return correct / len(dataset)
 
 
-def _compare_rates(ours: Any, theirs: Any) -> None:
+def _compare_rates(ours: Source, theirs: H5pyDigits) -> None:
     print(f"Loading rate, shuffled, each at the better of 0 and {_WORKERS} workers:")
-    rates = []
-    for name, loader_class, dataset in (
-        ("batchwell", batchwell.DataLoader, ours),
-        ("torch + h5py", data.DataLoader, theirs),
-    ):
-        loaders = (
-            loader_class(dataset, _BATCH_SIZE, True, num_workers=workers, persistent_workers=workers > 0)
-            for workers in (_WORKERS, 0)  # in this order, so that no worker inherits an open file
-        )
-        rates.append(max(map(_rate, loaders)))
-        print(f"  {name:13} {rates[-1]:10,.0f} samples/s")
-    print(f"  ratio         {rates[0] / rates[1]:10.1f}x")
+    our_rate = _best_rate(batchwell.DataLoader, ours)
+    print(f"  batchwell     {our_rate:10,.0f} samples/s")
+    their_rate = _best_rate(data.DataLoader, theirs)
+    print(f"  torch + h5py  {their_rate:10,.0f} samples/s")
+    print(f"  ratio         {our_rate / their_rate:10.1f}x")
 
 
-def _rate(loader: Any) -> float:
+def _best_rate(loader_class: type, dataset: Source | H5pyDigits) -> float:
+    # Workers first, so that none inherits an open file.
+    with_workers = _rate(
+        loader_class(dataset, _BATCH_SIZE, shuffle=True, num_workers=_WORKERS, persistent_workers=True)
+    )
+    alone = _rate(loader_class(dataset, _BATCH_SIZE, shuffle=True))
+    return max(with_workers, alone)
+
+
+def _rate(loader: Iterable[Any]) -> float:
+    """Samples per second, after the first batch."""
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     next(batches)
     start, samples = time.perf_counter(), 0

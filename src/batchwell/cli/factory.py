@@ -25,8 +25,16 @@ def load_factory(target: str) -> Any:
     if not hasattr(module, name):
         raise BadTarget(f"{path} defines no {name!r}")
     found = getattr(module, name)
-    is_data = not isinstance(found, type) and (hasattr(found, "__getitem__") or hasattr(found, "__iter__"))
-    return found() if callable(found) and not is_data else found
+    if _is_factory(found):
+        return found()
+    return found
+
+
+def _is_factory(found: object) -> bool:
+    if isinstance(found, type):
+        return True
+    is_data = hasattr(found, "__getitem__") or hasattr(found, "__iter__")
+    return callable(found) and not is_data
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -11,6 +11,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 _TIDYING = 1.0  # seconds for a process that has answered to end by itself
@@ -33,16 +34,13 @@ def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> A
     try:
         if not receiver.poll(seconds):
             raise Mishap(f"hung for {seconds:g} s")
-        while (answer := receiver.recv()) is None:
+        while (answer := receiver.recv()) is None:  # a generator's first yield
             pass
         succeeded, value = answer
         process.join(_TIDYING)
     except EOFError:
         process.join(_TIDYING)
-        code = process.exitcode or 0
-        raise Mishap(
-            f"crashed with {signal.Signals(-code).name if code < 0 else f'exit code {code}'}"
-        ) from None
+        raise Mishap(f"crashed with {_cause_of_exit(process.exitcode or 0)}") from None
     finally:
         if leads:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # nothing is left of its group
@@ -56,8 +54,9 @@ def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> A
 
 
 def _answer(
-    sender: Any, leads: bool, seconds: float, function: Callable[..., Any], arguments: tuple[Any, ...]
+    sender: Connection, leads: bool, seconds: float, function: Callable[..., Any], arguments: tuple[Any, ...]
 ) -> None:
+    """In the new process: sends (True, result) or (False, error)."""
     if leads:
         os.setpgrp()
     if hasattr(os, "register_at_fork"):
@@ -76,6 +75,12 @@ def _answer(
         sender.send((True, value))
     except Exception as error:
         sender.send((False, "".join(traceback.format_exception_only(error)).strip()))
+
+
+def _cause_of_exit(code: int) -> str:
+    if code < 0:
+        return signal.Signals(-code).name
+    return f"exit code {code}"
 
 
 def _set_alarm(seconds: int) -> None:

@@ -31,10 +31,7 @@ def decode(
     grey is height x width, 16 bits stay uint16, and a palette image gives its indices.
     """
     check_options(mode, max_pixels)
-    if isinstance(data, str | os.PathLike):  # noqa: SIM108
-        encoded = read_file(os.fspath(data))
-    else:
-        encoded = as_encoded(data)
+    encoded = _loaded(data)
     encoded.exif_orientation, encoded.max_pixels = exif_orientation, max_pixels
     return decode_encoded(encoded, mode)
 
@@ -95,6 +92,12 @@ def check_options(mode: str, max_pixels: int) -> None:
         raise ValueError(f'mode must be "RGB" or "unchanged", not {mode!r}')
     if not max_pixels >= 1:
         raise ValueError(f"max_pixels must be positive, not {max_pixels!r}")
+
+
+def _loaded(data: object) -> Encoded:
+    if isinstance(data, str | os.PathLike):
+        return read_file(os.fspath(data))
+    return as_encoded(data)
 
 
 def _content(descriptor: int, status: os.stat_result) -> bytes:

@@ -7,14 +7,15 @@ import json
 import multiprocessing
 import textwrap
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from torch.utils import data
 
 import batchwell
 from batchwell.cli.check import probes
 from batchwell.cli.check.probes import Finding
-from batchwell.cli.check.subject import subject_of
+from batchwell.cli.check.subject import Subject, subject_of
 from batchwell.cli.factory import BadTarget, load_factory
 from batchwell.cli.isolation import Mishap, isolated
 from batchwell.workers.processes.settling import use_one_thread
@@ -24,8 +25,19 @@ _START_UP = 60.0
 _READING_PROBES = (probes.generators, probes.workers, probes.spawn, probes.memory, probes.hdf5)
 _LOADERS = {"batchwell": batchwell.DataLoader, "torch": data.DataLoader}
 
+Rates = dict[str, Any]
+"""`workers`, and batches per second by the loader's name. One that fails has None, and `<name>_error`."""
+
+
+class _Outcome(NamedTuple):
+    """All that the command prints."""
+
+    findings: list[Finding]
+    rates: list[Rates]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command's options."""
     parser.add_argument(
         "factory", metavar="FILE.py:factory", help="a function that returns a dataset or loader"
     )
@@ -42,61 +54,71 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the findings. The status is 1 if any of them is a fault."""
     try:
-        result = isolated(arguments.build_timeout, _examine, arguments)
+        outcome = isolated(arguments.build_timeout, _examine, arguments)
     except Mishap as mishap:
-        result = [Finding("fault", "factory", f"{arguments.factory} {mishap}", "Run it by itself.")], []
-    if isinstance(result, BadTarget):
-        raise result
-    findings, rates = result
-    has_fault = any(finding.severity == "fault" for finding in findings)
+        finding = Finding("fault", "factory", f"{arguments.factory} {mishap}", "Run it by itself.")
+        outcome = _Outcome([finding], [])
+    if isinstance(outcome, BadTarget):
+        raise outcome
+    has_fault = any(finding.severity == "fault" for finding in outcome.findings)
     if arguments.json:
-        print(
-            json.dumps(
-                {"ok": not has_fault, "findings": [each._asdict() for each in findings], "rates": rates},
-                indent=1,
-            )
-        )
+        findings = [finding._asdict() for finding in outcome.findings]
+        print(json.dumps({"ok": not has_fault, "findings": findings, "rates": outcome.rates}, indent=1))
     else:
-        _print(findings, rates)
+        _print(outcome)
     return int(has_fault)
 
 
-def _examine(arguments: argparse.Namespace) -> Any:
+def _examine(arguments: argparse.Namespace) -> Iterator[_Outcome | BadTarget | None]:
+    """For `isolated`: yields once when the factory has run, and then the result."""
     # The user's code sees the platform's default. The probes still fork, which takes no time.
     multiprocessing.set_start_method(None, force=True)
     try:
         made = load_factory(arguments.factory)
         subject = subject_of(made, arguments.factory, arguments.seconds, arguments.timeout)
     except BadTarget as error:
-        yield from (None, error)
+        yield None
+        yield error
         return
     use_one_thread()  # a forked probe would wait for ever for the threads of a pool that the factory used
     warnings.simplefilter("ignore", batchwell.BatchwellWarning)  # the first probe reports them, once
-    yield  # from here on each probe has its own time limit
+    yield None  # from here on each probe has its own time limit
     patience = _START_UP + 4 * arguments.timeout + 8 * arguments.seconds
+    yield _run_probes(subject, patience)
 
-    def attempt(probe: Any) -> list[Finding]:
+
+def _run_probes(subject: Subject, patience: float) -> _Outcome:
+    findings = _findings_of(probes.samples, subject, patience)
+    is_unreadable = any(each.severity == "fault" and each.check != "nan" for each in findings)
+    findings += _findings_of(probes.locks, subject, patience)
+    if is_unreadable:
+        return _Outcome(findings, [])
+    for probe in _READING_PROBES:
+        findings += _findings_of(probe, subject, patience)
+    return _Outcome(findings, [_rates(subject, count, patience) for count in probes.worker_counts()])
+
+
+def _findings_of(
+    probe: Callable[[Subject], list[Finding]], subject: Subject, patience: float
+) -> list[Finding]:
+    try:
+        return list(isolated(patience, probe, subject))
+    except Mishap as mishap:
+        message = f"During the {probe.__name__} test, the dataset {mishap}"
+        return [Finding("fault", probe.__name__, message, "Read it in a plain loop to see where.")]
+
+
+def _rates(subject: Subject, workers: int, patience: float) -> Rates:
+    rates: Rates = {"workers": workers}
+    for name, loader_class in _LOADERS.items():
         try:
-            return list(isolated(patience, probe, subject))
+            rates[name] = isolated(patience, probes.rate, subject, loader_class, workers)
         except Mishap as mishap:
-            message = f"During the {probe.__name__} test, the dataset {mishap}"
-            return [Finding("fault", probe.__name__, message, "Read it in a plain loop to see where.")]
-
-    findings = attempt(probes.samples)
-    can_read = not any(each.severity == "fault" and each.check != "nan" for each in findings)
-    for probe in (probes.locks, *(_READING_PROBES if can_read else ())):
-        findings += attempt(probe)
-    rates: list[dict[str, Any]] = []
-    for count in probes.worker_counts() if can_read else ():
-        rates.append({"workers": count})
-        for name, loader_class in _LOADERS.items():
-            try:
-                rates[-1][name] = isolated(patience, probes.rate, subject, loader_class, count)
-            except Mishap as mishap:
-                rates[-1][name] = None
-                rates[-1][f"{name}_error"] = str(mishap).splitlines()[0]
-    yield findings, rates
+            rates[name] = None
+            rates[f"{name}_error"] = str(mishap).splitlines()[0]
+    return rates
 
 
 def _seconds(text: str) -> float:
@@ -105,23 +127,30 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _print(findings: list[Finding], rates: list[dict[str, Any]]) -> None:
-    for finding in findings:
-        print(
-            textwrap.fill(
-                f"{finding.severity.upper()} ({finding.check}): {finding.message}",
-                110,
-                subsequent_indent="  ",
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-        )
+def _print(outcome: _Outcome) -> None:
+    wrapper = textwrap.TextWrapper(
+        110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    for finding in outcome.findings:
+        print(wrapper.fill(f"{finding.severity.upper()} ({finding.check}): {finding.message}"))
         print(f"  Fix: {finding.fix}\n")
-    if rates:
+    if outcome.rates:
         print(f"{'workers':>7} {'batchwell':>12} {'torch':>12}  batches/s")
-    for row in rates:
-        cells = ("fails" if row[name] is None else f"{row[name]:,.1f}" for name in _LOADERS)
-        errors = "".join(f"  {name} {row[f'{name}_error']}" for name in _LOADERS if row[name] is None)
-        print(f"{row['workers']:>7} " + " ".join(f"{cell:>12}" for cell in cells) + errors)
-    faults = sum(finding.severity == "fault" for finding in findings)
-    print(f"Faults: {faults}. Advice: {len(findings) - faults}." if findings else "No findings.")
+    for rates in outcome.rates:
+        print(_table_row(rates))
+    if outcome.findings:
+        faults = sum(finding.severity == "fault" for finding in outcome.findings)
+        print(f"Faults: {faults}. Advice: {len(outcome.findings) - faults}.")
+    else:
+        print("No findings.")
+
+
+def _table_row(rates: Rates) -> str:
+    cells, errors = f"{rates['workers']:>7}", ""
+    for name in _LOADERS:
+        if rates[name] is None:
+            cells += f" {'fails':>12}"
+            errors += f"  {name} {rates[f'{name}_error']}"
+        else:
+            cells += f" {rates[name]:>12,.1f}"
+    return cells + errors

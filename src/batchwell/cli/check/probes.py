@@ -12,7 +12,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,134 +25,109 @@ from batchwell.workers.processes.inherited_files import held_objects
 from batchwell.workers.processes.shipment import Shipment
 
 _COMPARED_BATCHES = 8
+_COMPARED_SAMPLES = 16  # of a stream
 _LONG_CONTAINER = 200_000
 _GROWTH = 8 << 20  # in each of two successive intervals
 _WASTEFUL = 8.0
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_PICKLED_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _LOCKS = (multiprocessing.synchronize.SemLock, multiprocessing.managers.AcquirerProxy)  # type: ignore[attr-defined]
+
+Severity = Literal["fault", "advice"]
 
 
 class Finding(NamedTuple):
-    severity: str
-    """"fault" or "advice"."""
+    """One thing that is wrong, or could be better."""
+
+    severity: Severity
     check: str
     message: str
     fix: str
 
 
 def samples(subject: Subject) -> list[Finding]:
-    findings: dict[str, Finding] = {}
+    """Whether it can be read at all, and without NaN or warnings."""
     loader = subject.loader(1)
+    findings: list[Finding] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", batchwell.BatchwellWarning)
         try:
             for batch in subject.for_a_while(loader):
-                if "nan" not in findings and (found := first_nan(loader, batch)):
-                    findings["nan"] = Finding("fault", "nan", found, "Repair or drop such samples.")
+                if not findings and (found := first_nan(loader, batch)):
+                    findings.append(Finding("fault", "nan", found, "Repair or drop such samples."))
         except Exception as error:
-            findings["error"] = _failure(error)
+            findings.append(_failure(error))
     if not loader.stats().batches and not findings:
-        findings["empty"] = Finding(
-            "fault", "samples", "There are no batches.", "Check the paths and filters."
-        )
-    messages = dict.fromkeys(
-        str(each.message) for each in caught if each.category is batchwell.BatchwellWarning
-    )
-    return [*findings.values(), *(Finding("advice", "warnings", text, "As it says.") for text in messages)]
+        findings.append(Finding("fault", "samples", "There are no batches.", "Check the paths and filters."))
+    texts = [str(each.message) for each in caught if each.category is batchwell.BatchwellWarning]
+    return findings + [Finding("advice", "warnings", text, "As it says.") for text in dict.fromkeys(texts)]
 
 
 def generators(subject: Subject) -> list[Finding]:
-    def states() -> dict[str, bytes]:
-        held = held_objects(subject.dataset)
-        chosen = ((place, item) for place, item in held if isinstance(item, _GENERATORS))
-        return {place: _state(item) for place, item in chosen if not isinstance(item, random.SystemRandom)}
-
-    before = states()
-    if before:
-        subject.read_here(2)
-    severity = "advice" if subject.arguments["worker_init_fn"] else "fault"  # it may seed them anew
-    return [
-        Finding(
-            severity,
-            "generators",
-            f"{place} is a random generator stored on the dataset. Every worker gets a copy in the same "
-            "state, so workers and epochs repeat each other's draws.",
-            "Draw from batchwell.rng() inside __getitem__ instead.",
-        )
-        for place, state in states().items()
-        if before.get(place, state) != state
-    ]
+    """Random generators that the dataset holds and draws from."""
+    before = _generator_states(subject.dataset)
+    if not before:
+        return []
+    subject.read_here(2)
+    after = _generator_states(subject.dataset)
+    used = [place for place in after if place in before and before[place] != after[place]]
+    severity: Severity = "advice" if subject.arguments["worker_init_fn"] else "fault"  # it may seed them anew
+    problem = (
+        "is a random generator stored on the dataset. Every worker gets a copy in the same "
+        "state, so workers and epochs repeat each other's draws."
+    )
+    fix = "Draw from batchwell.rng() inside __getitem__ instead."
+    return [Finding(severity, "generators", f"{place} {problem}", fix) for place in used]
 
 
 def workers(subject: Subject) -> list[Finding]:
+    """Whether the number of workers changes the samples."""
     if subject.is_stream:
-        first = list(
-            itertools.islice(subject.loader(2, batch_size=None, drop_last=False, collate_fn=None), 16)
-        )
-        pairs = list(zip(first[::2], first[1::2], strict=False))
-        if not pairs or not all(are_equal(*pair) for pair in pairs) or are_equal(first[0], first[-1]):
-            return []
-        message = "Both workers give the same samples, so each sample comes once per worker."
-        return [
-            Finding("fault", "workers", message, "Split the stream by torch.utils.data.get_worker_info().")
-        ]
+        return _unsplit_stream(subject)
     subject = subject.with_fixed_order(_COMPARED_BATCHES)
     forked = list(subject.for_a_while(itertools.islice(subject.loader(2), _COMPARED_BATCHES)))
-    alone = subject.loader(0)
     if subject.may_need_a_worker:
         return []
+    alone = subject.loader(0)
     for theirs, ours in zip(forked, alone, strict=False):
         if not are_equal(theirs, ours):
             assert alone.last_batch is not None
-            message = (
-                f"With the same seed, samples {alone.last_batch.indices} differ between 2 workers and none."
-            )
+            indices = alone.last_batch.indices
+            message = f"With the same seed, samples {indices} differ between 2 workers and none."
             fix = "Keep no state that changes in __getitem__, and draw random numbers from batchwell.rng()."
             return [Finding("fault", "workers", message, fix)]
     return []
 
 
 def spawn(subject: Subject) -> list[Finding]:
+    """Whether the dataset reaches a worker that is not forked."""
     try:
         next(iter(subject.loader(1, multiprocessing_context="spawn", sample_timeout=None)))
     except Exception as error:
         culprits = [place for place, item in held_objects(subject.dataset) if _refusal(item) == str(error)]
-        what = max(culprits, key=len, default="The dataset")
+        what = max(culprits, key=len, default="The dataset")  # the innermost
         message = f"{what} does not reach a spawned worker (macOS, Windows, Python 3.14): {_headline(error)}"
-        severity = "advice" if subject.start_method == "fork" else "fault"
+        severity: Severity = "advice" if subject.start_method == "fork" else "fault"
         return [Finding(severity, "spawn", message, "Make it on first use in each worker, not in __init__.")]
     return []
 
 
 def memory(subject: Subject) -> list[Finding]:
-    held = held_objects(subject.dataset)
-    long = [
-        place
-        for place, item in held
-        if isinstance(item, list | tuple | dict) and len(item) >= _LONG_CONTAINER
-    ]
-    fix = "Wrap it in batchwell.SharedList or SharedDict."
-    findings = [
-        Finding("advice", "memory", f"Each worker slowly copies {place} as it reads it.", fix)
-        for place in long
-    ]
-    loader, sizes = subject.loader(1, persistent_workers=True), []
-    batches = epochs(loader)
-    for _ in range(3):  # the first interval is warming up
-        for _ in subject.for_a_while(batches):
-            pass
-        sizes.append(sum(map(_private_bytes, loader.stats().worker_memory)))
-    if not long and min(sizes[1] - sizes[0], sizes[2] - sizes[1]) > _GROWTH:
-        message = (
-            f"A worker's own memory keeps growing: {' to '.join(f'{size >> 20}' for size in sizes)} MiB."
-        )
-        findings.append(
-            Finding("fault", "memory", message, "Bound or remove what __getitem__ caches or collects.")
-        )
-    return findings
+    """What makes a worker's own memory grow."""
+    long = [place for place, item in held_objects(subject.dataset) if _is_long_container(item)]
+    if long:  # they would explain any growth
+        fix = "Wrap it in batchwell.SharedList or SharedDict."
+        messages = (f"Each worker slowly copies {place} as it reads it." for place in long)
+        return [Finding("advice", "memory", message, fix) for message in messages]
+    first, second, third = sizes = _worker_sizes(subject)
+    if min(second - first, third - second) <= _GROWTH:
+        return []
+    mebibytes = " to ".join(str(size >> 20) for size in sizes)
+    message = f"A worker's own memory keeps growing: {mebibytes} MiB."
+    return [Finding("fault", "memory", message, "Bound or remove what __getitem__ caches or collects.")]
 
 
 def hdf5(subject: Subject) -> list[Finding]:
+    """Rows that are read through h5py from chunks that span many."""
     wastes: dict[str, float] = {}
     subject.read_here(1)  # the dataset may import h5py only now
     if (h5py := sys.modules.get("h5py")) is None:
@@ -168,68 +143,82 @@ def hdf5(subject: Subject) -> list[Finding]:
     h5py.Dataset.__getitem__ = watched
     subject.read_here(1)
     fix = "Read it through batchwell.hdf5.Rows or hdf5.File, or copy it with `batchwell rechunk`."
-    return [
-        Finding(
-            "advice",
-            "hdf5",
-            f"One row of {name} decodes {waste:,.0f} times its size: its chunks span rows.",
-            fix,
-        )
-        for name, waste in wastes.items()
-        if waste >= _WASTEFUL
-    ]
+    findings = []
+    for name, waste in wastes.items():
+        if waste >= _WASTEFUL:
+            message = f"One row of {name} decodes {waste:,.0f} times its size: its chunks span rows."
+            findings.append(Finding("advice", "hdf5", message, fix))
+    return findings
 
 
 def locks(subject: Subject) -> list[Finding]:
+    """Locks that would stop the other workers once one is killed."""
+    places = [place for place, item in held_objects(subject.dataset) if isinstance(item, _LOCKS)]
+    problem = "is a lock between processes; a killed worker leaves it held."
     fix = "Do without it (lock=False for a shared Value), or use fcntl.flock, which the system releases."
-    return [
-        Finding(
-            "advice", "locks", f"{place} is a lock between processes; a killed worker leaves it held.", fix
-        )
-        for place, item in held_objects(subject.dataset)
-        if isinstance(item, _LOCKS)
-    ]
+    return [Finding("advice", "locks", f"{place} {problem}", fix) for place in places]
 
 
 def worker_counts() -> list[int]:
-    return sorted({0, *(count for count in (1, 2, 4, 8, 16, 32) if count <= usable_cores())})
+    """Those at which `rate` is worth measuring on this machine."""
+    return [count for count in (0, 1, 2, 4, 8, 16, 32) if count <= usable_cores()]
 
 
-def rate(subject: Subject, loader_class: Any, count: int) -> float:
+def rate(subject: Subject, loader_class: type, count: int) -> float:
     """Batches per second after the first."""
-    options = subject.arguments | (subject.tolerance if loader_class is batchwell.DataLoader else {})
-    batches = epochs(
-        loader_class(subject.dataset, num_workers=count, persistent_workers=count > 0, **options)
-    )
+    options = dict(subject.arguments)
+    if loader_class is batchwell.DataLoader:
+        options.update(subject.tolerance)
+    loader = loader_class(subject.dataset, num_workers=count, persistent_workers=count > 0, **options)
+    batches = epochs(loader)
     next(batches)
     start = time.perf_counter()
-    return sum(1 for _ in subject.for_a_while(batches)) / (time.perf_counter() - start)
+    made = sum(1 for _ in subject.for_a_while(batches))
+    return made / (time.perf_counter() - start)
 
 
 def _failure(error: Exception) -> Finding:
     text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
-    where = re.search(r"^Raised .*", text, re.MULTILINE)
-    replay = f" Rerun it with `batchwell replay {error.report}`." if getattr(error, "report", None) else ""  # type: ignore[attr-defined]
-    message = " ".join(filter(None, [text.splitlines()[0], where and where[0]]))
+    message = _headline(error)
+    if where := re.search(r"^Raised .*", text, re.MULTILINE):
+        message += f" {where[0]}"
     if "in collate_fn" in message:
         fix = "Give all samples the same structure and shapes, or check a loader that has your collate_fn."
         return Finding("fault", "collate", message, fix)
-    return Finding("fault", "samples", message, f'Repair the sample, or pass on_error="skip".{replay}')
+    fix = 'Repair the sample, or pass on_error="skip".'
+    if report := getattr(error, "report", None):
+        fix += f" Rerun it with `batchwell replay {report}`."
+    return Finding("fault", "samples", message, fix)
+
+
+def _unsplit_stream(subject: Subject) -> list[Finding]:
+    """Two workers take turns, so such a stream gives each sample twice in a row."""
+    loader = subject.loader(2, batch_size=None, drop_last=False, collate_fn=None)
+    first = list(itertools.islice(loader, _COMPARED_SAMPLES))
+    if len(first) < 2 or are_equal(first[0], first[-1]):  # a constant stream tells nothing
+        return []
+    if not all(map(are_equal, first[::2], first[1::2])):
+        return []
+    message = "Both workers give the same samples, so each sample comes once per worker."
+    return [Finding("fault", "workers", message, "Split the stream by torch.utils.data.get_worker_info().")]
 
 
 def _headline(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _state(generator: Any) -> bytes:
-    return (
-        generator.get_state().numpy().tobytes()
-        if isinstance(generator, torch.Generator)
-        else pickle.dumps(generator)
-    )
+def _generator_states(dataset: Any) -> dict[str, bytes]:
+    states = {}
+    for place, item in held_objects(dataset):
+        if isinstance(item, torch.Generator):
+            states[place] = item.get_state().numpy().tobytes()
+        elif isinstance(item, _PICKLED_GENERATORS) and not isinstance(item, random.SystemRandom):
+            states[place] = pickle.dumps(item)
+    return states
 
 
 def _refusal(item: Any) -> str | None:
+    """Why `item` cannot be sent to a spawned worker."""
     try:
         Shipment(item)
     except Exception as error:
@@ -237,8 +226,24 @@ def _refusal(item: Any) -> str | None:
     return None
 
 
+def _is_long_container(item: Any) -> bool:
+    return isinstance(item, list | tuple | dict) and len(item) >= _LONG_CONTAINER
+
+
+def _worker_sizes(subject: Subject) -> list[int]:
+    """One worker's private bytes after each of three intervals, of which the first is warming up."""
+    loader = subject.loader(1, persistent_workers=True)
+    batches, sizes = epochs(loader), []
+    for _ in range(3):
+        for _ in subject.for_a_while(batches):
+            pass
+        sizes.append(sum(map(_private_bytes, loader.stats().worker_memory)))
+    return sizes
+
+
 def _private_bytes(pid: int) -> int:
     """0 where the system does not tell."""
     status = Path(f"/proc/{pid}/status")
-    found = re.search(r"RssAnon:\s*(\d+)", status.read_text()) if status.exists() else None
-    return int(found[1]) << 10 if found else 0
+    if status.exists() and (found := re.search(r"RssAnon:\s*(\d+)", status.read_text())):
+        return int(found[1]) << 10
+    return 0

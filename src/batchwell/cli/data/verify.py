@@ -123,7 +123,7 @@ def _damage_in(source: Source, arguments: argparse.Namespace, unit: str) -> list
     if not len(source):
         return []
     batch_size = min(max(len(source) // (16 * arguments.workers), 1), 32)
-    loader = batchwell.DataLoader(
+    loader: batchwell.DataLoader[list[Damage]] = batchwell.DataLoader(
         source,
         batch_size,
         num_workers=min(arguments.workers, len(source)),  # at least one: a reader may crash

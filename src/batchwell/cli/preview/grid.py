@@ -7,50 +7,83 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from batchwell.libraries.extras import require
 
 _SMALLEST, _LARGEST = 112, 256  # the longer side of the largest picture, as drawn
 _GAP, _VIEW_GAP, _CAPTION = 10, 2, 20
 _MAX_VIEWS = 16
+_SHEET_SHAPE = 1.4  # width over height, roughly
 
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    views: list[Any]
+    """One sample as it is drawn."""
+
+    views: list[npt.NDArray[np.uint8]]
     """uint8 RGB arrays, drawn side by side."""
     caption: str
 
 
 def draw_grid(cells: list[Cell]) -> Any:
-    image, draw, font = (require(f"PIL.{name}", "images") for name in ("Image", "ImageDraw", "ImageFont"))
-    strips = [_scaled(cell.views[:_MAX_VIEWS], image) for cell in cells]
-    width = max(_SMALLEST, *(sum(view.width + _VIEW_GAP for view in strip) - _VIEW_GAP for strip in strips))
-    height = max(view.height for strip in strips for view in strip)
-    step_x, step_y = width + _GAP, height + _GAP + (_CAPTION if any(cell.caption for cell in cells) else 0)
-    columns = min(len(cells), max(1, round(math.sqrt(1.4 * len(cells) * step_y / step_x))))
-    sheet = image.new("RGB", (columns * step_x + _GAP, -(-len(cells) // columns) * step_y + _GAP), "white")
-    pen, typeface = draw.Draw(sheet), font.load_default(13)
+    """A PIL image of all cells, row by row."""
+    strips = [_strip(cell.views[:_MAX_VIEWS]) for cell in cells]
+    width = max(_SMALLEST, *(strip.width for strip in strips))
+    height = max(strip.height for strip in strips)
+    step_x, step_y = width + _GAP, height + _GAP
+    if any(cell.caption for cell in cells):
+        step_y += _CAPTION
+    columns = round(math.sqrt(_SHEET_SHAPE * len(cells) * step_y / step_x))
+    columns = min(max(columns, 1), len(cells))
+    rows = math.ceil(len(cells) / columns)
+    sheet = _pillow("Image").new("RGB", (columns * step_x + _GAP, rows * step_y + _GAP), "white")
+    pen, font = _pillow("ImageDraw").Draw(sheet), _pillow("ImageFont").load_default(13)
     for number, (cell, strip) in enumerate(zip(cells, strips, strict=True)):
-        x, y = number % columns * step_x + _GAP, number // columns * step_y + _GAP
-        caption = " ".join(cell.caption[:200].encode(errors="replace").decode().split())
-        while pen.textlength(caption, typeface) > width:
+        row, column = divmod(number, columns)
+        x, y = column * step_x + _GAP, row * step_y + _GAP
+        sheet.paste(strip, (x, y))
+        caption = _one_line(cell.caption)
+        while pen.textlength(caption, font) > width:
             caption = caption[:-4] + "..."
-        pen.text((x, y + height + 3), caption, "black", typeface)
-        for view in strip:
-            sheet.paste(view, (x, y))
-            x += view.width + _VIEW_GAP
+        pen.text((x, y + height + 3), caption, "black", font)
     return sheet
 
 
-def _scaled(views: list[Any], image: Any) -> list[Any]:
-    """All by one factor, so that small views look small. Enlarging keeps the pixels sharp."""
-    longest = max(max(view.shape[:2]) for view in views)
-    factor = math.ceil(_SMALLEST / longest) if longest < _SMALLEST else min(1, _LARGEST / longest)
-    resampling = image.Resampling.NEAREST if factor >= 1 else image.Resampling.LANCZOS
-    return [
-        image.fromarray(np.ascontiguousarray(view)).resize(
-            [max(1, round(side * factor)) for side in view.shape[1::-1]], resampling
-        )
-        for view in views
-    ]
+def _strip(views: list[npt.NDArray[np.uint8]]) -> Any:
+    """The views side by side, all scaled by one factor so that small views look small."""
+    factor = _scale_factor(max(max(view.shape[:2]) for view in views))
+    images = [_scaled(view, factor) for view in views]
+    width = sum(image.width for image in images) + _VIEW_GAP * (len(images) - 1)
+    height = max(image.height for image in images)
+    strip, x = _pillow("Image").new("RGB", (width, height), "white"), 0
+    for image in images:
+        strip.paste(image, (x, 0))
+        x += image.width + _VIEW_GAP
+    return strip
+
+
+def _scale_factor(longest_side: int) -> float:
+    if longest_side < _SMALLEST:
+        return math.ceil(_SMALLEST / longest_side)
+    return min(1, _LARGEST / longest_side)
+
+
+def _scaled(view: npt.NDArray[np.uint8], factor: float) -> Any:
+    """Enlarging keeps the pixels sharp."""
+    pillow = _pillow("Image")
+    image = pillow.fromarray(np.ascontiguousarray(view))
+    size = [max(1, round(side * factor)) for side in image.size]
+    resampling = pillow.Resampling.NEAREST if factor >= 1 else pillow.Resampling.LANCZOS
+    return image.resize(size, resampling)
+
+
+def _one_line(caption: str) -> str:
+    """Also without the lone surrogates of file names, which cannot be drawn."""
+    drawable = caption[:200].encode(errors="replace").decode()
+    return " ".join(drawable.split())
+
+
+def _pillow(module: str) -> Any:
+    """Loaded late, so that `--help` works without it."""
+    return require(f"PIL.{module}", "images")
