@@ -54,6 +54,15 @@ def shared_bytes():
     return sum(_resident(*(int(end, 16) for end in slot.split("-"))) for slot in slots)
 
 
+def file_behind(address):
+    """The inode of the slot that is mapped there. Addresses themselves recur even when slots do not."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, stop = (int(end, 16) for end in line.split()[0].split("-"))
+        if start <= address < stop and "batchwell-slot" in line:
+            return line.split()[4]
+    raise AssertionError("not in a slot")
+
+
 def _resident(start, stop):
     pages = np.zeros((stop - start) // os.sysconf("SC_PAGE_SIZE"), np.uint8)
     assert not ctypes.CDLL(None).mincore(
@@ -172,8 +181,8 @@ def test_keeping_more_batches_than_mappings_allow_copies_them(monkeypatch):
 
 
 def test_slots_are_reused():
-    addresses = {batch[0].data_ptr() for batch in DataLoader(Made(800, image), 4, num_workers=2)}
-    assert len(addresses) <= 10
+    files = {file_behind(batch[0].data_ptr()) for batch in DataLoader(Made(800, image), 4, num_workers=2)}
+    assert len(files) <= 10
 
 
 def test_a_kept_part_holds_only_its_own_memory():
@@ -203,9 +212,9 @@ def test_a_forked_child_keeps_seeing_the_batch_that_it_inherited(path):
         os.read(go, 1)
         os._exit(int(not (batch[0].numpy()[:, 0, 0, 0] == [4, 5, 6, 7]).all()))
     del batch
-    collections.deque(batches, maxlen=0)
+    rest = list(batches)  # kept, so that the worker takes every slot that it believes free
     os.write(tell, b"!")
-    assert os.waitpid(child, 0)[1] == 0
+    assert (os.waitpid(child, 0)[1], len(rest)) == (0, 98)
 
 
 def test_a_collate_function_may_keep_what_it_stacked(path):
@@ -217,7 +226,8 @@ def test_a_collate_function_may_keep_what_it_stacked(path):
 
     def run(loader_class, **options):
         earlier.clear()
-        loader = loader_class(Made(120, image), 4, collate_fn=with_previous, **options)
+        # Batches of over a mebibyte, because smaller ones are not stacked in the slot.
+        loader = loader_class(Made(480, image), 24, collate_fn=with_previous, **options)
         return [(images.sum(), old, options and images.zero_().sum())[:2] for images, old in loader]
 
     assert_same(run(DataLoader, num_workers=1), run(torch.utils.data.DataLoader))

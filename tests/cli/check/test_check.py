@@ -67,6 +67,9 @@ DATASETS = """
     class ReadOnce(torch.utils.data.IterableDataset):
         def __iter__(self): return self.numbers
 
+    class Unsplit(torch.utils.data.IterableDataset):
+        def __iter__(self): return iter(range(40))
+
     def give_numbers(worker):
         torch.utils.data.get_worker_info().dataset.numbers = iter(range(worker, 40, 2))
 
@@ -110,6 +113,11 @@ def test_faults_are_named(tmp_path):
     assert (status, set(found)) == (1, {"nan", "generators", "workers", "memory"})
     assert "sample 9" in found["nan"]
     assert "dataset.rng" in found["generators"]
+
+
+def test_a_stream_that_every_worker_reads_whole_is_a_fault(tmp_path):
+    status, found = findings(tmp_path, "Unsplit", "--seconds=0.02")
+    assert (status, set(found)) == (1, {"workers"})
 
 
 def test_advice_alone_passes(tmp_path):

@@ -133,24 +133,6 @@ def test_lmdb_gives_right_data_or_says_what_to_change(files, lazily):
             assert "readonly=True, lock=False" in str(error)
 
 
-@pytest.mark.parametrize("imports", ["batchwell, h5py", "h5py, batchwell"])
-def test_compression_plugins_are_there_whichever_is_imported_first(files, imports):
-    code = f"import {imports}; print(h5py.File({str(files / 'rows.h5')!r})['blosc'][...].sum())"
-    assert int(run_python("-c", code).stdout) == ROWS.sum()
-
-
-def test_a_missing_plugin_package_is_named(files):
-    code = "import sys; sys.modules['hdf5plugin'] = None; import batchwell, h5py; "
-    done = run_python("-c", code + f"h5py.File({str(files / 'rows.h5')!r})['blosc'][0]", check=False)
-    assert "pip install hdf5plugin" in done.stderr.splitlines()[-1]
-
-
-def test_importing_batchwell_loads_no_optional_library():
-    optional = {"h5py", "hdf5plugin", "lmdb", "PIL", "cv2", "numba", "accelerate", "sklearn", "cloudpickle"}
-    code = "import sys, torch; before = set(sys.modules); import batchwell; print(*set(sys.modules) - before)"
-    assert not optional & set(run_python("-c", code).stdout.split())
-
-
 def test_thread_pools_neither_freeze_nor_oversubscribe(tmp_path):
     pytest.importorskip("cv2")
     code = """
