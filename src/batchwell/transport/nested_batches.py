@@ -35,7 +35,7 @@ def replace_within(batch: Any, is_target: Callable[[Any], bool], replace: Callab
 
 
 class _Search:
-    """One walk. As nested functions that call each other it would form a cycle, and keep the batch alive."""
+    # Nested functions that call each other would form a cycle, which keeps the batch alive.
 
     def __init__(self, is_target: Callable[[Any], bool], replace: Callable[[Any], Any]) -> None:
         self._is_target = is_target
@@ -43,7 +43,6 @@ class _Search:
         self._visited: dict[int, tuple[Any, Any]] = {}  # the item too, so that its id is not used again
 
     def visit(self, item: Any, depth: int) -> Any:
-        """`item` with its targets replaced. One that is met twice gives the same result both times."""
         if isinstance(item, _NEVER_TARGETS):
             return item
         if id(item) not in self._visited:
@@ -61,34 +60,25 @@ class _Search:
             replacement = self.visit(part, depth + 1)
             if replacement is not part:
                 changes[key] = replacement
-        if not changes:
-            return item
-        return _changed(item, changes)
+        return _changed(item, changes) if changes else item
 
 
 def _parts(item: Any) -> Mapping[Any, Any]:
-    """What `item` holds, by position, key or attribute name."""
     if isinstance(item, list | tuple):
         return dict(enumerate(item))
     if isinstance(item, Mapping):
         return item
     if callable(item) or isinstance(item, torch.Tensor):
         return {}
-    attributes = dict(getattr(item, "__dict__", {}))
-    for kind in type(item).__mro__:
-        for name in vars(kind).get("__slots__", ()):
-            if not name.startswith("__") and hasattr(item, name):
-                attributes[name] = getattr(item, name)
-    return attributes
+    slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
+    named = {name: getattr(item, name) for name in slots if not name.startswith("__") and hasattr(item, name)}
+    return {**getattr(item, "__dict__", {}), **named}
 
 
 def _changed(item: Any, changes: dict[Any, Any]) -> Any:
-    """A copy of `item` with some of its `_parts` changed."""
     if isinstance(item, tuple):
         parts = [changes.get(position, part) for position, part in enumerate(item)]
-        if hasattr(item, "_fields"):  # a named tuple
-            return type(item)(*parts)
-        return type(item)(parts)
+        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
     if isinstance(item, Mapping) and not isinstance(item, MutableMapping):
         return type(item)({**item, **changes})  # type: ignore[call-arg]
     clone = copy.copy(item)
