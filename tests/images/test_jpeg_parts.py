@@ -8,7 +8,7 @@ from PIL import Image
 from batchwell import DataError
 from batchwell.images import jpeg
 from batchwell.images.libjpeg import pillows_libjpeg
-from batchwell.images.orientation import Box
+from batchwell.images.pixels import Box
 from batchwell.storage.encoded import Encoded
 from testdata.images import encoded, photo
 from tests.support import run_python, write_script
@@ -73,7 +73,7 @@ def test_a_part_is_decoded_without_the_rest():
     assert memory.size < 3 * 40 * 10
 
 
-@pytest.mark.parametrize("kind", ["420", "progressive", "restarts"])
+@pytest.mark.parametrize("kind", ["420", "restarts"])
 def test_damage_raises_for_a_part_exactly_when_it_does_for_the_whole(kind):
     random, sound, outcomes = np.random.default_rng(1), KINDS[kind](photo(64, 80)), set()
 

@@ -11,7 +11,7 @@ import torch
 from batchwell.device import cuda
 from batchwell.device.helper_threads import HelperThreads
 from batchwell.libraries import torch_private
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 from batchwell.transport.unpacker import Lease
 
 Value = TypeVar("Value")

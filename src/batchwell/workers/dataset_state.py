@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from batchwell.order import own_state
 from batchwell.order.own_state import CopyState
-from batchwell.transport.stacking import Allocate
+from batchwell.transport.collation import Allocate
 from batchwell.workers.reading import BatchReader
 from batchwell.workers.task import READING_BATCH, Failure, Recipe, Result, Task
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 import batchwell
 from batchwell import DataError, augment, hdf5, images
+from batchwell.cli.data.hdf5_script import choose_script
 from batchwell.hdf5.tools.description import describe_file
 from testdata.images import encoded, photo
 
@@ -120,4 +121,4 @@ def test_a_damaged_image_raises_with_no_binary_in_the_message(tmp_path, way, spo
 
 def test_inspect_offers_keyed_for_opaque_values_of_different_lengths(tmp_path):
     WAYS["opaque keys"](tmp_path / "a.h5", pictures("BMP", 9), None)
-    assert "Keyed(" in describe_file(str(tmp_path / "a.h5"))["code"]
+    assert "Keyed(" in choose_script(describe_file(str(tmp_path / "a.h5"))).code["code"]

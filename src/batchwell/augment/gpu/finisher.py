@@ -16,7 +16,7 @@ from batchwell.augment.gpu.deferral import Hole, SealedBatch
 from batchwell.augment.gpu.program import Program
 from batchwell.base.errors import warn
 from batchwell.base.offload import Refusal, Stream
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 
 _ARENA_STEP = 32 << 20  # it grows by these, so that batches of slightly different needs share one
 _TOO_MANY_FOR_CHANCE = 8  # files that are all refused

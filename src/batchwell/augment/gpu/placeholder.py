@@ -14,7 +14,7 @@ from batchwell.augment.gpu.form import Form
 from batchwell.augment.gpu.misuse import NO_MEMORY, batch_deferral, used_as_picture
 from batchwell.augment.plan import Plan, different_shapes
 from batchwell.libraries import torch_private
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 
 
 class Placeholder(torch.Tensor):

@@ -20,8 +20,8 @@ from batchwell.libraries import torch_private
 from batchwell.memory.shared_file import SharedFile, has_memfd
 from batchwell.order.own_state import is_stateful
 from batchwell.transport.channel import Channel
+from batchwell.transport.collation import take_over_default_collate
 from batchwell.transport.packer import Packer
-from batchwell.transport.stacking import take_over_default_collate
 from batchwell.workers.dataset_state import StatefulReader
 from batchwell.workers.failures.exceptions import format_stack, pack_error
 from batchwell.workers.processes import settling

@@ -14,7 +14,7 @@ from batchwell.order import own_state
 from batchwell.order.bookmark import Seeds, Snapshot
 from batchwell.order.fingerprint import fingerprint_of
 from batchwell.order.own_state import OwnState
-from batchwell.transport.stacking import Allocate
+from batchwell.transport.collation import Allocate
 from batchwell.workers.failures.exceptions import add_to_message
 from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.reading import collate, seal

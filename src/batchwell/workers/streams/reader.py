@@ -7,7 +7,7 @@ import contextlib
 from batchwell.base.generators import generators_put_back
 from batchwell.libraries import torch_private
 from batchwell.order.bookmark import Mark, Snapshot, Start
-from batchwell.transport.stacking import Allocate
+from batchwell.transport.collation import Allocate
 from batchwell.workers.processes.status import Status
 from batchwell.workers.streams import rewinding
 from batchwell.workers.streams.cursor import Cursor

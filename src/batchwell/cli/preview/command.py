@@ -1,0 +1,78 @@
+"""`batchwell preview`: a labelled grid of one batch, with its normalization undone."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from batchwell import DataError
+from batchwell.cli.factory import load_factory
+from batchwell.cli.preview.cells import as_rgb, caption_of, is_image
+from batchwell.cli.preview.grid import Cell, draw_grid
+from batchwell.cli.preview.pipeline import Normalization, find_classes, find_normalization
+from batchwell.cli.preview.samples import leaves_of, take_samples
+from batchwell.libraries.extras import require
+
+_MAX_COUNT = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command's options."""
+    parser.add_argument("target", metavar="FILE.py:factory", help="gives a dataset or a loader")
+    parser.add_argument("-o", "--output", type=Path, default=Path("preview.png"), help="default: preview.png")
+    parser.add_argument("-n", "--count", type=int, default=24, help="the most samples to draw (default: 24)")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="for the choice of samples and their augmentation"
+    )
+    parser.add_argument("--mean", type=float, nargs="+", help="the normalization, if it cannot be found")
+    parser.add_argument("--std", type=float, nargs="+")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Write the picture, and say what was done to the colours."""
+    _check_options(arguments)
+    torch.manual_seed(arguments.seed)
+    cells, remarks = _cells(load_factory(arguments.target), arguments)
+    if not cells:
+        raise DataError(f"{arguments.target} gives no samples")
+    try:
+        draw_grid(cells).save(arguments.output)
+    except OSError as error:
+        raise DataError(f"{arguments.output}: cannot be written: {error.strerror or error}") from None
+    print(f"Wrote {len(cells)} samples to {arguments.output}.", *sorted(remarks))
+    return 0
+
+
+def _check_options(arguments: argparse.Namespace) -> None:
+    formats = require("PIL.Image", "images").registered_extensions()
+    if formats.get(arguments.output.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
+        raise DataError(f"{arguments.output}: the output's name must end in .png, .jpg or .webp")
+    if not 1 <= arguments.count <= _MAX_COUNT:
+        raise DataError(f"--count must be from 1 to {_MAX_COUNT}")
+    if (arguments.mean is None) != (arguments.std is None):
+        raise DataError("give --mean and --std together")
+
+
+def _cells(data: Any, arguments: argparse.Namespace) -> tuple[list[Cell], set[str]]:
+    """A cell for each sample, and the remarks of `as_rgb`."""
+    normalization = (
+        Normalization(arguments.mean, arguments.std) if arguments.mean else find_normalization(data)
+    )
+    classes = find_classes(data)
+    cells, remarks = [], set()
+    for sample in take_samples(data, arguments.count):
+        leaves = list(leaves_of(sample))
+        views = []
+        for leaf in leaves:
+            if is_image(leaf.value):
+                view, remark = as_rgb(leaf.value, normalization)
+                views.append(view)
+                remarks.add(remark)
+        if not views:
+            kinds = (str(getattr(leaf.value, "shape", type(leaf.value).__name__)) for leaf in leaves[:8])
+            raise DataError(f"{arguments.target} gives no images: a sample holds {', '.join(kinds)}")
+        cells.append(Cell(views, caption_of(leaves, classes)))
+    return cells, remarks - {""}
