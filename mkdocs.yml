@@ -8,6 +8,7 @@ nav:
   - moving.md
   - loader.md
   - order.md
+  - resuming.md
   - failures.md
   - hdf5.md
   - events.md
