@@ -38,7 +38,9 @@ def test_format_2_has_the_keys_of_format_1(name):
 def test_damage_gives_only_clear_errors():
     choices = random.Random(0)
     for _ in range(600):
-        name = choices.choice([name for name in LOADERS if name not in ("stream in workers", "stateful dataset")])
+        name = choices.choice(
+            [name for name in LOADERS if name not in ("stream in workers", "stateful dataset")]
+        )
         loader = LOADERS[name]()
         try:
             loader.load_state_dict(damage(STORED[name]["state"], choices))
