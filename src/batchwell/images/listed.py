@@ -8,7 +8,7 @@ from typing import Any
 
 from batchwell.images.decoding import check_options
 from batchwell.images.files import ImageFiles
-from batchwell.lists.list_file import read_list
+from batchwell.lists.listing import read_list
 from batchwell.storage.encoded import MAX_PIXELS
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchwell.base.errors import DataError
 from batchwell.base.scope import transforming
-from batchwell.lists.list_file import read_list
+from batchwell.lists.listing import read_list
 from batchwell.lmdb.data_file import DataFile
 from batchwell.lmdb.layouts import Index, index_samples
 from batchwell.lmdb.tree import Tree

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from batchwell.base.errors import DataError, warn
-from batchwell.lists.list_text import is_undecoded
+from batchwell.lists.text import is_undecoded
 from batchwell.memory.flat_arrays import FlatArray
 
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)

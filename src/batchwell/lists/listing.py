@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from unicodedata import normalize
 
 from batchwell.base.errors import DataError
-from batchwell.lists.list_labels import LabelColumn
-from batchwell.lists.list_layout import (
+from batchwell.lists.labels import LabelColumn
+from batchwell.lists.layout import (
     ENDS_AS_IMAGE,
     IMAGE_THEN_MORE,
     LOOKS_LIKE_A_PATH,
@@ -22,7 +22,7 @@ from batchwell.lists.list_layout import (
     name_with_separators,
     split,
 )
-from batchwell.lists.list_text import MAX_LINE, is_undecoded, legacy_reading, text_blocks
+from batchwell.lists.text import MAX_LINE, is_undecoded, legacy_reading, text_blocks
 from batchwell.memory.flat_arrays import FlatArray, StringTable, packed
 
 _HEAD = 100  # lines in which the first sample must be recognised
