@@ -69,9 +69,7 @@ def test_lists_without_labels_give_bare_images(read, header, form, start):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "mac_roman"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_encodings_and_line_ends_do_not_matter(read, encoding, ending):
     text = lines("{0} {1}").strip().replace("\n", ending)
     assert read(text.encode(encoding)) == list(zip(NAMES, LABELS, strict=True))
@@ -149,7 +147,10 @@ def test_columns_choose_from_a_wide_table(read):
         ("x.jpg 1\nscan 7\n", "line 2.*ambiguous"),
         ("x.jpg,1\nTotal,1\n", "line 2.*ambiguous"),
         ("x.jpg;1\ny.jpg;1.200\n", "line 2.*thousands"),
-        ('x.jpg,cat\ny.jpg,"sea\nlion,seal"\n', "line 2"),
+        ('x.jpg,cat\ny.jpg,"sea lion\nx.jpg,seal\n', "line 2.*not valid CSV"),
+        ('x.jpg,cat\ny.jpg,"\nx.jpg,"\n', "line 2.*closing quote"),
+        ("x.jpg 5.0e-01 2.5e+00\n", "line 1.*columns="),
+        ('"x.jpg" "1" "2"\n', "line 1.*columns="),
         ("x.jpg;1\ny.jpg;0,5\n", "line 2.*ambiguous"),
         ("x.jpg,1\ny.jpg,NaN\n", "line 2.*missing value"),
         ("x.jpg,1\ny.jpg,cat\n", "line 2.*mix names and numbers"),

@@ -12,7 +12,7 @@ from batchwell.base.errors import DataError, warn
 from batchwell.images.decoding import check_options
 from batchwell.images.files import ImageFiles
 from batchwell.lists.labels import class_numbers
-from batchwell.lists.layout import IMAGE_EXTENSIONS
+from batchwell.lists.names import IMAGE_EXTENSIONS
 from batchwell.memory.flat_arrays import FlatArray, StringTable, packed
 from batchwell.storage.encoded import MAX_PIXELS
 

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from batchwell.base.errors import DataError
 from batchwell.images.decoding import check_options
 from batchwell.images.files import ImageFiles
+from batchwell.lists.labels import LabelVectors
 from batchwell.lists.listing import read_list
-from batchwell.storage.encoded import MAX_PIXELS
+from batchwell.lists.names import Store
+from batchwell.lists.options import Columns, ListOptions
+from batchwell.storage.encoded import MAX_PIXELS, Encoded
 
 
 class List(ImageFiles):
     """Lines of "path" give images, and lines of "path label" give (image, label).
 
     Relative paths start at `root`, by default the list's folder. Labels are integers, floats or class
-    names; names are numbered in sorted order, or as in `classes`. `columns` picks the path and perhaps the
-    label from a wider table, by header name or position. `mode`, `exif_orientation` and `max_pixels` are
-    those of `decode`.
+    names; names are numbered in sorted order, or as in `classes`. `columns` picks the path and then the
+    labels from a wider table, by title or position; several labels make a vector. `encoding`, `delimiter`
+    and `header` (True or False) say what is otherwise judged from the file. `mode`, `exif_orientation` and
+    `max_pixels` are those of `decode`.
     """
 
     def __init__(
@@ -28,26 +33,44 @@ class List(ImageFiles):
         transform: Callable[[Any], Any] | None = None,
         *,
         classes: Iterable[str] | None = None,
-        columns: Sequence[str | int] | None = None,
+        columns: Columns | None = None,
         encoding: str | None = None,
+        delimiter: str | None = None,
+        header: bool | None = None,
         mode: str = "RGB",
         exif_orientation: bool = True,
         max_pixels: int = MAX_PIXELS,
     ) -> None:
         check_options(mode, max_pixels)
+        options = ListOptions(classes, columns, encoding, delimiter, header)
         list_file = os.path.abspath(os.path.expanduser(list_file))
-        start = os.path.dirname(list_file) if root is None else os.path.abspath(os.path.expanduser(root))
-        listing = read_list(
-            list_file,
-            lambda path: os.path.isfile(os.path.join(os.fsencode(start), _path_bytes(path))),
-            _path_bytes,
-            classes=classes,
-            columns=columns,
-            encoding=encoding,
-        )
+        if root is None:
+            root = os.path.dirname(list_file)
+        root = os.path.abspath(os.path.expanduser(root))
+        listing = read_list(list_file, _files_under(root), options)
+        super().__init__(root, listing.names, listing.labels, transform, mode, exif_orientation, max_pixels)
         self.class_to_idx = listing.class_to_idx
         self.classes = None if listing.class_to_idx is None else list(listing.class_to_idx)
-        super().__init__(start, listing.names, listing.labels, transform, mode, exif_orientation, max_pixels)
+
+    def _read(self, index: int) -> Encoded:
+        try:
+            return super()._read(index)
+        except DataError as error:
+            if self._paths[index].isascii() or os.path.lexists(self.sample_name(index)):
+                raise
+            raise DataError(
+                f"{error}. If the name is misread, give the list's encoding with encoding=."
+            ) from None
+
+    def _labelled(self, sample: Any, index: int) -> Any:
+        if isinstance(self._labels, LabelVectors):
+            return sample, self._labels.values[index].copy()
+        return super()._labelled(sample, index)
+
+
+def _files_under(root: str) -> Store:
+    start = os.fsencode(root)
+    return Store(encode=_path_bytes, holds=lambda path: os.path.isfile(os.path.join(start, path)))
 
 
 def _path_bytes(path: str) -> bytes:

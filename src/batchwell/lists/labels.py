@@ -1,28 +1,35 @@
-"""The label column of a list file: integers, floats or class names."""
+"""The labels of a list file: numbers or class names."""
 
 from __future__ import annotations
 
+import array
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
-import numpy.typing as npt
 
 from batchwell.base.errors import DataError, warn
-from batchwell.lists.text import is_undecoded
+from batchwell.lists.names import IMAGE_THEN_MORE, bare
+from batchwell.lists.text import Row, TextFile, is_undecoded
 from batchwell.memory.flat_arrays import FlatArray
 
-NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _INTEGER = re.compile(r"[-+]?\d+", re.ASCII)
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
-_MISSING = re.compile(r"(nan|[-+]?inf|na|n/a|null|#.*[!?a]|[-?])?", re.IGNORECASE)
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")  # "1.200", which is 1200 in many countries
+_MISSING = re.compile(r"nan|[-+]?inf|na|n/a|null|#.*[!?a]|[-?]", re.IGNORECASE)
 # Not one number, and no class name either: "0,5", "1 2", "12%", "3 # checked".
-_NEARLY_A_NUMBER = re.compile(r"[-+(\[$€£']*\s*\d[\d\s.,;'%)\]$€£-]*(#.*)?")
+_NEARLY_A_NUMBER = re.compile(r"[-+(\[$€£']*\s*\d([\d\s.,;'%)\]$€£-]|[eE][-+]\d)*(#.*)?")
+_AS_NAMES = "If the labels are class names, list them in classes=."
+_MIXED = f"would mix names and numbers. {_AS_NAMES}"
+_LONGEST_NUMBER = 400  # characters
+_REMEMBERED = 1 << 16  # distinct numbers; a column of measurements may never repeat
 
 
 def class_numbers(classes: Iterable[str]) -> dict[str, int]:
+    """Each name of a user's `classes=` with its position."""
     if isinstance(classes, set | frozenset):
         raise TypeError("classes is a set, whose order differs from process to process: pass sorted(classes)")
     names = list(classes)
@@ -36,82 +43,163 @@ def class_numbers(classes: Iterable[str]) -> dict[str, int]:
     return numbers
 
 
-class LabelColumn:
-    """Gathers labels block by block. Only distinct labels are looked at, so a line costs one look-up."""
+def is_number(cell: str) -> bool:
+    """Whether `cell` is one plain number."""
+    return _NUMBER.fullmatch(_label_in(cell)) is not None
 
-    def __init__(self, path: str, classes: Iterable[str] | None, points_may_group: bool) -> None:
+
+def is_word(cell: str) -> bool:
+    """Whether `cell` could be a class's name or a column's title: no number, whole, spoilt or missing."""
+    label = _label_in(cell)
+    return bool(label) and not any(form.fullmatch(label) for form in (_NUMBER, _NEARLY_A_NUMBER, _MISSING))
+
+
+class LabelVectors(FlatArray):
+    """The labels of several columns: `values` has a row for each sample."""
+
+    def __init__(self, end_to_end: FlatArray, width: int) -> None:
+        self._end_to_end = end_to_end
+        self.values = end_to_end.values.reshape(-1, width)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LabelVectors, (self._end_to_end, self.values.shape[1])
+
+
+class NumberLabels:
+    """Gathers labels that are numbers: int64 if all are integers, and otherwise float64."""
+
+    class_to_idx = None
+
+    def __init__(self, file: TextFile, points_may_group: bool) -> None:
         """`points_may_group` is for lists from where "1.200" can mean 1200."""
-        self._path = path
+        self._file = file
         self._points_may_group = points_may_group
-        self._classes = None if classes is None else class_numbers(classes)
-        self._codes: dict[str, int] = {}
-        self._first_lines: list[int] = []
-        self._blocks: list[npt.NDArray[np.int64]] = []
+        self._values: array.array[Any] = array.array("q")
+        self._value_of: dict[str, float] = {}
+        self._first_of_form: dict[str, tuple[int, str]] = {}
 
-    def add(self, labels: Sequence[str], lines: Sequence[int]) -> None:
-        if fresh := set(labels).difference(self._codes):
-            for label, line in zip(labels, lines, strict=True):
-                if label in fresh and label not in self._codes:
-                    self._codes[label] = len(self._codes)
-                    self._first_lines.append(line)
-        self._blocks.append(np.fromiter(map(self._codes.__getitem__, labels), np.int64, len(labels)))
+    def extend(self, cells: list[str], rows: Sequence[Row]) -> None:
+        """Add the label cells of `rows`, row after row."""
+        if len(self._value_of) > _REMEMBERED:
+            self._value_of.clear()
+        for line_number, cell in _new_cells(cells, rows, self._value_of):
+            self._value_of[cell] = self._parsed(_label_in(cell), line_number)
+        if self._values.typecode == "q" and self._first_of_form.keys() - {"integer"}:
+            self._values = array.array("d", self._values)
+        self._values.extend(map(self._value_of.__getitem__, cells))
 
-    def finish(self) -> tuple[FlatArray, dict[str, int] | None]:
-        """Every line's label, and the numbers of the classes if the labels are names."""
-        classes = self._classes
-        if classes is None:
-            self._refuse_doubtful_labels()
-            if not NUMBER.fullmatch(next(iter(self._codes))):
-                classes = class_numbers(sorted(self._codes))
-                self._warn_of_twins()
-        values: npt.NDArray[Any]
-        if classes is not None:
-            for label in self._codes:
-                if label not in classes:
-                    raise self._error(label, "is not in classes=")
-            values = np.array([classes[label] for label in self._codes], np.int64)
-        elif all(map(_INTEGER.fullmatch, self._codes)):
-            values = np.array(list(map(int, self._codes)), np.int64)
-        else:
-            values = np.array(list(map(float, self._codes)))
-        return FlatArray([values[block] for block in self._blocks], values.dtype), classes
+    def finish(self) -> FlatArray:
+        """All labels."""
+        if self._points_may_group and self._first_of_form.keys() == {"integer", "grouped"}:
+            problem = "is ambiguous among integers: is the point a thousands separator?"
+            raise _error(self._file, *self._first_of_form["grouped"], problem)
+        if self._values.typecode == "q":
+            return FlatArray([self._values], np.int64)
+        return FlatArray([self._values], np.float64)
 
-    def _refuse_doubtful_labels(self) -> None:
-        first = next(iter(self._codes))
-        as_names = "If the labels are class names, list them in classes=."
-        grouped = [label for label in self._codes if not _INTEGER.fullmatch(label)]
-        if (
-            self._points_may_group
-            and 0 < len(grouped) < len(self._codes)
-            and all(map(_GROUPED.fullmatch, grouped))
-        ):
-            raise self._error(grouped[0], "is ambiguous among integers: is the point a thousands separator?")
-        for label in self._codes:
-            is_number = NUMBER.fullmatch(label) is not None
-            if is_undecoded(label):
-                raise self._error(label, "is not UTF-8. Name the list's encoding with encoding=.")
-            if _MISSING.fullmatch(label):
-                raise self._error(label, f"looks like a missing value. {as_names}")
-            if not is_number and _NEARLY_A_NUMBER.fullmatch(label):
-                raise self._error(label, f"is ambiguous: write one plain number, like 3 or 0.5. {as_names}")
-            if is_number != (NUMBER.fullmatch(first) is not None):
-                raise self._error(
-                    label, f"and {first!r} on line {self._first_lines[0]} mix names and numbers. {as_names}"
-                )
-            limit = 2**63 if _INTEGER.fullmatch(label) else np.inf
-            if is_number and (len(label) > 400 or abs(float(label)) >= limit):
-                raise self._error(label, "is too large")
+    def _parsed(self, label: str, line_number: int) -> float:
+        if not _NUMBER.fullmatch(label):
+            _refuse_a_spoilt_label(self._file, line_number, label)
+            raise _error(self._file, line_number, label, _MIXED)
+        is_integer = _INTEGER.fullmatch(label) is not None
+        limit = 2**63 if is_integer else math.inf
+        if len(label) > _LONGEST_NUMBER or abs(float(label)) >= limit:
+            raise _error(self._file, line_number, label, "is too large")
+        if is_integer:
+            self._first_of_form.setdefault("integer", (line_number, label))
+            return int(label)
+        form = "grouped" if _GROUPED.fullmatch(label) else "fraction"
+        self._first_of_form.setdefault(form, (line_number, label))
+        return float(label)
+
+
+class ClassLabels:
+    """Gathers labels that name classes, and numbers them as in `classes` or else in sorted order."""
+
+    def __init__(self, file: TextFile, classes: Iterable[str] | None) -> None:
+        self._file = file
+        self.class_to_idx = None if classes is None else class_numbers(classes)
+        # Until all classes are known, each distinct cell has a code: its position in `_firsts`.
+        self._codes = array.array("q")
+        self._code_of: dict[str, int] = {}
+        self._firsts: list[tuple[int, str]] = []
+
+    def extend(self, cells: list[str], rows: Sequence[Row]) -> None:
+        """Add the label cells of `rows`, row after row."""
+        for line_number, cell in _new_cells(cells, rows, self._code_of):
+            label = _label_in(cell)
+            self._check(label, line_number)
+            self._code_of[cell] = len(self._firsts)
+            self._firsts.append((line_number, label))
+        self._codes.extend(map(self._code_of.__getitem__, cells))
+
+    def refuse_accents(self) -> None:
+        """For a list whose encoding is in doubt: misread names would sort, and be numbered, differently."""
+        for line_number, label in self._firsts:
+            if not label.isascii() and self.class_to_idx is None:
+                raise _error(self._file, line_number, label, f"may be misread. {self._file.encoding_advice}")
+
+    def finish(self) -> FlatArray:
+        """The number of each label's class."""
+        if self.class_to_idx is None:
+            self._warn_of_twins()
+            self.class_to_idx = class_numbers(sorted({label for _, label in self._firsts}))
+        numbers = np.array([self.class_to_idx[label] for _, label in self._firsts], np.int64)
+        return FlatArray([numbers[np.asarray(self._codes)]], np.int64)
+
+    def _check(self, label: str, line_number: int) -> None:
+        if self.class_to_idx is None:
+            if _NUMBER.fullmatch(label):
+                raise _error(self._file, line_number, label, _MIXED)
+            _refuse_a_spoilt_label(self._file, line_number, label)
+        elif label not in self.class_to_idx:
+            advice = "" if label.isascii() else self._file.encoding_advice
+            raise _error(self._file, line_number, label, f"is not in classes=. {advice}".strip())
 
     def _warn_of_twins(self) -> None:
         """Not an error: "a" and "A" are two classes of handwriting."""
         spellings: dict[str, str] = {}
-        for label in self._codes:
+        for line_number, label in self._firsts:
             twin = spellings.setdefault(normalize("NFKC", label).casefold().rstrip("."), label)
             if twin != label:
-                error = self._error(label, f"looks like {twin[:80]!r}, but is another class.")
+                error = _error(
+                    self._file, line_number, label, f"looks like {twin[:80]!r}, but is another class."
+                )
                 warn(f"{error} If that is meant, list the classes in classes=.")
                 return
 
-    def _error(self, label: str, problem: str) -> DataError:
-        line = self._first_lines[self._codes[label]]
-        return DataError(f"{self._path}, line {line}: the label {label[:80]!r} {problem}")
+
+def _new_cells(
+    cells: list[str], rows: Sequence[Row], known: Mapping[str, object]
+) -> Iterator[tuple[int, str]]:
+    """Each cell that is not `known` yet, with its line. Most labels repeat, and are examined only once."""
+    if all(map(known.__contains__, cells)):
+        return
+    cells_per_row = len(cells) // len(rows)
+    for position, cell in enumerate(cells):
+        if cell not in known:
+            yield rows[position // cells_per_row][0], cell
+
+
+def _label_in(cell: str) -> str:
+    # Word processors and spreadsheets write a no-break space and a true minus sign.
+    return bare(cell).replace("\xa0", " ").replace("\u2212", "-")
+
+
+def _refuse_a_spoilt_label(file: TextFile, line_number: int, label: str) -> None:
+    if not label:
+        raise file.error(line_number, "it has no label, unlike the rest of the list")
+    if is_undecoded(label):
+        raise _error(file, line_number, label, f"cannot be decoded. {file.encoding_advice}")
+    if IMAGE_THEN_MORE.search(label):
+        problem = "is ambiguous: it holds an image's name. Add a missing closing quote, or pass columns=."
+        raise _error(file, line_number, label, problem)
+    if _MISSING.fullmatch(label):
+        raise _error(file, line_number, label, f"looks like a missing value. {_AS_NAMES}")
+    if _NEARLY_A_NUMBER.fullmatch(label):
+        problem = "is ambiguous: write one number, like 3 or 0.5, or choose cells with columns=."
+        raise _error(file, line_number, label, f"{problem} {_AS_NAMES}")
+
+
+def _error(file: TextFile, line_number: int, label: str, problem: str) -> DataError:
+    return file.error(line_number, f"the label {label[:80]!r} {problem}")

@@ -1,174 +1,95 @@
-"""Reads a list of names, with or without labels, as people save such files."""
+"""A list file read into flat arrays of names and labels."""
 
 from __future__ import annotations
 
 import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from unicodedata import normalize
 
 from batchwell.base.errors import DataError
-from batchwell.lists.labels import LabelColumn
-from batchwell.lists.layout import (
-    ENDS_AS_IMAGE,
-    IMAGE_THEN_MORE,
-    LOOKS_LIKE_A_PATH,
-    SPACES,
-    WHOLE_LINE,
-    Exists,
-    Layout,
-    find_layout,
-    name_with_separators,
-    split,
-)
-from batchwell.lists.text import MAX_LINE, is_undecoded, legacy_reading, text_blocks
-from batchwell.memory.flat_arrays import FlatArray, StringTable, packed
+from batchwell.lists.labels import ClassLabels, LabelVectors, NumberLabels
+from batchwell.lists.layout import Layout, find_layout
+from batchwell.lists.names import Names, Store
+from batchwell.lists.options import ListOptions
+from batchwell.lists.rows import filled, name_then_label, rows, unquoted_name_and_label
+from batchwell.lists.text import Line, Row, TextFile
+from batchwell.memory.flat_arrays import FlatArray, StringTable
 
-_HEAD = 100  # lines in which the first sample must be recognised
-_BLANK = re.compile(r"[\s,;|\"]*")
-_COMMENT = re.compile(r'[ \t"]*#(?!N/A|[A-Z/0]+[!?])')  # not a spreadsheet's error, such as #REF!
-_SEPARATOR = re.compile(r"[\s,;|]")
-_WORD = r"[^\s,;|\"'#\\\udc80-\udcff]{1,4096}"
+_HEAD = 10_000  # lines from which the layout is judged, blank ones and comments included
+_ROWS_AT_ONCE = 256  # few, so that they are gone before the garbage collector looks at them
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """The samples of a list."""
+
     names: StringTable
-    labels: FlatArray | None
-    class_to_idx: dict[str, int] | None
+    labels: FlatArray | None = None
+    class_to_idx: dict[str, int] | None = None
 
 
-def read_list(
-    path: str,
-    exists: Exists,
-    to_bytes: Callable[[str], bytes],
-    *,
-    classes: Iterable[str] | None = None,
-    columns: Sequence[str | int] | None = None,
-    encoding: str | None = None,
-) -> Listing:
-    """`exists(name)` settles what the text leaves open; it is asked about few lines of an ordinary list."""
-    blocks = text_blocks(path, encoding)
-    first = next(blocks, (1, ""))
-    head = list(itertools.islice(_content_lines(path, *first, exists), _HEAD))
-    layout = find_layout(path, head, lambda name: _spelling(name, exists) is not None, columns)
-    if classes is not None and layout.label_column is None:
-        raise DataError(f"{path}: classes= was given, but the list has no labels")
-    skipped = layout.first_line - first[0]
-    first = layout.first_line, first[1].split("\n", skipped)[skipped]
-    names, labels = [], LabelColumn(path, classes, points_may_group=layout.separator == ";")
-    for number, text in itertools.chain([first], blocks):
-        lines, block_names, block_labels = _plain_block(number, text, layout, exists) or _any_block(
-            path, number, text, layout, exists
+def read_list(path: str, store: Store, options: ListOptions) -> Listing:
+    """The samples that the file at `path` lists, as names of things in `store`."""
+    file = TextFile(path, options.encoding)
+    lines = file.lines()
+    head = list(itertools.islice(lines, _HEAD))
+    layout = find_layout(file, head, store, options)
+    names = Names(file, store, layout.names_are_images)
+    labels = _labels_for(file, layout, options)
+
+    for block in _sample_blocks(file, itertools.chain(head, lines), layout, store):
+        table = [
+            row[2] if len(row[2]) == layout.width else _fitted(file, row, layout, store) for row in block
+        ]
+        names.extend([cells[layout.name_column] for cells in table], block)
+        labels.extend([cells[column] for cells in table for column in layout.label_columns], block)
+
+    if isinstance(labels, ClassLabels) and file.is_guess and not names.confirm_the_encoding:
+        labels.refuse_accents()
+    if not layout.label_columns:
+        return Listing(names.finish())
+    table, values = names.finish(), labels.finish()
+    if options.labels_are_vectors:
+        values = LabelVectors(values, len(layout.label_columns))
+    return Listing(table, values, labels.class_to_idx)
+
+
+def _sample_blocks(
+    file: TextFile, lines: Iterator[Line], layout: Layout, store: Store
+) -> Iterator[list[Row]]:
+    """The rows below the header, a few at a time."""
+    header = layout.header
+    below_header = itertools.islice(lines, header.last_line, None)
+    samples = rows(file, below_header, layout.dialect, store, strict=True)
+    while block := list(itertools.islice(samples, _ROWS_AT_ONCE)):
+        yield [row for row in block if row[1] != header.line]  # it is repeated where files were joined
+
+
+def _labels_for(file: TextFile, layout: Layout, options: ListOptions) -> ClassLabels | NumberLabels:
+    if options.classes is not None:
+        if not layout.label_columns:
+            raise DataError(f"{file.path}: classes= was given, but the list has no labels")
+        return ClassLabels(file, options.classes)
+    # The words of several columns are seldom of one kind, so only classes= may number them.
+    if layout.labels_are_words and len(layout.label_columns) == 1:
+        return ClassLabels(file, None)
+    return NumberLabels(file, points_may_group=layout.dialect.delimiter == ";")
+
+
+def _fitted(file: TextFile, row: Row, layout: Layout, store: Store) -> list[str]:
+    """The cells of a row that has too few or too many."""
+    number, line, cells = row
+    cells = filled(cells)
+    delimiter = layout.dialect.delimiter
+    if layout.width == 2 and layout.name_column == 0:
+        if len(cells) == 1 and delimiter == "\t":  # an editor turned the tab into spaces
+            cells = name_then_label(line)
+        elif len(cells) > 2:
+            cells = unquoted_name_and_label(line, delimiter, store) or cells
+    if len(cells) > layout.width:
+        raise file.error(
+            number,
+            f"{line[:200]!r} is ambiguous: it has {len(cells)} cells, not {layout.width}. "
+            "Quote a name that holds the delimiter, or pass delimiter=.",
         )
-        names.append(packed(map(to_bytes, block_names)))
-        if layout.label_column is not None:
-            labels.add(block_labels, lines)
-    if not any(len(lengths) for _, lengths in names):
-        raise DataError(f"{path}: the list is empty")
-    return Listing(StringTable(names), *((None, None) if layout.label_column is None else labels.finish()))
-
-
-_Block = tuple[Sequence[int], Sequence[str], Sequence[str]]
-
-
-def _plain_block(number: int, text: str, layout: Layout, exists: Exists) -> _Block | None:
-    """The quick way, for lines of bare words that can be read in one way only."""
-    patterns = [_WORD] * layout.width
-    patterns[layout.name_column] += r"\.\w+" if layout.has_extensions else ""
-    line = re.escape(layout.separator).join(patterns)
-    count = text.count("\n")
-    has_header = layout.header is not None and f"\n{layout.header}\n" in f"\n{text}"
-    if has_header or len(re.findall(f"^{line}()$", text, re.MULTILINE)) < count:
-        return None
-    words = (text.replace(layout.separator, "\n") if layout.separator else text).split("\n")[:-1]
-    names = words[layout.name_column :: layout.width]
-    if not text.isascii() and not all(
-        map(exists, itertools.islice(itertools.filterfalse(str.isascii, names), 20))
-    ):
-        return None  # accents may be spelled another way on disk
-    labels = [] if layout.label_column is None else words[layout.label_column :: layout.width]
-    return range(number, number + count), names, labels
-
-
-def _any_block(path: str, number: int, text: str, layout: Layout, exists: Exists) -> _Block:
-    lines, names, labels = [], [], []
-    for line_number, line in _content_lines(path, number, text, exists):
-        if line == layout.header:  # repeated where files were joined
-            continue
-        try:
-            fields = _fields(line, layout, exists)
-            names.append(_name(fields[layout.name_column], line, layout, exists))
-        except ValueError as error:
-            raise DataError(f"{path}, line {line_number}: {line[:200]!r} {error}") from None
-        lines.append(line_number)
-        if layout.label_column is not None:
-            labels.append(fields[layout.label_column].replace("\xa0", " ").replace("\u2212", "-"))
-    return lines, names, labels
-
-
-def _content_lines(path: str, first: int, text: str, exists: Exists) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(text.split("\n"), first):
-        if len(line) > MAX_LINE:
-            raise DataError(f"{path}, line {number}: longer than {MAX_LINE:,} characters")
-        if _BLANK.fullmatch(line):
-            continue
-        if _COMMENT.match(line):  # a comment, unless it starts with the name of something
-            ends = [match.start() for match in _SEPARATOR.finditer(line + " ")]
-            if not any(exists(line[:end].strip(' \t"')) for end in ends[:20]):
-                continue
-        yield number, line
-
-
-def _fields(line: str, layout: Layout, exists: Exists) -> list[str]:
-    fields = split(line, layout.separator, layout.name_column)
-    if layout.width == 2 and layout.name_column == 0 and len(fields) != 2:
-        if len(fields) == 1 and layout.separator == "\t":  # an editor turned the tab into spaces
-            fields = split(line, SPACES)
-        elif len(fields) > 2:
-            fields = name_with_separators(line, layout.separator, exists) or fields
-    if len(fields) > layout.width:
-        raise ValueError(
-            f"is ambiguous: it has {len(fields)} fields, and line {layout.first_line} has {layout.width}. "
-            "Quote a name that holds the separator."
-        )
-    fields += [""] * (layout.width - len(fields))
-    if layout.label_column is not None and not fields[layout.label_column]:
-        raise ValueError("has no label, unlike the rest of the list")
-    return fields
-
-
-def _name(name: str, line: str, layout: Layout, exists: Exists) -> str:
-    if not name:
-        raise ValueError("has no name")
-    if "\\" in name or not name.isascii():
-        spelling = _spelling(name, exists)
-        if spelling is None and is_undecoded(name):
-            raise ValueError("is not UTF-8, and names nothing that exists. Name its encoding with encoding=.")
-        name = spelling or name
-    if not _SEPARATOR.search(name) and layout.has_extensions == bool(ENDS_AS_IMAGE.search(name)):
-        return name
-    if layout.has_extensions and ENDS_AS_IMAGE.search(name) and not IMAGE_THEN_MORE.search(name):
-        return name
-    whole = line.strip()
-    if layout.separator != WHOLE_LINE and name != whole and exists(whole):
-        raise ValueError("is ambiguous: all of it is a name that exists, and then it has no label")
-    is_odd_one_out = layout.has_extensions and not LOOKS_LIKE_A_PATH.search(name)  # such as a row of totals
-    if (is_odd_one_out or _SEPARATOR.search(name)) and not exists(name):
-        raise ValueError(
-            f"is ambiguous: read like line {layout.first_line}, it names {name[:200]!r}, which does not exist"
-        )
-    return name
-
-
-def _spelling(name: str, exists: Exists) -> str | None:
-    """The way to write `name` under which it exists: lists travel between operating systems."""
-
-    def variants(text: str) -> Iterator[str]:
-        for slashed in dict.fromkeys((text, text.replace("\\", "/"))):
-            yield from dict.fromkeys((slashed, normalize("NFC", slashed), normalize("NFD", slashed)))
-
-    if is_undecoded(name):
-        name = legacy_reading(name, lambda text: any(map(exists, variants(text)))) or name
-    return next(filter(exists, variants(name)), None)
+    return cells + [""] * (layout.width - len(cells))

@@ -1,75 +1,98 @@
-"""The text of a list file, whatever its encoding and line ends."""
+"""The lines of a list file as text."""
 
 from __future__ import annotations
 
 import codecs
+import itertools
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from batchwell.base.errors import DataError
 
 MAX_LINE = 1 << 16  # characters
-_BLOCK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Tried in turn on a line that is not UTF-8, until it names something that exists.
-_LEGACY = ("cp1252", "mac_roman", "cp850", "cp1250", "cp1251", "gb18030", "cp932", "cp949", "big5")
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_BINARY = re.compile("[\x00-\x08\x0e-\x19]")
+_BLOCK = 1 << 20  # characters
+_EXAMINED = 1 << 27  # bytes from which the encoding is detected
+# Names of files are too little text to tell legacy encodings apart: with a second one on offer, many
+# Windows-1252 lists are taken for it.
+_DETECTED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+
+Line = tuple[int, str]
+"""A line's number, counted from 1, and its text without the line end."""
+Row = tuple[int, str, list[str]]
+"""The number of a row's first line, that line, and the row's cells."""
 
 
-def text_blocks(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
-    """(number of its first line, text) for blocks of whole lines, each line ending in a plain newline.
+class TextFile:
+    """A list file and its encoding, given or detected."""
 
-    Without an `encoding` or a byte order mark, bytes that are not UTF-8 are kept as surrogates.
-    """
-    try:
+    def __init__(self, path: str, encoding: str | None) -> None:
         if not os.path.isfile(path):
             raise DataError(f"{path}: no such list file")
-        with open(path, "rb") as raw:
-            encoding = encoding or _wide_encoding(raw.read(4096))
-        errors = "strict" if encoding else "surrogateescape"
-        number = 1
-        with open(path, encoding=encoding or "utf-8", errors=errors) as file:
-            while block := file.read(_BLOCK):
-                rest = file.readline(MAX_LINE)
-                if len(rest) == MAX_LINE or "\0" in block or _BINARY.search(block, 0, 4096):
-                    raise DataError(f"{path}: not a text file with one sample per line")
-                # Marks also turn up within files that were joined; Ctrl-Z ends those from DOS.
-                block = (block + rest).replace("\ufeff", "").removesuffix("\x1a")
-                yield number, block if block.endswith("\n") else block + "\n"
-                number += block.count("\n")
-    except UnicodeError as error:
-        raise DataError(
-            f"{path}: not valid {encoding} ({error}). Name its encoding with encoding=."
-        ) from None
-    except DataError:
-        raise
-    except OSError as error:
-        raise DataError(f"{path}: cannot be read: {error.strerror}") from None
+        self.path = path
+        self.encoding = codecs.lookup(encoding or self._detected_encoding()).name
+        self.is_legacy = not self.encoding.startswith(("utf", "ascii"))
+        # Nearly any bytes are valid in a legacy encoding, so detecting one proves little.
+        self.is_guess = self.is_legacy and not encoding
+
+    def lines(self) -> Iterator[Line]:
+        """Every line. Bytes that the encoding does not allow are kept as surrogates."""
+        return enumerate(itertools.chain.from_iterable(self._blocks()), 1)
+
+    def error(self, line_number: int, problem: str) -> DataError:
+        """The error to raise for a problem on one line."""
+        return DataError(f"{self.path}, line {line_number}: {problem}")
+
+    @property
+    def encoding_advice(self) -> str:
+        """What to add to a message that the wrong encoding may have caused."""
+        return (
+            f"The list was read as {self.encoding}; if it is in another encoding, name that with encoding=."
+        )
+
+    def _detected_encoding(self) -> str:
+        import chardet
+
+        try:
+            with open(self.path, "rb") as file:
+                data = file.read(_EXAMINED)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        encoding = chardet.detect(data, max_bytes=_EXAMINED, include_encodings=_DETECTED)["encoding"]
+        if encoding is None:
+            raise DataError(f"{self.path}: not a text file. If it is one, name its encoding with encoding=.")
+        return encoding
+
+    def _blocks(self) -> Iterator[list[str]]:
+        lines_before = 0
+        for text in self._texts():
+            # Byte order marks turn up within files that were joined, and Ctrl-Z ends those from DOS.
+            text = text.replace("\ufeff", "").removesuffix("\x1a")
+            if "\0" in text:
+                raise DataError(f"{self.path}: not a text file. {self.encoding_advice}")
+            lines = text.removesuffix("\n").split("\n")
+            longest = max(lines, key=len)
+            if len(longest) > MAX_LINE:
+                raise self.error(
+                    lines_before + lines.index(longest) + 1, f"longer than {MAX_LINE:,} characters"
+                )
+            lines_before += len(lines)
+            yield lines
+
+    def _texts(self) -> Iterator[str]:
+        """The text in pieces that end where a line does."""
+        try:
+            with open(self.path, encoding=self.encoding, errors="surrogateescape") as file:
+                while text := file.read(_BLOCK):
+                    yield text + file.readline(MAX_LINE + 1)
+        except UnicodeError as error:
+            raise DataError(f"{self.path}: {error}. {self.encoding_advice}") from None
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: OSError) -> DataError:
+        return DataError(f"{self.path}: cannot be read: {error.strerror}")
 
 
 def is_undecoded(text: str) -> bool:
-    return not text.isascii() and _UNDECODED.search(text) is not None
-
-
-def legacy_reading(text: str, fits: Callable[[str], bool]) -> str | None:
-    """The first spelling of `text`, which was not UTF-8, that `fits`. The bytes as they are come first."""
-    raw = text.encode("utf-8", "surrogateescape")
-    spellings = (text, *(raw.decode(encoding, "replace") for encoding in _LEGACY))
-    return next(filter(fits, spellings), None)
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 4 and min(even, odd) <= len(start) // 64:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    """Whether `text` holds bytes that its encoding does not allow."""
+    return any("\udc80" <= character <= "\udcff" for character in text)

@@ -9,7 +9,10 @@ from typing import Any
 
 from batchwell.base.errors import DataError
 from batchwell.base.scope import transforming
+from batchwell.lists.labels import LabelVectors
 from batchwell.lists.listing import read_list
+from batchwell.lists.names import Store
+from batchwell.lists.options import Columns, ListOptions
 from batchwell.lmdb.data_file import DataFile
 from batchwell.lmdb.layouts import Index, index_samples
 from batchwell.lmdb.tree import Tree
@@ -24,7 +27,8 @@ class Records(EncodedSource):
 
     `keys` chooses and orders the records: keys as bytes or text, or the path of a list file, whose labels
     make each sample a (record, label) pair. By default every record but the metadata of the common
-    layouts is a sample. `database` names a database within the file.
+    layouts is a sample. `database` names a database within the file. `classes`, `columns`, `encoding`,
+    `delimiter` and `header` describe the list file, as in `images.List`.
     """
 
     def __init__(
@@ -36,11 +40,18 @@ class Records(EncodedSource):
         *,
         database: bytes | str | None = None,
         classes: Iterable[str] | None = None,
+        columns: Columns | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        header: bool | None = None,
     ) -> None:
         if decode is not None and not callable(decode):
             raise TypeError(f"decode must be callable, not {type(decode).__name__}")
         if isinstance(keys, set | frozenset):
             raise TypeError("keys is a set, whose order differs from process to process: pass sorted(keys)")
+        list_options = ListOptions(classes, columns, encoding, delimiter, header)
+        if not isinstance(keys, str | os.PathLike):
+            list_options.refuse_any("describes a list file, but keys= is not one")
         self.path = os.path.abspath(os.path.expanduser(path))
         self.decode = decode
         self.class_to_idx = labels = None
@@ -53,13 +64,11 @@ class Records(EncodedSource):
             self._keys = self._index.keys
         elif isinstance(keys, str | os.PathLike):
             self._confirm_whole()
-            listing = read_list(os.path.expanduser(keys), self._holds, _as_key, classes=classes)
+            listing = read_list(os.path.expanduser(keys), Store(_as_key, self._holds), list_options)
             self._keys, labels, self.class_to_idx = listing.names, listing.labels, listing.class_to_idx
         else:
             self._confirm_whole()
             self._keys = StringTable([packed(block) for block in _key_blocks(keys)])
-        if classes is not None and labels is None:
-            raise ValueError("classes= numbers the labels of a list file, but keys= is not one")
         self.classes = None if self.class_to_idx is None else list(self.class_to_idx)
         file.confirm_unchanged()
         super().__init__(len(self._keys), labels, transform)
@@ -94,6 +103,11 @@ class Records(EncodedSource):
     def _hands_over_encoded(self) -> bool:
         return self.decode is None and super()._hands_over_encoded()
 
+    def _labelled(self, sample: Any, index: int) -> Any:
+        if isinstance(self._labels, LabelVectors):
+            return sample, self._labels.values[index].copy()
+        return super()._labelled(sample, index)
+
     def _decoded(self, index: int) -> Any:
         sample = self._value(index)
         try:
@@ -126,8 +140,8 @@ class Records(EncodedSource):
             raise DataError(f"{error} (reading key {repr(self._keys[index])[1:]})") from None
         return value
 
-    def _holds(self, key: str) -> bool:
-        return self._tree.find(_as_key(key)) is not None
+    def _holds(self, key: bytes) -> bool:
+        return self._tree.find(key) is not None
 
     def _confirm_whole(self) -> None:
         file = self._tree.file
