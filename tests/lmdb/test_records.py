@@ -1,3 +1,4 @@
+import hashlib
 import os
 import pickle
 import random
@@ -70,6 +71,40 @@ def test_common_layouts_come_in_order_without_their_metadata(tmp_path, key_form,
     assert all(records.read(key) == value for key, value in others.items())
 
 
+@pytest.mark.parametrize(("key_form", "first"), [(b"%d", 0), (b"%d", 1), (b"%08d", 500)])
+@pytest.mark.parametrize("strays", [[b"schema"], [b"\x00version", b"mean", b"std"]])
+def test_a_few_keys_beside_a_run_of_numbers_are_left_out_with_a_warning(tmp_path, key_form, first, strays):
+    samples = {key_form % (first + number): b"value %d" % number for number in range(12)}
+    path = write_lmdb(tmp_path / "db", samples | dict.fromkeys(strays, b"other") | {b"length": b"12"})
+    with pytest.warns(BatchwellWarning, match=f"12 numbered.*'{strays[-1].decode()}'.*keys=") as caught:
+        records = Records(path)
+    assert list(records) == list(samples.values())
+    assert len(caught) == 1 and "\0" not in str(caught[0].message)
+
+
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *(
+            [form % number for number in range(count)]
+            for form in (b"%x", b"%08X")
+            for count in (11, 16, 26, 42, 300)
+        ),
+        *(
+            [hashlib.md5(b"%d" % number).hexdigest()[:size].encode() for number in range(9)]
+            for size in (3, 32)
+        ),
+        [*(b"%x" % number for number in range(12)), b"schema"],
+        [b"1", b"2", b"4", b"5", b"cat"],
+        [b"1", b"2", b"cat", b"dog"],
+        [form % number for number in range(40) for form in (b"%d", b"%d_mask")][:-1],
+    ],
+)
+def test_keys_that_are_no_run_of_numbers_are_all_samples(tmp_path, keys):
+    assert list(Records(write_lmdb(tmp_path / "db", {key: key for key in keys}))) == sorted(keys)
+
+
 def test_a_stated_count_that_is_wrong_warns(tmp_path):
     with pytest.warns(BatchwellWarning, match="is 7, but 120"):
         Records(write_lmdb(tmp_path / "db", NUMBERED | {b"__len__": b"7"}))
@@ -97,6 +132,28 @@ def test_the_header_tells_numbered_keys_from_labels_and_row_numbers(numbered, tm
     (tmp_path / "keys").write_text("\n".join([header, *lines]))
     records = Records(numbered, keys=tmp_path / "keys")
     assert [records.key(0), records.key(1), *records.targets] == [b"%d" % first, b"50", 1, 0]
+
+
+def test_keys_without_a_header_stand_before_labels_even_if_the_first_is_missing(numbered, tmp_path):
+    (tmp_path / "keys").write_text("700 1\n50 0\n")
+    records = Records(numbered, keys=tmp_path / "keys")
+    assert [records.key(0), records.key(1), *records.targets] == [b"700", b"50", 1, 0]
+
+
+def test_labels_are_not_taken_for_keys_where_all_keys_are_missing(numbered, tmp_path):
+    (tmp_path / "keys").write_text("700 1\n701 0\n")
+    with pytest.raises(DataError, match=r"line 1.*ambiguous.*columns="):
+        Records(numbered, keys=tmp_path / "keys")
+
+
+def test_a_list_of_keys_takes_the_options_of_a_list_of_images(numbered, tmp_path):
+    (tmp_path / "keys").write_bytes("0:1:2\n4:7:5\n6:8:3\n".encode("cp500"))
+    options = {"encoding": "cp500", "delimiter": ":", "header": True, "columns": (1, 0, 2)}
+    samples = [(value, label.tolist()) for value, label in Records(numbered, tmp_path / "keys", **options)]
+    assert samples == [(NUMBERED[b"7"], [4, 5]), (NUMBERED[b"8"], [6, 3])]
+    for option, value in options.items():
+        with pytest.raises(ValueError, match=f"{option}= describes a list file"):
+            Records(numbered, ["7"], **{option: value})
 
 
 def test_a_header_is_no_class(numbered, tmp_path):
@@ -133,14 +190,19 @@ def test_a_bad_image_is_named_by_its_key(tmp_path, options):
         records[0]
 
 
-def test_named_databases_must_be_chosen(tmp_path):
+@pytest.mark.parametrize("major_version", FORMATS)
+def test_named_databases_must_be_chosen(tmp_path, major_version):
     numbers = {struct.pack("=Q", number): b"%d" % number for number in range(700)}
-    path = write_lmdb(tmp_path / "db", numbers, database=b"train", integerkey=True)
-    write_lmdb(path, [(b"k", b"1"), (b"k", b"2")], database=b"tags", dupsort=True)
+    path = write_lmdb(
+        tmp_path / "db", numbers, major_version=major_version, database=b"train", integerkey=True
+    )
+    write_lmdb(
+        path, [(b"k", b"1"), (b"k", b"2")], major_version=major_version, database=b"tags", dupsort=True
+    )
     assert list(Records(path, database="train")) == list(numbers.values())
     assert list(Records(path, numbers, database="train")) == list(numbers.values())
     for database, message in {
-        None: "train.*database=",
+        None: r"\['tags', 'train'\].*database=",
         "test": "no database named",
         "tags": "dupsort",
     }.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,17 +12,25 @@ from batchwell.base.errors import DataError, warn
 from batchwell.lmdb.tree import Entries, Integers, Tree, gathered
 from batchwell.memory.flat_arrays import FlatArray, StringTable
 
-_COUNT_KEYS = (b"num-samples", b"__len__", b"length")
 _METADATA = (b"__keys__", b"__len__", b"num-samples")
 _METADATA_BESIDE_NUMBERS = (b"length", b"len", b"keys", b"num_samples", b"size")
-_LONGEST_NUMBER = 18
+_FEW = 16  # unknown keys beside numbered records
+_HEXADECIMAL = re.compile(rb"[0-9a-fA-F]+")
+_LONGEST_NUMBER = 18  # digits; all such numbers fit an int64
 _KEYS_AT_ONCE = 1 << 18
+
+# The layouts, in the words of `Records.layout`.
+_IMAGES_AND_LABELS = "image-N and label-N"
+_NUMBERS = "numbers, in numeric order"
+_NAMES = "names, in key order"
 
 Mask = npt.NDArray[np.bool_]
 
 
 @dataclass(frozen=True, slots=True)
 class Index:
+    """Each sample's key, and where its value lies in the file."""
+
     keys: StringTable
     offsets: FlatArray
     sizes: FlatArray
@@ -29,77 +38,121 @@ class Index:
 
 
 def index_samples(tree: Tree) -> Index:
-    blocks = list(tree.scan())
-    if not blocks:
-        raise DataError(f"{tree.file.path} holds no records")
-    entries = Entries(
-        *(np.concatenate([getattr(block, name) for block in blocks]) for name in Entries.__slots__)
-    )
-    del blocks
+    """The records of `tree` that are samples, in their order."""
+    path = tree.file.path
+    if not tree.count:
+        raise DataError(f"{path} holds no records")
+    entries = Entries.joined(list(tree.scan()))
     keys = _Keys(entries.keys, entries.key_sizes)
     if entries.is_subtree.any():
-        names = [keys.text(row) for row in np.flatnonzero(entries.is_subtree)[:10]]
-        raise DataError(f"{tree.file.path} holds named databases: {names}. Choose one with database=.")
-    rows, layout = _sample_rows(keys)
+        databases = np.flatnonzero(entries.is_subtree)[:10]
+        names = [keys[row].removesuffix(b"\0").decode(errors="replace") for row in databases]
+        raise DataError(f"{path} holds named databases: {names}. Choose one with database=.")
+    rows, layout = _sample_rows(keys, path)
     if not len(rows):
-        raise DataError(f"{tree.file.path} holds only metadata, and no samples")
+        raise DataError(f"{path} holds only metadata, and no samples")
     _check_count(tree, len(rows), layout)
-    parts = np.split(rows, range(_KEYS_AT_ONCE, len(rows), _KEYS_AT_ONCE))
-    table = StringTable(
-        [(gathered(keys.joined, keys.starts[part], keys.sizes[part]), keys.sizes[part]) for part in parts]
-    )
-    return Index(
-        table,
-        FlatArray([entries.offsets[rows]], np.int64),
-        FlatArray([entries.sizes[rows]], np.uint32),
-        layout,
-    )
+    offsets = FlatArray([entries.offsets[rows]], np.int64)
+    sizes = FlatArray([entries.sizes[rows]], np.uint32)
+    return Index(keys.table(rows), offsets, sizes, layout)
 
 
-def _sample_rows(keys: _Keys) -> tuple[Integers, str]:
-    if keys.among((b"num-samples",)).any() and (images := keys.starting(b"image-")).any():
-        return np.flatnonzero(images), "image-N and label-N"
-    is_sample = ~keys.among(_METADATA)
+def _sample_rows(keys: _Keys, path: str) -> tuple[Integers, str]:
+    """The positions of the samples among `keys`, and the layout."""
+    if keys.among((b"num-samples",)).any():
+        images = np.flatnonzero(keys.starting(b"image-"))
+        if len(images):
+            return images, _IMAGES_AND_LABELS
+
+    is_metadata = keys.among(_METADATA)
     numbers = keys.numbers()
-    is_number = numbers >= 0
-    if is_number.any() and (is_number | ~is_sample | keys.among(_METADATA_BESIDE_NUMBERS)).all():
-        rows = np.flatnonzero(is_number)
-        return rows[np.argsort(numbers[rows], kind="stable")], "numbers, in numeric order"
-    return np.flatnonzero(is_sample), "names, in key order"
+    numbered = np.flatnonzero(numbers >= 0)
+    numbered = numbered[np.argsort(numbers[numbered], kind="stable")]
+    is_known = (numbers >= 0) | is_metadata | keys.among(_METADATA_BESIDE_NUMBERS)
+    others = np.flatnonzero(~is_known)
+    if len(numbered) and not len(others):
+        return numbered, _NUMBERS
+    if _is_unbroken(numbers[numbered]) and _are_strays(others, numbered, keys):
+        names = ", ".join(repr(keys[row]).removeprefix("b") for row in others)
+        warn(
+            f"{path}: its {len(numbered):,} numbered records are the samples, and these keys are left out: "
+            f"{names}. To choose the samples yourself, pass keys=."
+        )
+        return numbered, _NUMBERS
+    return np.flatnonzero(~is_metadata), _NAMES
+
+
+def _is_unbroken(sorted_numbers: Integers) -> bool:
+    return bool((np.diff(sorted_numbers) == 1).all())
+
+
+def _are_strays(others: Integers, numbered: Integers, keys: _Keys) -> bool:
+    """Whether the `others` are too few and too unlike the numbered keys to be samples."""
+    if len(others) > _FEW or len(others) >= len(numbered):
+        return False
+    # Counting in hexadecimal also gives an unbroken run of decimal numbers, with "a" to "f" beside it.
+    as_short_as_numbers = others[keys.sizes[others] <= keys.sizes[numbered].max()]
+    return not any(_HEXADECIMAL.fullmatch(keys[row]) for row in as_short_as_numbers)
 
 
 def _check_count(tree: Tree, count: int, layout: str) -> None:
-    for key in _COUNT_KEYS[: 2 if layout.startswith("names") else 3]:
-        place = tree.find(key)
-        stated = tree.file.read(*place) if place and place[1] <= _LONGEST_NUMBER else b""
-        if stated.isdigit() and int(stated) != count:
+    """Warn if the database states another number of samples."""
+    count_keys = [b"num-samples", b"__len__"]
+    if layout != _NAMES:  # among names, this one is a sample like any other
+        count_keys.append(b"length")
+    for key in count_keys:
+        stated = _number_under(tree, key)
+        if stated not in (None, count):
             warn(
-                f"{tree.file.path}: its {key.decode()} is {int(stated):,}, but {count:,} records look like "
+                f"{tree.file.path}: its {key.decode()} is {stated:,}, but {count:,} records look like "
                 "samples, and all of those are used. To choose others, pass keys=."
             )
 
 
+def _number_under(tree: Tree, key: bytes) -> int | None:
+    """The value of `key`, if it is decimal digits. A pickled number is not read."""
+    place = tree.find(key)
+    if place is None:
+        return None
+    offset, size = place
+    if size > _LONGEST_NUMBER:
+        return None
+    value = tree.file.read(offset, size)
+    if not value.isdigit():
+        return None
+    return int(value)
+
+
 class _Keys:
-    """Questions about millions of keys at once."""
+    """Questions about millions of keys at once. A row is a key's position among them."""
 
     def __init__(self, joined: npt.NDArray[np.uint8], sizes: Integers) -> None:
         self.joined = joined
         self.sizes = sizes
         self.starts = sizes.cumsum() - sizes
 
-    def text(self, row: int) -> str:
-        return self.joined[self.starts[row] :][: self.sizes[row]].tobytes().decode(errors="replace")
+    def __getitem__(self, row: int) -> bytes:
+        start = self.starts[row]
+        return self.joined[start : start + self.sizes[row]].tobytes()
 
-    def starting(self, prefix: bytes, candidates: Mask | None = None) -> Mask:
-        rows = np.flatnonzero(self.sizes >= len(prefix) if candidates is None else candidates)
-        for position, byte in enumerate(prefix):
-            rows = rows[self.joined[self.starts[rows] + position] == byte]
-        mask = np.zeros(len(self.sizes), bool)
-        mask[rows] = True
-        return mask
+    def table(self, rows: Integers) -> StringTable:
+        """The keys in `rows`. Gathering takes eight bytes for each of theirs, so it goes in parts."""
+        blocks = []
+        for part in np.split(rows, range(_KEYS_AT_ONCE, len(rows), _KEYS_AT_ONCE)):
+            sizes = self.sizes[part]
+            blocks.append((gathered(self.joined, self.starts[part], sizes), sizes))
+        return StringTable(blocks)
+
+    def starting(self, prefix: bytes) -> Mask:
+        """Which keys start with `prefix`."""
+        return self._starting(prefix, candidates=self.sizes >= len(prefix))
 
     def among(self, names: tuple[bytes, ...]) -> Mask:
-        return np.logical_or.reduce([self.starting(name, self.sizes == len(name)) for name in names])  # type: ignore[no-any-return]
+        """Which keys are one of `names`."""
+        mask = np.zeros(len(self.sizes), bool)
+        for name in names:
+            mask |= self._starting(name, candidates=self.sizes == len(name))
+        return mask
 
     def numbers(self) -> Integers:
         """Each key as a decimal number, or -1."""
@@ -107,7 +160,16 @@ class _Keys:
         rows = np.flatnonzero(numbers == 0)
         for position in range(_LONGEST_NUMBER):
             rows = rows[self.sizes[rows] > position]
+            # Bytes below "0" wrap around, so all that are no digit come out as 10 or more.
             digits = self.joined[self.starts[rows] + position] - np.uint8(ord("0"))
             numbers[rows] = np.where(digits < 10, numbers[rows] * 10 + digits, -1)
             rows = rows[digits < 10]
         return numbers
+
+    def _starting(self, prefix: bytes, candidates: Mask) -> Mask:
+        rows = np.flatnonzero(candidates)
+        for position, byte in enumerate(prefix):
+            rows = rows[self.joined[self.starts[rows] + position] == byte]
+        mask = np.zeros(len(self.sizes), bool)
+        mask[rows] = True
+        return mask

@@ -77,27 +77,33 @@ class Records(EncodedSource):
         return f"<batchwell.lmdb.Records of {len(self):,} records in {self.path}>"
 
     def key(self, index: int) -> bytes:
+        """The key of a sample."""
         return self._keys[index]
 
     def read(self, key: bytes | str) -> bytes:
         """The stored bytes under any key, a sample's or not. Raises KeyError if there is none."""
         place = self._tree.find(_as_key(key))
-        value = None if place is None else self._tree.file.read(*place)
-        self._tree.file.confirm_unchanged()
-        if value is None:
+        if place is None:
+            self._tree.file.confirm_unchanged()  # a writer may be why it was not found
             raise KeyError(key)
+        value = self._tree.file.read(*place)
+        self._tree.file.confirm_unchanged()
         return value
 
     def sample_name(self, index: int) -> str:
+        """The database and the sample's key."""
         return f"{self.path}, key {repr(self._keys[index])[1:]}"
 
     @property
     def layout(self) -> str:
         """How the samples were chosen, in words."""
-        return "as given" if self._index is None else self._index.layout
+        if self._index is None:
+            return "as given"
+        return self._index.layout
 
     @property
     def runs_user_code(self) -> bool:
+        """Whether `decode` or `transform` is the user's own."""
         return self.decode is not None or super().runs_user_code
 
     def _hands_over_encoded(self) -> bool:
@@ -158,6 +164,8 @@ def _key_blocks(keys: Iterable[bytes | str]) -> Iterator[list[bytes]]:
 
 
 def _as_key(key: bytes | str) -> bytes:
-    if not isinstance(key, bytes | str):
-        raise TypeError(f"a key is bytes or text, not {type(key).__name__}")
-    return key if isinstance(key, bytes) else key.encode("utf-8", "surrogateescape")
+    if isinstance(key, bytes):
+        return key
+    if isinstance(key, str):
+        return key.encode("utf-8", "surrogateescape")
+    raise TypeError(f"a key is bytes or text, not {type(key).__name__}")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -14,13 +15,16 @@ from batchwell.lmdb.data_file import DataFile
 
 Integers = npt.NDArray[np.int64]
 
-_TREE = struct.Struct("<4xHH24xQQ")
-_NODE = struct.Struct("<IHH")  # a value's size or a child's page, flags, the key's size
+_TREE = struct.Struct("<4xHH24xQQ")  # flags, depth, the number of records, the root's page
+# A value's size, flags and the key's size. In a branch, the first two hold the number of the child's page.
+_NODE = struct.Struct("<IHH")
+_KIND_BITS = 0x7F
 _BRANCH, _LEAF = 0x01, 0x02
 _ON_OWN_PAGES, _SUBTREE = 0x01, 0x02
 _REVERSE_KEYS, _DUPLICATE_KEYS, _INTEGER_KEYS = 0x02, 0x04, 0x08
 _MAX_DEPTH = 32
-_SCANNED_AT_ONCE = 4 << 20
+_SCANNED_AT_ONCE = 4 << 20  # bytes
+_OUTSIDE = "a record lies outside its page"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,16 +37,29 @@ class Entries:
     sizes: Integers
     is_subtree: npt.NDArray[np.bool_]
 
+    @staticmethod
+    def joined(parts: list[Entries]) -> Entries:
+        """The records of all `parts`."""
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(Entries))
+        return Entries(*map(np.concatenate, columns))
+
+
+class _Value(NamedTuple):
+    """Where one value lies in the file. That of a named database describes its tree."""
+
+    offset: int
+    size: int
+    is_subtree: bool
+
 
 class Tree:
+    """The main database of `file`, or the one called `name`."""
+
     def __init__(self, file: DataFile, name: bytes | None = None) -> None:
         self.file = file
         description = file.main_tree
         if name is not None:
-            found = Tree(file)._search(name)
-            if found is None or not found[2] or found[1] != _TREE.size:
-                raise DataError(f"{file.path} holds no database named {name!r}")
-            description = file.read(*found[:2])
+            description = Tree(file)._description_of(name)
         self._flags, self._depth, self.count, self._root = _TREE.unpack(description)
         if self._flags & _DUPLICATE_KEYS:
             raise DataError(f"{file.path}: databases with several values per key (dupsort) cannot be read")
@@ -51,12 +68,16 @@ class Tree:
 
     def find(self, key: bytes) -> tuple[int, int] | None:
         """The offset and size of the key's value."""
-        found = self._search(key)
-        return None if found is None or found[2] else found[:2]
+        value = self._search(key)
+        if value is None or value.is_subtree:
+            return None
+        return value.offset, value.size
 
     def scan(self) -> Iterator[Entries]:
         """All records in key order. Only pages with keys are read, and they are parsed many at a time."""
-        numbers = np.array([self._root] if self.count else [], np.uint64).astype(np.int64)
+        if not self.count:
+            return
+        numbers = np.array([self._root], np.uint64).astype(np.int64)
         for _ in range(self._depth - 1):
             numbers = np.concatenate([self._children(block) for block in self._blocks(numbers)])
             if len(np.unique(numbers)) < len(numbers):
@@ -69,36 +90,63 @@ class Tree:
         if seen != self.count:
             raise self.file.damaged(f"it should hold {self.count:,} records, but holds {seen:,}")
 
-    def _search(self, key: bytes) -> tuple[int, int, bool] | None:
+    def _description_of(self, name: bytes) -> bytes:
+        """The record in this tree that describes the database called `name`."""
+        # LMDB 1.0 ends the name with a NUL, and 0.9 does not.
+        for key in (name, name + b"\0"):
+            value = self._search(key)
+            if value is not None and value.is_subtree and value.size == _TREE.size:
+                return self.file.read(value.offset, value.size)
+        raise DataError(f"{self.file.path} holds no database named {name!r}")
+
+    def _search(self, key: bytes) -> _Value | None:
         if not self.count:
             return None
-        number, layout = self._root, self.file.format
-        step = -1 if self._flags & (_REVERSE_KEYS | _INTEGER_KEYS) else 1  # both compare from the last byte
-        wanted = key[::step]
+        number = self._root
         try:
-            for level in range(self._depth, 0, -1):
-                page, count = self._page(number, _BRANCH if level > 1 else _LEAF)
-                # Find the last node whose key is not above ours. A branch's first key is implied.
-                low, high = 0, count - 1
-                while True:
-                    middle = (low + high + 1) // 2
-                    node = struct.unpack_from("<H", page, layout.header + 2 * middle)[0] + layout.base
-                    size, flags, key_size = _NODE.unpack_from(page, node)
-                    found = page[node + _NODE.size : node + _NODE.size + key_size]
-                    if low == high:
-                        break
-                    low, high = (middle, high) if found[::step] <= wanted else (low, middle - 1)
-                leaf, number = number, size | flags << 32
-            if found != key:
-                return None
-            start = node + _NODE.size + key_size + key_size % layout.key_alignment
-            if flags & _ON_OWN_PAGES:
-                return struct.unpack_from("<Q", page, start)[0] * len(page) + layout.header, size, False
+            for _ in range(self._depth - 1):
+                page, count = self._page(number, _BRANCH)
+                low_bits, high_bits, _ = _NODE.unpack_from(page, self._nearest_node(page, count, key))
+                number = high_bits << 32 | low_bits
+            return self._search_leaf(number, key)
         except struct.error:
-            raise self.file.damaged("a record lies outside its page") from None
+            raise self.file.damaged(_OUTSIDE) from None
+
+    def _search_leaf(self, number: int, key: bytes) -> _Value | None:
+        layout = self.file.format
+        page, count = self._page(number, _LEAF)
+        node = self._nearest_node(page, count, key)
+        size, flags, key_size = _NODE.unpack_from(page, node)
+        key_start = node + _NODE.size
+        if page[key_start : key_start + key_size] != key:
+            return None
+        start = key_start + key_size + key_size % layout.key_alignment
+        if flags & _ON_OWN_PAGES:
+            (first_page,) = struct.unpack_from("<Q", page, start)
+            return _Value(first_page * len(page) + layout.header, size, is_subtree=False)
         if start + size > len(page):
-            raise self.file.damaged("a record lies outside its page")
-        return leaf * len(page) + start, size, bool(flags & _SUBTREE)
+            raise self.file.damaged(_OUTSIDE)
+        return _Value(number * len(page) + start, size, is_subtree=bool(flags & _SUBTREE))
+
+    def _nearest_node(self, page: bytes, count: int, key: bytes) -> int:
+        """Where the last node starts whose key is not above `key`, or else the first node."""
+        layout = self.file.format
+        step = 1
+        if self._flags & (_REVERSE_KEYS | _INTEGER_KEYS):
+            step = -1  # both compare from the last byte
+        wanted = key[::step]
+        low, high = 0, count - 1
+        while True:
+            middle = (low + high + 1) // 2
+            node: int = struct.unpack_from("<H", page, layout.header + 2 * middle)[0] + layout.base
+            if low == high:
+                return node
+            _, _, key_size = _NODE.unpack_from(page, node)
+            found = page[node + _NODE.size : node + _NODE.size + key_size]
+            if found[::step] <= wanted:
+                low = middle
+            else:
+                high = middle - 1
 
     def _page(self, number: int, kind: int) -> tuple[bytes, int]:
         """A page's bytes, and how many nodes it has."""
@@ -106,10 +154,11 @@ class Tree:
         if not 2 <= number <= self.file.last_page:
             raise self.file.damaged(f"it has no page {number}")
         page = self.file.read(number * size, size)
-        flags, lower = struct.unpack_from("<HH", page, layout.header - 6)
-        count = (lower + layout.base - layout.header) // 2
-        fits = 0 < count <= (size - layout.header) // (2 + _NODE.size)
-        if int.from_bytes(page[:8], "little") != number or flags & 0x7F != kind or not fits:
+        own_number = int.from_bytes(page[:8], "little")
+        flags, end_of_pointers = struct.unpack_from("<HH", page, layout.header - 6)
+        count = (end_of_pointers + layout.base - layout.header) // 2
+        most_that_fit = (size - layout.header) // (2 + _NODE.size)
+        if own_number != number or flags & _KIND_BITS != kind or not 0 < count <= most_that_fit:
             raise self.file.damaged(f"page {number} is not what its parent says")
         return page, count
 
@@ -122,32 +171,41 @@ class Tree:
         size, layout = self.file.page_size, self.file.format
         pages, counts = zip(*(self._page(number, kind) for number in numbers.tolist()), strict=True)
         data = np.frombuffer(b"".join(pages), np.uint8)
-        pointers = data.view("<u2").reshape(len(pages), -1)[:, layout.header // 2 :][:, : max(counts)]
-        starts = pointers[np.arange(max(counts)) < np.array(counts)[:, None]].astype(np.int64) + layout.base
+        # After its header, a page has a two-byte pointer to each of its nodes.
+        words = data.view("<u2").reshape(len(pages), -1)
+        first, most = layout.header // 2, max(counts)
+        is_pointer = np.arange(most) < np.array(counts)[:, None]
+        starts = words[:, first : first + most][is_pointer].astype(np.int64) + layout.base
         if starts.max() + _NODE.size > size:
-            raise self.file.damaged("a record lies outside its page")
+            raise self.file.damaged(_OUTSIDE)
         return data, starts + np.repeat(np.arange(len(pages)) * size, counts)
 
     def _children(self, numbers: Integers) -> Integers:
-        return _little_endian(*self._nodes(numbers, _BRANCH), 6)
+        """The pages that these branches point to."""
+        data, nodes = self._nodes(numbers, _BRANCH)
+        return _little_endian(data, nodes, 6)
 
     def _entries(self, numbers: Integers) -> Entries:
+        """The records in these leaves."""
         size, layout = self.file.page_size, self.file.format
         data, nodes = self._nodes(numbers, _LEAF)
-        sizes, flags, key_sizes = (
-            _little_endian(data, nodes + at, width) for at, width in ((0, 4), (4, 2), (6, 2))
-        )
+        sizes = _little_endian(data, nodes, 4)
+        flags = _little_endian(data, nodes + 4, 2)
+        key_sizes = _little_endian(data, nodes + 6, 2)
         starts = nodes + _NODE.size + key_sizes + key_sizes % layout.key_alignment
+        # In place of a large value, its node holds the eight-byte number of the page where it starts.
         is_apart = flags & _ON_OWN_PAGES > 0
+        ends = starts + np.where(is_apart, 8, sizes)
         pages = nodes // size
-        if (starts + np.where(is_apart, 8, sizes) > (pages + 1) * size).any() or key_sizes.sum() > len(data):
-            raise self.file.damaged("a record lies outside its page")
+        if (ends > (pages + 1) * size).any() or key_sizes.sum() > len(data):
+            raise self.file.damaged(_OUTSIDE)
         offsets = starts + (numbers[pages] - pages) * size
         offsets[is_apart] = _little_endian(data, starts[is_apart], 5) * size + layout.header
-        if (beyond := offsets + sizes).max() > self.file.size:
-            raise self.file.damaged(f"a record ends at byte {beyond.max():,}, but it has {self.file.size:,}")
+        last_byte = (offsets + sizes).max()
+        if last_byte > self.file.size:
+            raise self.file.damaged(f"a record ends at byte {last_byte:,}, but it has {self.file.size:,}")
         keys = gathered(data, nodes + _NODE.size, key_sizes)
-        return Entries(keys, key_sizes, offsets, sizes, flags & _SUBTREE > 0)
+        return Entries(keys, key_sizes, offsets, sizes, is_subtree=flags & _SUBTREE > 0)
 
 
 def gathered(data: npt.NDArray[np.uint8], starts: Integers, sizes: Integers) -> npt.NDArray[np.uint8]:
@@ -157,6 +215,7 @@ def gathered(data: npt.NDArray[np.uint8], starts: Integers, sizes: Integers) -> 
 
 
 def _little_endian(data: npt.NDArray[np.uint8], starts: Integers, width: int) -> Integers:
+    """The number of `width` bytes at each of `starts`."""
     numbers = np.zeros(len(starts), np.int64)
     for byte in range(width):
         numbers |= data[starts + byte].astype(np.int64) << 8 * byte
