@@ -7,34 +7,10 @@ import unicodedata
 import numpy as np
 import pytest
 
-from batchwell import BatchwellWarning, DataError
+from batchwell import DataError
 from batchwell.images import List, decode
 from testdata.images import write_files
-
-NAMES = ["a/1.jpg", "my dog 2.jpg", "café, crème.JPEG", "b/it's.png"]
-LABELS = [3, 0, -1, 12]
-
-
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    others = ["é.jpg", "x.jpg", "y.jpg", "#1.jpg", "plain", "plain 2", "scan 7", "x.jpg copy.jpg"]
-    return write_files(tmp_path_factory.mktemp("listed"), NAMES + others)
-
-
-@pytest.fixture
-def read(root, tmp_path):
-    def samples(text, **options):
-        (tmp_path / "list").write_bytes(text if isinstance(text, bytes) else text.encode())
-        listed = List(tmp_path / "list", root, **options)
-        names = [listed.sample_name(index).removeprefix(f"{root}/") for index in range(len(listed))]
-        return names if listed.targets is None else list(zip(names, listed.targets.tolist(), strict=True))
-
-    return samples
-
-
-def lines(form, start=0):
-    rows = list(enumerate(zip(NAMES, LABELS, strict=True)))
-    return "".join(form.format(*row, index) + "\n" for index, row in rows[start:] + rows[:start])
+from tests.lists.samples import LABELS, NAMES, lines
 
 
 @pytest.mark.parametrize("start", range(4))
@@ -68,13 +44,6 @@ def test_lists_without_labels_give_bare_images(read, header, form, start):
     assert read(header + lines(form, start)) == NAMES[start:] + NAMES[:start]
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_encodings_and_line_ends_do_not_matter(read, encoding, ending):
-    text = lines("{0} {1}").strip().replace("\n", ending)
-    assert read(text.encode(encoding)) == list(zip(NAMES, LABELS, strict=True))
-
-
 def test_names_from_other_systems_are_found(read):
     assert read("x.jpg\ne\u0301.jpg\n") == ["x.jpg", "é.jpg"]
     assert read("a\\1.jpg\n" + unicodedata.normalize("NFD", NAMES[2])) == [NAMES[0], NAMES[2]]
@@ -87,33 +56,6 @@ def test_odd_names_are_settled_by_what_exists(read):
         ("scan 7", 3),
     ]
     assert read("scan 7\nplain\n") == ["scan 7", "plain"]
-
-
-def test_a_missing_first_file_is_a_sample_and_not_a_header(read):
-    assert read("gone.jpg 1\nx.jpg 2\n") == [("gone.jpg", 1), ("x.jpg", 2)]
-    assert read("gone 1\nplain 3\n") == [("gone", 1), ("plain", 3)]
-    assert read("gone.heic\nx.jpg\n") == ["gone.heic", "x.jpg"]
-
-
-def test_joined_lists_may_repeat_their_header(read):
-    assert read("\ufeffpath,label\nx.jpg,1\n" * 2) == [("x.jpg", 1)] * 2
-
-
-def test_labels_may_be_floats_or_names(read):
-    assert read("x.jpg 0.5\ny.jpg 2\n") == [("x.jpg", 0.5), ("y.jpg", 2.0)]
-    assert read("x.jpg,sea\xa0lion\ny.jpg,sea lion\n") == [("x.jpg", 0), ("y.jpg", 0)]
-    assert read("x.jpg sea lion\ny.jpg cat\n") == [("x.jpg", 1), ("y.jpg", 0)]
-    assert read("x.jpg,7\ny.jpg,cat\n", classes=["ant", "cat", "7"]) == [("x.jpg", 2), ("y.jpg", 1)]
-
-
-@pytest.mark.parametrize("twin", ["Café", "cafe\u0301", "café."])
-def test_classes_that_look_alike_warn(read, twin):
-    with pytest.warns(BatchwellWarning, match="line 2.*looks like 'café'"):
-        read(f"x.jpg,café\ny.jpg,{twin}\n")
-
-
-def test_titles_may_stand_above_names_without_endings(read):
-    assert read("sep=,\nExport 3,\nname,label\ngone,1\nplain,2\n") == [("gone", 1), ("plain", 2)]
 
 
 def test_the_header_chooses_between_two_columns_of_images(read):

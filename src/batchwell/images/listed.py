@@ -69,8 +69,10 @@ class List(ImageFiles):
 
 
 def _files_under(root: str) -> Store:
-    start = os.fsencode(root)
-    return Store(encode=_path_bytes, holds=lambda path: os.path.isfile(os.path.join(start, path)))
+    def holds(path: str) -> bool:
+        return os.path.isfile(os.path.join(os.fsencode(root), _path_bytes(path)))
+
+    return Store(_path_bytes, holds)
 
 
 def _path_bytes(path: str) -> bytes:

@@ -31,7 +31,7 @@ class Store:
     """What a list's names refer to: the files under a folder, or the keys of a database."""
 
     encode: Callable[[str], bytes]
-    holds: Callable[[bytes], bool]
+    holds: Callable[[str], bool]
 
     def spelling(self, name: str) -> str | None:
         """The way to write `name` under which it exists. Systems differ in slashes and in accents."""
@@ -39,7 +39,7 @@ class Store:
         spellings = [name, slashed]
         spellings += [normalize(form, text) for text in (name, slashed) for form in ("NFC", "NFD")]
         for spelling in dict.fromkeys(spellings):
-            if spelling and self.holds(self.encode(spelling)):
+            if spelling and self.holds(spelling):
                 return spelling
         return None
 

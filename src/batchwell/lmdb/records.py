@@ -146,8 +146,8 @@ class Records(EncodedSource):
             raise DataError(f"{error} (reading key {repr(self._keys[index])[1:]})") from None
         return value
 
-    def _holds(self, key: bytes) -> bool:
-        return self._tree.find(key) is not None
+    def _holds(self, key: str) -> bool:
+        return self._tree.find(_as_key(key)) is not None
 
     def _confirm_whole(self) -> None:
         file = self._tree.file

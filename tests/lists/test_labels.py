@@ -1,0 +1,68 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from batchwell import BatchwellWarning, DataError, DataLoader, augment
+from batchwell.images import List
+
+TABLE = "file,smiles,hat,age\nx.jpg,1,0,31.5\ny.jpg,-1,1,4\n"
+
+
+def test_labels_may_be_floats_or_names(read):
+    assert read("x.jpg 0.5\ny.jpg 2\n") == [("x.jpg", 0.5), ("y.jpg", 2.0)]
+    assert read("x.jpg,sea\xa0lion\ny.jpg,sea lion\n") == [("x.jpg", 0), ("y.jpg", 0)]
+    assert read("x.jpg sea lion\ny.jpg cat\n") == [("x.jpg", 1), ("y.jpg", 0)]
+    assert read("x.jpg,7\ny.jpg,cat\n", classes=["ant", "cat", "7"]) == [("x.jpg", 2), ("y.jpg", 1)]
+
+
+@pytest.mark.parametrize("twin", ["Café", "cafe\u0301", "café."])
+def test_classes_that_look_alike_warn(read, twin):
+    with pytest.warns(BatchwellWarning, match="line 2.*looks like 'café'"):
+        read(f"x.jpg,café\ny.jpg,{twin}\n")
+
+
+def test_several_columns_make_a_vector(read):
+    expected = [("x.jpg", [0, 1]), ("y.jpg", [1, -1])]
+    assert read(TABLE, columns=("file", "hat", "smiles")) == read(TABLE, columns=(0, [2, 1])) == expected
+    assert read(TABLE, columns=(0, range(1, 4))) == [("x.jpg", [1, 0, 31.5]), ("y.jpg", [-1, 1, 4])]
+    assert read(TABLE, columns=("file", ["age"])) == [("x.jpg", [31.5]), ("y.jpg", [4])]
+
+
+def test_celebas_attributes_are_read_by_position(read):
+    text = "2\nBald Smiling \nx.jpg -1  1\ny.jpg  1 -1\n"
+    assert read(text, columns=(0, range(1, 3))) == [("x.jpg", [-1, 1]), ("y.jpg", [1, -1])]
+    with pytest.raises(DataError, match="by position"):
+        read(text, columns=(0, "Smiling"))
+
+
+def test_words_in_several_columns_need_classes(read):
+    text = "x.jpg,no,yes\ny.jpg,yes,yes\n"
+    with pytest.raises(DataError, match=r"line 1.*classes="):
+        read(text, columns=(0, 1, 2))
+    assert read(text, columns=(0, 1, 2), classes=["no", "yes"]) == [("x.jpg", [0, 1]), ("y.jpg", [1, 1])]
+
+
+@pytest.mark.parametrize("row", ["x.jpg,1,,3", "x.jpg,1", "x.jpg,1,NaN,3", "x.jpg,1,yes,3"])
+def test_a_gap_in_a_vector_is_an_error_with_the_line(read, row):
+    with pytest.raises(DataError, match="line 4"):
+        read(TABLE + row, columns=(0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    "transform", [None, augment.Compose([augment.Resize((8, 8)), augment.Normalize(0, 1)])]
+)
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
+def test_vectors_are_batched_as_rows(root, tmp_path, transform, options):
+    (tmp_path / "list").write_text(TABLE)
+    listed = List(tmp_path / "list", root, transform, columns=(0, 1, 2))
+    ((_, labels),) = DataLoader(listed, batch_size=2, sampler=[1, 0], **options)
+    assert labels.dtype == torch.int64 and labels.tolist() == [[-1, 1], [1, 0]]
+
+
+def test_changing_a_vector_changes_no_later_epoch(root, tmp_path):
+    (tmp_path / "list").write_text(TABLE)
+    listed = pickle.loads(pickle.dumps(List(tmp_path / "list", root, columns=(0, 1, 2))))
+    listed[0][1][:] = 9
+    assert np.array_equal(listed[0][1], [1, 0])
