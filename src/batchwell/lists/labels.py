@@ -23,8 +23,8 @@ _MISSING = re.compile(r"nan|[-+]?inf|na|n/a|null|#.*[!?a]|[-?]", re.IGNORECASE)
 # Not one number, and no class name either: "0,5", "1 2", "12%", "3 # checked".
 _NEARLY_A_NUMBER = re.compile(r"[-+(\[$€£']*\s*\d([\d\s.,;'%)\]$€£-]|[eE][-+]\d)*(#.*)?")
 _AS_NAMES = "If the labels are class names, list them in classes=."
-_MIXED = f"would mix names and numbers. {_AS_NAMES}"
 _LONGEST_NUMBER = 400  # characters
+_LIMITS = {"integer": 2**63, "grouped": math.inf, "fraction": math.inf}  # for each form of number
 _REMEMBERED = 1 << 16  # distinct numbers; a column of measurements may never repeat
 
 
@@ -84,7 +84,8 @@ class NumberLabels:
             self._value_of.clear()
         for line_number, cell in _new_cells(cells, rows, self._value_of):
             self._value_of[cell] = self._parsed(_label_in(cell), line_number)
-        if self._values.typecode == "q" and self._first_of_form.keys() - {"integer"}:
+        has_fractions = bool(self._first_of_form.keys() - {"integer"})
+        if has_fractions and self._values.typecode == "q":
             self._values = array.array("d", self._values)
         self._values.extend(map(self._value_of.__getitem__, cells))
 
@@ -100,16 +101,13 @@ class NumberLabels:
     def _parsed(self, label: str, line_number: int) -> float:
         if not _NUMBER.fullmatch(label):
             _refuse_a_spoilt_label(self._file, line_number, label)
-            raise _error(self._file, line_number, label, _MIXED)
-        is_integer = _INTEGER.fullmatch(label) is not None
-        limit = 2**63 if is_integer else math.inf
-        if len(label) > _LONGEST_NUMBER or abs(float(label)) >= limit:
+            raise _error(self._file, line_number, label, f"would mix names and numbers. {_AS_NAMES}")
+        form = _form_of(label)
+        if len(label) > _LONGEST_NUMBER or abs(float(label)) >= _LIMITS[form]:
             raise _error(self._file, line_number, label, "is too large")
-        if is_integer:
-            self._first_of_form.setdefault("integer", (line_number, label))
-            return int(label)
-        form = "grouped" if _GROUPED.fullmatch(label) else "fraction"
         self._first_of_form.setdefault(form, (line_number, label))
+        if form == "integer":
+            return int(label)
         return float(label)
 
 
@@ -149,12 +147,22 @@ class ClassLabels:
 
     def _check(self, label: str, line_number: int) -> None:
         if self.class_to_idx is None:
-            if _NUMBER.fullmatch(label):
-                raise _error(self._file, line_number, label, _MIXED)
-            _refuse_a_spoilt_label(self._file, line_number, label)
+            self._check_is_a_name(label, line_number)
         elif label not in self.class_to_idx:
-            advice = "" if label.isascii() else self._file.encoding_advice
-            raise _error(self._file, line_number, label, f"is not in classes=. {advice}".strip())
+            problem = "is not in classes=."
+            if not label.isascii():
+                problem += f" {self._file.encoding_advice}"
+            raise _error(self._file, line_number, label, problem)
+
+    def _check_is_a_name(self, label: str, line_number: int) -> None:
+        if not _NUMBER.fullmatch(label):
+            _refuse_a_spoilt_label(self._file, line_number, label)
+            return
+        problem = "would mix names and numbers"
+        if self._firsts:
+            first_line, first = self._firsts[0]
+            problem += f", as line {first_line} has {first[:80]!r}"
+        raise _error(self._file, line_number, label, f"{problem}. {_AS_NAMES}")
 
     def _warn_of_twins(self) -> None:
         """Not an error: "a" and "A" are two classes of handwriting."""
@@ -179,6 +187,14 @@ def _new_cells(
     for position, cell in enumerate(cells):
         if cell not in known:
             yield rows[position // cells_per_row][0], cell
+
+
+def _form_of(number: str) -> str:
+    if _INTEGER.fullmatch(number):
+        return "integer"
+    if _GROUPED.fullmatch(number):
+        return "grouped"
+    return "fraction"
 
 
 def _label_in(cell: str) -> str:

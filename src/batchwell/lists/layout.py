@@ -24,6 +24,7 @@ class Layout:
 
     dialect: Dialect
     header: Header
+    anchor_line: int
     width: int
     name_column: int
     label_columns: list[int]
@@ -54,6 +55,7 @@ def find_layout(file: TextFile, head: Sequence[Line], store: Store, options: Lis
     return Layout(
         anchor.dialect,
         header,
+        anchor.line_number,
         len(cells),
         name_column,
         label_columns,

@@ -38,9 +38,9 @@ def read_list(path: str, store: Store, options: ListOptions) -> Listing:
     labels = _labels_for(file, layout, options)
 
     for block in _sample_blocks(file, itertools.chain(head, lines), layout, store):
-        table = [
-            row[2] if len(row[2]) == layout.width else _fitted(file, row, layout, store) for row in block
-        ]
+        table = [cells for _, _, cells in block]
+        if set(map(len, table)) != {layout.width}:
+            table = [_fitted(file, row, layout, store) for row in block]
         names.extend([cells[layout.name_column] for cells in table], block)
         labels.extend([cells[column] for cells in table for column in layout.label_columns], block)
 
@@ -48,10 +48,11 @@ def read_list(path: str, store: Store, options: ListOptions) -> Listing:
         labels.refuse_accents()
     if not layout.label_columns:
         return Listing(names.finish())
-    table, values = names.finish(), labels.finish()
+    name_table = names.finish()
+    values = labels.finish()
     if options.labels_are_vectors:
         values = LabelVectors(values, len(layout.label_columns))
-    return Listing(table, values, labels.class_to_idx)
+    return Listing(name_table, values, labels.class_to_idx)
 
 
 def _sample_blocks(
@@ -77,8 +78,10 @@ def _labels_for(file: TextFile, layout: Layout, options: ListOptions) -> ClassLa
 
 
 def _fitted(file: TextFile, row: Row, layout: Layout, store: Store) -> list[str]:
-    """The cells of a row that has too few or too many."""
+    """The row's cells, as many as the layout has."""
     number, line, cells = row
+    if len(cells) == layout.width:
+        return cells
     cells = filled(cells)
     delimiter = layout.dialect.delimiter
     if layout.width == 2 and layout.name_column == 0:
@@ -89,7 +92,7 @@ def _fitted(file: TextFile, row: Row, layout: Layout, store: Store) -> list[str]
     if len(cells) > layout.width:
         raise file.error(
             number,
-            f"{line[:200]!r} is ambiguous: it has {len(cells)} cells, not {layout.width}. "
-            "Quote a name that holds the delimiter, or pass delimiter=.",
+            f"{line[:200]!r} is ambiguous: it has {len(cells)} cells, and line {layout.anchor_line} has "
+            f"{layout.width}. Quote a name that holds the delimiter, or pass delimiter=.",
         )
     return cells + [""] * (layout.width - len(cells))

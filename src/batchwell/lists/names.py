@@ -21,7 +21,8 @@ IMAGE_ENDING = "(?i:" + "|".join(map(re.escape, IMAGE_EXTENSIONS)) + ")"
 _LIKE_A_PATH = re.compile(r"\w\.[a-z]\w{1,4}\b|\w[/\\]\w", re.IGNORECASE)
 _DELIMITER = re.compile(r"[\s,;|]")
 IMAGE_THEN_MORE = re.compile(IMAGE_ENDING + r"[\s,;|\"']")
-_PLAIN = r"""[^\s,;|"'\\\x7f-\U0010ffff]+"""  # ASCII that can be read in one way only
+_PLAIN = re.compile(r"""[^\s,;|"'\\\x7f-\U0010ffff]+""", re.ASCII)  # ASCII that can be read in one way only
+_PLAIN_WITH_ENDING = re.compile(_PLAIN.pattern + r"\.[A-Za-z]\w+", re.ASCII)
 # Once this many accented names were found as written, the rest are taken so without a look-up each.
 _ENOUGH_FOUND = 1000
 
@@ -31,7 +32,9 @@ class Store:
     """What a list's names refer to: the files under a folder, or the keys of a database."""
 
     encode: Callable[[str], bytes]
+    """A name as the source keeps it."""
     holds: Callable[[str], bool]
+    """Whether a name exists, exactly as it is spelled."""
 
     def spelling(self, name: str) -> str | None:
         """The way to write `name` under which it exists. Systems differ in slashes and in accents."""
@@ -54,7 +57,9 @@ class Names:
         self._file = file
         self._store = store
         self._are_images = are_images
-        self._is_plain = re.compile(_PLAIN + r"\.[A-Za-z]\w+" if are_images else _PLAIN, re.ASCII).fullmatch
+        self._is_plain = _PLAIN.fullmatch
+        if are_images:
+            self._is_plain = _PLAIN_WITH_ENDING.fullmatch
         self._bytes = bytearray()
         self._lengths = array.array("q")
         self._first_missing_accented: tuple[int, str] | None = None
@@ -104,7 +109,9 @@ class Names:
             problem = f"read like the other lines, it names {name[:200]!r}, which does not exist"
         else:
             return
-        advice = "Quote the name, or pass delimiter=." if line.isascii() else self._file.encoding_advice
+        advice = "Quote the name, or pass delimiter=."
+        if not line.isascii():
+            advice += f" {self._file.encoding_advice}"
         raise self._file.error(line_number, f"{line[:200]!r} is ambiguous: {problem}. {advice}")
 
     def _as_stored(self, name: str, line_number: int) -> str:

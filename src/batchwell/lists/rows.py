@@ -12,7 +12,7 @@ from batchwell.lists.text import Line, Row, TextFile
 
 _BLANK = re.compile(r'[\s,;|"]*')
 _COMMENT = re.compile(r'[\s"]*#(?!N/A|[A-Z/0]+[!?])')  # not a spreadsheet's error, such as #REF!
-_STARTS_OF_SKIPPED_LINES = ' \t\xa0,;|"#'
+_STARTS_OF_SKIPPED_LINES = ' \t\xa0,;|"#'  # a quick test, before the patterns above
 _END_OF_A_CELL = re.compile(r"[\s,;|]|$")
 _SINGLE_QUOTED_THEN_LABEL = re.compile(r"('[^']*')\s+(.*)")
 _IMAGE_THEN_LABEL = re.compile(rf"(.*?{IMAGE_ENDING})\s+(.*)")
