@@ -5,6 +5,7 @@ import resource
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,24 @@ import numpy as np
 from benchmarks.harness import in_fresh_process
 
 CLASSES = 1000
-# The header, the form of a line and the encoding of each kind of list.
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A way to write a list: `path` and `line` are formats."""
+
+    line: str = "{path} {label}\n"
+    path: str = "train/n{label:08}/{number:07}.jpg"
+    header: str = ""
+    encoding: str = "ascii"
+
+
 KINDS = {
-    "spaces": ("", "{path} {label}\n", "ascii"),
-    "csv": ("path,class\n", "{path},n{label:03}\n", "ascii"),
-    "quoted": ('"path","label"\r\n', '"{path}",{label}\r\n', "utf-16"),
+    "plain": Kind(),
+    "spaces": Kind(path="train/n{label:06}/a {number:07}.jpg"),
+    "classes": Kind("{path},n{label:03}\n", header="path,class\n"),
+    "floats": Kind("{path}\t{label}.{number:07}\n"),
+    "utf-16": Kind('"{path}",{label}\r\n', header='"path","label"\r\n', encoding="utf-16"),
 }
 
 
@@ -29,38 +43,39 @@ def main(argv=()):
     for kind in arguments.kinds or KINDS:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "list"
-            _write(path, kind, arguments.lines)
-            seconds, growth = in_fresh_process(_costs, path, arguments.lines)
+            _write(path, KINDS[kind], arguments.lines)
+            seconds, growth = in_fresh_process(_costs, path, KINDS[kind], arguments.lines)
             size = path.stat().st_size
         print(
             f"  {kind:8} {size / 1e6:4.0f} MB   {seconds:5.1f} s of CPU   peak growth {growth / 1e9:.2f} GB"
         )
 
 
-def _path(number):
-    return f"train/n{number % CLASSES:08}/{number:07}.jpg"
+def _path(kind, number):
+    return kind.path.format(number=number, label=number % CLASSES)
 
 
 def _write(path, kind, count):
     """Only the first image exists, since the reader looks for no other."""
-    header, form, encoding = KINDS[kind]
-    (path.parent / _path(0)).parent.mkdir(parents=True)
-    (path.parent / _path(0)).touch()
-    with open(path, "w", encoding=encoding, newline="") as file:
-        file.write(header)
-        file.writelines(form.format(path=_path(number), label=number % CLASSES) for number in range(count))
+    first = path.parent / _path(kind, 0)
+    first.parent.mkdir(parents=True)
+    first.touch()
+    with open(path, "w", encoding=kind.encoding, newline="") as file:
+        file.write(kind.header)
+        for number in range(count):
+            file.write(kind.line.format(path=_path(kind, number), label=number % CLASSES, number=number))
 
 
-def _costs(path, count):
+def _costs(path, kind, count):
     """The CPU's seconds, and how far the peak of resident memory rises above that of the imports."""
     from batchwell.images import List
 
     peak_before, start = _peak_bytes(), time.process_time()
     listed = List(path)
     seconds, growth = time.process_time() - start, _peak_bytes() - peak_before
-    assert np.array_equal(listed.targets, np.arange(count) % CLASSES)
+    assert np.array_equal(listed.targets.astype(int), np.arange(count) % CLASSES)
     for number in (*range(0, count, 997), count - 1):
-        assert listed.sample_name(number) == str(path.parent / _path(number))
+        assert listed.sample_name(number) == str(path.parent / _path(kind, number))
     return seconds, growth
 
 

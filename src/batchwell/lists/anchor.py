@@ -19,7 +19,7 @@ from batchwell.lists.rows import (
     WORDS,
     Dialect,
     filled,
-    rows,
+    trial_rows,
     unquoted_name_and_label,
 )
 from batchwell.lists.text import Line, TextFile
@@ -51,7 +51,7 @@ def find_anchor(file: TextFile, head: Sequence[Line], store: Store, options: Lis
     A name that is a number counts for less: where keys are numbers, so are labels and row numbers.
     """
     readings = heapq.merge(
-        *(_readings(file, head, dialect, store) for dialect in _dialects(options)),
+        *(_readings(head, dialect, store) for dialect in _dialects(options)),
         key=lambda reading: reading.line_number,
     )
     existing_numbers: list[Anchor] = []
@@ -82,11 +82,9 @@ def _dialects(options: ListOptions) -> list[Dialect]:
     return [Dialect(options.delimiter)]
 
 
-def _readings(file: TextFile, head: Sequence[Line], dialect: Dialect, store: Store) -> Iterator[Anchor]:
+def _readings(head: Sequence[Line], dialect: Dialect, store: Store) -> Iterator[Anchor]:
     """Each of the first rows, once for each of its cells that `dialect` allows to be the name."""
-    for number, line, cells in itertools.islice(
-        rows(file, head, dialect, store, strict=False), _SEARCHED_ROWS
-    ):
+    for number, line, cells in itertools.islice(trial_rows(head, dialect, store), _SEARCHED_ROWS):
         cells = filled(cells)
         if not cells or PANDAS_INDEX_HEADER.fullmatch(line):
             continue
@@ -132,7 +130,7 @@ def _in_first_column_of_keys(existing_numbers: list[Anchor]) -> Anchor:
 
 
 def _nothing_found(file: TextFile, head: Sequence[Line], store: Store) -> DataError:
-    first_row = next(rows(file, head, WORDS, store, strict=False), None)
+    first_row = next(trial_rows(head, WORDS, store), None)
     if first_row is None:
         return DataError(f"{file.path}: the list is empty")
     number, line, _ = first_row

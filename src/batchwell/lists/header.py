@@ -14,7 +14,7 @@ from batchwell.lists.anchor import PANDAS_INDEX_HEADER, Anchor
 from batchwell.lists.labels import is_number, is_word
 from batchwell.lists.names import Store, is_image
 from batchwell.lists.options import ListOptions
-from batchwell.lists.rows import filled, rows
+from batchwell.lists.rows import filled, trial_rows
 from batchwell.lists.text import Line, Row, TextFile
 
 # Titles are matched as `plain` spells them.
@@ -42,7 +42,7 @@ def find_header(
     if options.header is False:
         return Header()
     lines_above = head[: anchor.line_number - 1]
-    rows_above = list(rows(file, lines_above, anchor.dialect, store, strict=False))
+    rows_above = list(trial_rows(lines_above, anchor.dialect, store))
     doubtful = list(itertools.takewhile(lambda row: not _is_a_sample(row, anchor, store), rows_above))
     if not options.header:
         row = _last_heading(file, doubtful, anchor, options)
@@ -50,8 +50,8 @@ def find_header(
         as_wide_as_a_sample = (row for row in doubtful if len(filled(row[2])) >= len(anchor.cells))
         row = next(as_wide_as_a_sample, doubtful[-1])
     else:
-        first_row = next(rows(file, head, anchor.dialect, store, strict=False))
-        row = _commented_header(file, head[: first_row[0] - 1], anchor, store) or first_row
+        first_row = next(trial_rows(head, anchor.dialect, store))
+        row = _commented_header(head[: first_row[0] - 1], anchor, store) or first_row
     if row is None:
         return Header()
     number, line, cells = row
@@ -73,10 +73,10 @@ def _is_a_sample(row: Row, anchor: Anchor, store: Store) -> bool:
     return any(map(is_image, cells)) or _name_in(cells, anchor) in store
 
 
-def _commented_header(file: TextFile, skipped: Sequence[Line], anchor: Anchor, store: Store) -> Row | None:
+def _commented_header(skipped: Sequence[Line], anchor: Anchor, store: Store) -> Row | None:
     """The last of the `skipped` lines, if it reads like "# path,label" or "#,path,label"."""
     uncommented = [(number, line.lstrip("# ")) for number, line in skipped[-1:]]
-    for row in rows(file, uncommented, anchor.dialect, store, strict=False):
+    for row in trial_rows(uncommented, anchor.dialect, store):
         if len(filled(row[2])) == len(anchor.cells):
             return row
     return None

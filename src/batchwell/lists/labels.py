@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unicodedata import normalize
 
@@ -25,7 +25,9 @@ _NEARLY_A_NUMBER = re.compile(r"[-+(\[$€£']*\s*\d([\d\s.,;'%)\]$€£-]|[eE][
 _AS_NAMES = "If the labels are class names, list them in classes=."
 _LONGEST_NUMBER = 400  # characters
 _LIMITS = {"integer": 2**63, "grouped": math.inf, "fraction": math.inf}  # for each form of number
-_REMEMBERED = 1 << 16  # distinct numbers; a column of measurements may never repeat
+# Cells that need no second look, each followed by a NUL. None of them is too large.
+_PLAIN_INTEGERS = re.compile(r"(?:-?\d{1,18}\0)*", re.ASCII)
+_PLAIN_NUMBERS = re.compile(r"(?:-?\d{1,18}(?:\.\d{1,40})?(?:[eE][-+]?\d\d?)?\0)*", re.ASCII)
 
 
 def class_numbers(classes: Iterable[str]) -> dict[str, int]:
@@ -75,19 +77,25 @@ class NumberLabels:
         self._file = file
         self._points_may_group = points_may_group
         self._values: array.array[Any] = array.array("q")
-        self._value_of: dict[str, float] = {}
         self._first_of_form: dict[str, tuple[int, str]] = {}
 
     def extend(self, cells: list[str], rows: Sequence[Row]) -> None:
         """Add the label cells of `rows`, row after row."""
-        if len(self._value_of) > _REMEMBERED:
-            self._value_of.clear()
-        for line_number, cell in _new_cells(cells, rows, self._value_of):
-            self._value_of[cell] = self._parsed(_label_in(cell), line_number)
-        has_fractions = bool(self._first_of_form.keys() - {"integer"})
-        if has_fractions and self._values.typecode == "q":
-            self._values = array.array("d", self._values)
-        self._values.extend(map(self._value_of.__getitem__, cells))
+        text = "\0".join(cells) + "\0"
+        forms = self._first_of_form.keys()
+        # A form is first noted the slow way, with its line.
+        if "fraction" in forms and _PLAIN_NUMBERS.fullmatch(text):
+            self._values.extend(map(float, cells))
+        elif "integer" in forms and _PLAIN_INTEGERS.fullmatch(text):
+            self._values.extend(map(int, cells))
+        else:
+            values = [
+                self._parsed(_label_in(cell), line_number) for line_number, cell in _placed(cells, rows)
+            ]
+            has_fractions = bool(forms - {"integer"})
+            if has_fractions and self._values.typecode == "q":
+                self._values = array.array("d", self._values)
+            self._values.extend(values)
 
     def finish(self) -> FlatArray:
         """All labels."""
@@ -124,11 +132,8 @@ class ClassLabels:
 
     def extend(self, cells: list[str], rows: Sequence[Row]) -> None:
         """Add the label cells of `rows`, row after row."""
-        for line_number, cell in _new_cells(cells, rows, self._code_of):
-            label = _label_in(cell)
-            self._check(label, line_number)
-            self._code_of[cell] = len(self._firsts)
-            self._firsts.append((line_number, label))
+        if not self._code_of.keys() >= set(cells):
+            self._note_new_cells(cells, rows)
         self._codes.extend(map(self._code_of.__getitem__, cells))
 
     def refuse_accents(self) -> None:
@@ -144,6 +149,14 @@ class ClassLabels:
             self.class_to_idx = class_numbers(sorted({label for _, label in self._firsts}))
         numbers = np.array([self.class_to_idx[label] for _, label in self._firsts], np.int64)
         return FlatArray([numbers[np.asarray(self._codes)]], np.int64)
+
+    def _note_new_cells(self, cells: list[str], rows: Sequence[Row]) -> None:
+        for line_number, cell in _placed(cells, rows):
+            if cell not in self._code_of:
+                label = _label_in(cell)
+                self._check(label, line_number)
+                self._code_of[cell] = len(self._firsts)
+                self._firsts.append((line_number, label))
 
     def _check(self, label: str, line_number: int) -> None:
         if self.class_to_idx is None:
@@ -177,16 +190,11 @@ class ClassLabels:
                 return
 
 
-def _new_cells(
-    cells: list[str], rows: Sequence[Row], known: Mapping[str, object]
-) -> Iterator[tuple[int, str]]:
-    """Each cell that is not `known` yet, with its line. Most labels repeat, and are examined only once."""
-    if all(map(known.__contains__, cells)):
-        return
-    cells_per_row = len(cells) // len(rows)
+def _placed(cells: list[str], rows: Sequence[Row]) -> Iterator[tuple[int, str]]:
+    """Each of the `cells`, which come row after row, with the number of its line."""
     for position, cell in enumerate(cells):
-        if cell not in known:
-            yield rows[position // cells_per_row][0], cell
+        line_number, _, _ = rows[position * len(rows) // len(cells)]
+        yield line_number, cell
 
 
 def _form_of(number: str) -> str:

@@ -11,12 +11,11 @@ from batchwell.lists.labels import ClassLabels, LabelVectors, NumberLabels
 from batchwell.lists.layout import Layout, find_layout
 from batchwell.lists.names import Names, Store
 from batchwell.lists.options import ListOptions
-from batchwell.lists.rows import filled, name_then_label, rows, unquoted_name_and_label
+from batchwell.lists.rows import filled, name_then_label, row_blocks, unquoted_name_and_label
 from batchwell.lists.text import Line, Row, TextFile
 from batchwell.memory.flat_arrays import FlatArray, StringTable
 
 _HEAD = 10_000  # lines from which the layout is judged, blank ones and comments included
-_ROWS_AT_ONCE = 256  # few, so that they are gone before the garbage collector looks at them
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +60,7 @@ def _sample_blocks(
     """The rows below the header, a few at a time."""
     header = layout.header
     below_header = itertools.islice(lines, header.last_line, None)
-    samples = rows(file, below_header, layout.dialect, store, strict=True)
-    while block := list(itertools.islice(samples, _ROWS_AT_ONCE)):
+    for block in row_blocks(file, below_header, layout.dialect, store):
         yield [row for row in block if row[1] != header.line]  # it is repeated where files were joined
 
 

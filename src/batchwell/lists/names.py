@@ -17,12 +17,13 @@ IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
 )
-IMAGE_ENDING = "(?i:" + "|".join(map(re.escape, IMAGE_EXTENSIONS)) + ")"
+IMAGE_ENDING = r"\.(?i:" + "|".join(ending.removeprefix(".") for ending in IMAGE_EXTENSIONS) + ")"
 _LIKE_A_PATH = re.compile(r"\w\.[a-z]\w{1,4}\b|\w[/\\]\w", re.IGNORECASE)
 _DELIMITER = re.compile(r"[\s,;|]")
 IMAGE_THEN_MORE = re.compile(IMAGE_ENDING + r"[\s,;|\"']")
-_PLAIN = re.compile(r"""[^\s,;|"'\\\x7f-\U0010ffff]+""", re.ASCII)  # ASCII that can be read in one way only
-_PLAIN_WITH_ENDING = re.compile(_PLAIN.pattern + r"\.[A-Za-z]\w+", re.ASCII)
+_AFTER_AN_IMAGE = re.compile(IMAGE_ENDING + r"([\s,;|\"'\0])")
+_DELIMITER_OR_QUOTE = re.compile(r"[\s,;|\"']")
+_ONE_WORD_WITH_ENDING = re.compile(r"[^\s,;|]+\.[A-Za-z]\w+")
 # Once this many accented names were found as written, the rest are taken so without a look-up each.
 _ENOUGH_FOUND = 1000
 
@@ -57,9 +58,6 @@ class Names:
         self._file = file
         self._store = store
         self._are_images = are_images
-        self._is_plain = _PLAIN.fullmatch
-        if are_images:
-            self._is_plain = _PLAIN_WITH_ENDING.fullmatch
         self._bytes = bytearray()
         self._lengths = array.array("q")
         self._first_missing_accented: tuple[int, str] | None = None
@@ -73,18 +71,15 @@ class Names:
 
     def extend(self, names: list[str], rows: Sequence[Row]) -> None:
         """Add the name that was cut from each of `rows`."""
-        if all(map(self._is_plain, names)):
-            self._bytes += "".join(names).encode()
-            self._lengths.extend(map(len, names))
+        if not names:
             return
-        for name, (line_number, line, _) in zip(names, rows, strict=True):
-            if not self._is_plain(name):
-                name = bare(name)
-                self._check_cut(name, line_number, line)
-                name = self._as_stored(name, line_number)
-            encoded = self._store.encode(name)
-            self._bytes += encoded
-            self._lengths.append(len(encoded))
+        names = list(map(str.strip, names))
+        if not self._are_plain(names):
+            names = [self._examined(name, row) for name, row in zip(names, rows, strict=True)]
+        # One call for all is quicker, and no text holds a NUL.
+        encoded = self._store.encode("\0".join(names)).split(b"\0")
+        self._bytes += b"".join(encoded)
+        self._lengths.extend(map(len, encoded))
 
     def finish(self) -> StringTable:
         """All names, encoded as the store has them."""
@@ -94,11 +89,30 @@ class Names:
         del self._bytes, self._lengths
         return table
 
+    def _are_plain(self, names: list[str]) -> bool:
+        """Whether `_examined` would pass all `names` as they are. Asking of many at once is quicker."""
+        text = "\0".join(names) + "\0"
+        if "\\" in text:
+            return False
+        if not text.isascii() and not self._is_trusted("".join(names)):
+            return False
+        if self._are_images:
+            return _AFTER_AN_IMAGE.findall(text) == ["\0"] * len(names)
+        return all(names) and not _DELIMITER_OR_QUOTE.search(text)
+
+    def _examined(self, cell: str, row: Row) -> str:
+        line_number, line, _ = row
+        name = bare(cell)
+        self._check_cut(name, line_number, line)
+        return self._as_stored(name, line_number)
+
     def _check_cut(self, name: str, line_number: int, line: str) -> None:
         """Refuse what may be no name at all: part of one, one with its label, or a row of totals."""
         if not name:
             raise self._file.error(line_number, f"{line[:200]!r} has no name")
         if is_image(name) and not IMAGE_THEN_MORE.search(name):
+            return
+        if _ONE_WORD_WITH_ENDING.fullmatch(name):
             return
         if not self._are_images and not _DELIMITER.search(name):
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from batchwell.lists.text import Line, Row, TextFile
 
 _BLANK = re.compile(r'[\s,;|"]*')
 _COMMENT = re.compile(r'[\s"]*#(?!N/A|[A-Z/0]+[!?])')  # not a spreadsheet's error, such as #REF!
-_STARTS_OF_SKIPPED_LINES = ' \t\xa0,;|"#'  # a quick test, before the patterns above
+_MAY_HOLD_A_SKIPPED_LINE = re.compile(r'\n[\s,;|"]*[\n#]')
+_LINES_AT_ONCE = 256  # few, so that they are gone before the garbage collector looks at them
 _END_OF_A_CELL = re.compile(r"[\s,;|]|$")
 _SINGLE_QUOTED_THEN_LABEL = re.compile(r"('[^']*')\s+(.*)")
 _IMAGE_THEN_LABEL = re.compile(rf"(.*?{IMAGE_ENDING})\s+(.*)")
@@ -26,43 +28,70 @@ class Dialect:
     split: Callable[[str], list[str]] | None = None
     """Takes the place of `csv` for "path label" lines, where a space may also be part of the path."""
 
+    def cut(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        """The cells of each row. Only the lines of the rows that are asked for are taken."""
+        if self.split is not None:
+            return map(self.split, lines)
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
 
-def rows(
-    file: TextFile, lines: Iterable[Line], dialect: Dialect, store: Store, strict: bool
-) -> Iterator[Row]:
-    """The rows in `lines`. A line that is not valid CSV is an error if `strict`, and otherwise one cell."""
+
+def trial_rows(lines: Iterable[Line], dialect: Dialect, store: Store) -> Iterator[Row]:
+    """The rows under a dialect that may be the wrong one. A line that is not valid CSV is one cell."""
     lines = iter(lines)
-    pending: list[str] = []
-
-    def lines_for_csv() -> Iterator[str]:
-        # `csv` gets the line in hand, and takes further ones only while a quoted cell is open.
-        while True:
-            if pending:
-                yield pending.pop()
-            elif following := next(lines, None):
-                yield "\n" + following[1].rstrip(" ")
-            else:
-                return
-
-    reader = csv.reader(lines_for_csv(), delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
-    for number, line in lines:
-        if line[:1] in _STARTS_OF_SKIPPED_LINES and _is_skipped(line, store):
-            continue
-        line = line.strip(" ")
-        if dialect.split is not None:
-            yield number, line, dialect.split(line)
-            continue
-        pending.append(line)
-        lines_read = reader.line_num
+    for number, line in _without_skipped(lines, store):
         try:
-            cells = next(reader)
-        except csv.Error as error:
-            if strict:
-                raise file.error(number, f"{line[:200]!r} is not valid CSV: {error}") from None
-            if reader.line_num > lines_read + 1:
-                return  # the open quote has swallowed rows
+            cells = _cells(line, lines, dialect)
+        except csv.Error:
             cells = [line]
         yield number, line, cells
+
+
+def row_blocks(file: TextFile, lines: Iterator[Line], dialect: Dialect, store: Store) -> Iterator[list[Row]]:
+    """All rows, a few at a time. A line that is not valid CSV is an error."""
+    while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
+        rows = _a_row_for_each_line(block, dialect)
+        if rows is None:
+            rows = list(_checked_rows(file, iter(block), lines, dialect, store))
+        yield rows
+
+
+def _a_row_for_each_line(block: list[Line], dialect: Dialect) -> list[Row] | None:
+    """The quick way. None if a line may be a comment, blank, part of a longer row, or faulty."""
+    numbers = [number for number, _ in block]
+    lines = [line.strip(" ") for _, line in block]
+    if _MAY_HOLD_A_SKIPPED_LINE.search("\n".join(["", *lines, ""])):
+        return None
+    try:
+        table = list(dialect.cut(lines))
+    except csv.Error:
+        return None
+    if len(table) < len(lines):
+        return None
+    return list(zip(numbers, lines, table, strict=True))
+
+
+def _checked_rows(
+    file: TextFile, block: Iterator[Line], below: Iterator[Line], dialect: Dialect, store: Store
+) -> Iterator[Row]:
+    """The rows that start in `block`. The last may take lines from `below`."""
+    for number, line in _without_skipped(block, store):
+        try:
+            cells = _cells(line, itertools.chain(block, below), dialect)
+        except csv.Error as error:
+            raise file.error(number, f"{line[:200]!r} is not valid CSV: {error}") from None
+        yield number, line, cells
+
+
+def _cells(line: str, following: Iterator[Line], dialect: Dialect) -> list[str]:
+    """The cells of the row that starts with `line`. It takes `following` lines while a quote is open."""
+    further = ("\n" + text.rstrip(" ") for _, text in following)
+    return next(dialect.cut(itertools.chain([line], further)))
+
+
+def _without_skipped(lines: Iterator[Line], store: Store) -> Iterator[Line]:
+    for number, line in lines:
+        if not _is_skipped(line, store):
+            yield number, line.strip(" ")
 
 
 def _is_skipped(line: str, store: Store) -> bool:
@@ -86,7 +115,7 @@ def name_then_label(line: str) -> list[str]:
         if line.endswith('"'):
             return [name, *label]
         return [name, " ".join(label)]
-    if quoted := _SINGLE_QUOTED_THEN_LABEL.fullmatch(line):
+    if line.startswith("'") and (quoted := _SINGLE_QUOTED_THEN_LABEL.fullmatch(line)):
         return [quoted[1], quoted[2]]
     if is_image(line):
         return [line]

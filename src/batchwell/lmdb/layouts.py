@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -131,7 +132,7 @@ class _Keys:
         self.sizes = sizes
         self.starts = sizes.cumsum() - sizes
 
-    def __getitem__(self, row: int) -> bytes:
+    def __getitem__(self, row: int | np.integer[Any]) -> bytes:
         start = self.starts[row]
         return self.joined[start : start + self.sizes[row]].tobytes()
 
