@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,53 +42,86 @@ class Folder(ImageFiles):
         if callable(classes):
             raise TypeError("the second argument of Folder is classes; pass the transform as transform=")
         root = os.path.abspath(os.path.expanduser(root))
-        endings = tuple(map(str.lower, [extensions] if isinstance(extensions, str) else extensions))
-        tree = _Tree(root, endings)
-        present = sorted(tree.entries("")[0])
-        self.class_to_idx = class_numbers(present if classes is None else classes)
+        if isinstance(extensions, str):
+            extensions = [extensions]
+        tree = _Tree(root, extensions)
+        folders = sorted(tree.entries("").folders)
+        if classes is None:
+            self.class_to_idx = class_numbers(folders)
+        else:
+            self.class_to_idx = class_numbers(classes)
         self.classes = list(self.class_to_idx)
-        blocks = {name: packed(map(os.fsencode, tree.images(name))) for name in present}
-        counts = {name: len(lengths) for name, (_, lengths) in blocks.items() if len(lengths)}
-        if not counts:
-            raise DataError(
-                f"{root}: no images in class folders. Expected files like {os.path.join('cat', '1.jpg')} "
-                "under it; for images without class folders, list them in a file for images.List."
-            )
-        if unknown := [name for name in counts if name not in self.class_to_idx]:
-            raise DataError(f"{root}: these folders hold images but are not in classes=: {_some(unknown)}")
+
+        paths, counts = tree.paths_under(folders)
+        _refuse_unusable_folders(root, counts, self.class_to_idx)
         if tree.hidden:
             warn(f"{root}: skipped hidden folders, which torchvision would read: {_some(tree.hidden)}")
-        if classes is None and (empty := [name for name in present if name not in counts]):
+        empty = [folder for folder in folders if folder not in counts]
+        if empty and classes is None:
             warn(f"{root}: these folders count as classes but hold no images: {_some(empty)}")
-        labels = np.repeat([self.class_to_idx[name] for name in counts], list(counts.values()))
-        paths = StringTable([blocks[name] for name in counts])
-        super().__init__(
-            root, paths, FlatArray([labels], np.int64), transform, mode, exif_orientation, max_pixels
+
+        numbers = [self.class_to_idx[folder] for folder in counts]
+        labels = FlatArray([np.repeat(numbers, list(counts.values()))], np.int64)
+        super().__init__(root, paths, labels, transform, mode, exif_orientation, max_pixels)
+
+
+def _refuse_unusable_folders(root: str, counts: dict[str, int], class_to_idx: dict[str, int]) -> None:
+    if not counts:
+        raise DataError(
+            f"{root}: no images in class folders. Expected files like {os.path.join('cat', '1.jpg')} "
+            "under it; for images without class folders, list them in a file for images.List."
         )
+    unknown = [folder for folder in counts if folder not in class_to_idx]
+    if unknown:
+        raise DataError(f"{root}: these folders hold images but are not in classes=: {_some(unknown)}")
+
+
+class _Contents(NamedTuple):
+    """The names of what lies directly in one folder, in no order."""
+
+    folders: list[str]
+    images: list[str]
 
 
 class _Tree:
-    def __init__(self, root: str, endings: tuple[str, ...]) -> None:
+    """The folders and images below `root`. All paths are relative to it."""
+
+    def __init__(self, root: str, extensions: Iterable[str]) -> None:
         self.root = root
-        self.endings = endings
+        self.endings = tuple(extension.lower() for extension in extensions)
         self.hidden: list[str] = []
+        """The hidden folders that have been passed over so far."""
+
+    def paths_under(self, folders: list[str]) -> tuple[StringTable, dict[str, int]]:
+        """The images under one folder after the other, and how many each has that has any."""
+        blocks, counts = [], {}
+        for folder in folders:
+            paths = [os.fsencode(path) for path in self.images(folder)]
+            if paths:
+                blocks.append(packed(paths))
+                counts[folder] = len(paths)
+        return StringTable(blocks), counts
 
     def images(self, top: str) -> Iterator[str]:
-        """The images under `top`, relative to the root: by folder, then by name."""
-        found = {}
-        pending: list[tuple[str, tuple[str, ...]]] = [(top, (os.path.realpath(self.root),))]
+        """The images under `top`: by folder, then by name. Links are followed."""
+        images_in = {}
+        # Each folder goes with the real paths of those above it, among which a link in a circle shows.
+        pending = [(top, [os.path.realpath(self.root)])]
         while pending:
             folder, ancestors = pending.pop()
-            real = os.path.realpath(os.path.join(self.root, folder))
+            path = os.path.join(self.root, folder)
+            real = os.path.realpath(path)
             if real in ancestors:
-                raise DataError(f"{os.path.join(self.root, folder)} links back to {real}, which contains it")
-            subfolders, found[folder] = self.entries(folder)
-            pending += [(os.path.join(folder, name), (*ancestors, real)) for name in subfolders]
-        for folder in sorted(found):
-            yield from map((folder + os.sep).__add__, sorted(found[folder]))
+                raise DataError(f"{path} links back to {real}, which contains it")
+            contents = self.entries(folder)
+            images_in[folder] = contents.images
+            pending += [(os.path.join(folder, name), [*ancestors, real]) for name in contents.folders]
+        for folder in sorted(images_in):
+            prefix = folder + os.sep
+            yield from (prefix + name for name in sorted(images_in[folder]))
 
-    def entries(self, folder: str) -> tuple[list[str], list[str]]:
-        """The names of the subfolders and of the images directly in `folder`."""
+    def entries(self, folder: str) -> _Contents:
+        """What lies directly in `folder`, less what systems and editors leave there."""
         subfolders, images = [], []
         try:
             with os.scandir(os.path.join(self.root, folder)) as listing:
@@ -104,8 +137,11 @@ class _Tree:
                         subfolders.append(name)
         except OSError as error:
             raise DataError(f"{error.filename}: cannot be listed: {error.strerror}") from None
-        return subfolders, images
+        return _Contents(subfolders, images)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    shown = ", ".join(names[:5])
+    if len(names) > 5:
+        return f"{shown} and {len(names) - 5} more"
+    return shown
