@@ -23,6 +23,20 @@ def test_classes_that_look_alike_warn(read, twin):
         read(f"x.jpg,café\ny.jpg,{twin}\n")
 
 
+@pytest.mark.parametrize("last", ["7", "-0.25", "1e-3", "+4", "9007199254740993"])
+def test_numbers_far_down_a_list_are_read_as_python_reads_them(read, last):
+    cells = [*map(str, range(-300, 300)), last, *map(str, range(600))]
+    number = float if set(last) & set(".e") else int
+    labels = [label for _, label in read("".join(f"x.jpg {cell}\n" for cell in cells))]
+    assert labels == list(map(number, cells)) and {type(label) for label in labels} == {number}
+
+
+@pytest.mark.parametrize("bad", ["nan", "1e999", "1_000", "9" * 19])
+def test_a_bad_number_far_down_a_list_is_an_error(read, bad):
+    with pytest.raises(DataError, match="line 601"):
+        read("x.jpg 0.5\n" * 600 + f"x.jpg {bad}\n")
+
+
 def test_several_columns_make_a_vector(read):
     expected = [("x.jpg", [0, 1]), ("y.jpg", [1, -1])]
     assert read(TABLE, columns=("file", "hat", "smiles")) == read(TABLE, columns=(0, [2, 1])) == expected

@@ -31,6 +31,11 @@ def test_line_numbers_count_the_lines_within_cells(read):
         read('file,note,label\nx.jpg,"one\n\nthree",1\ny.jpg,,\n')
 
 
+def test_cells_of_several_lines_may_stand_anywhere_in_a_long_list(read):
+    rows = "".join(f'x.jpg,"one\n\n#three",{number}\n' for number in range(1000))
+    assert read("file,note,label\n" + rows) == [("x.jpg", number) for number in range(1000)]
+
+
 def test_quotes_are_doubled_between_spaces_too(read):
     assert read('x.jpg 1\n"5"" disk.jpg" 2\n') == [("x.jpg", 1), ('5" disk.jpg', 2)]
 

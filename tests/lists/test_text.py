@@ -74,6 +74,10 @@ def test_names_that_are_not_utf_8_on_disk_either_are_taken_as_they_are(tmp_path)
     assert List(tmp_path / "list", encoding="utf-8")[0][1] == 4
 
 
+def test_a_long_list_of_accented_names_keeps_each_one_whole(read):
+    assert read("é.jpg 1\nx.jpg 2\n" * 2000) == [("é.jpg", 1), ("x.jpg", 2)] * 2000
+
+
 @pytest.mark.parametrize("name", ["BMW/1.jpg", "ID3.jpg", "MZ/1.jpg", "OTTO.jpg", "a+AOk-b.jpg"])
 def test_a_list_that_starts_like_another_format_is_still_text(read, name):
     assert read(f"{name} 1\nx.jpg 2\n") == [(name, 1), ("x.jpg", 2)]

@@ -50,7 +50,7 @@ class List(ImageFiles):
         listing = read_list(list_file, _files_under(root), options)
         super().__init__(root, listing.names, listing.labels, transform, mode, exif_orientation, max_pixels)
         self.class_to_idx = listing.class_to_idx
-        self.classes = None if listing.class_to_idx is None else list(listing.class_to_idx)
+        self.classes = listing.classes
 
     def _read(self, index: int) -> Encoded:
         try:

@@ -26,6 +26,13 @@ class Listing:
     labels: FlatArray | None = None
     class_to_idx: dict[str, int] | None = None
 
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the classes in the order of their numbers, where labels are names."""
+        if self.class_to_idx is None:
+            return None
+        return list(self.class_to_idx)
+
 
 def read_list(path: str, store: Store, options: ListOptions) -> Listing:
     """The samples that the file at `path` lists, as names of things in `store`."""
@@ -61,7 +68,9 @@ def _sample_blocks(
     header = layout.header
     below_header = itertools.islice(lines, header.last_line, None)
     for block in row_blocks(file, below_header, layout.dialect, store):
-        yield [row for row in block if row[1] != header.line]  # it is repeated where files were joined
+        if header.line is not None:  # it is repeated where files were joined
+            block = [row for row in block if row[1] != header.line]
+        yield block
 
 
 def _labels_for(file: TextFile, layout: Layout, options: ListOptions) -> ClassLabels | NumberLabels:

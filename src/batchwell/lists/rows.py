@@ -14,9 +14,9 @@ from batchwell.lists.text import Line, Row, TextFile
 _BLANK = re.compile(r'[\s,;|"]*')
 _COMMENT = re.compile(r'[\s"]*#(?!N/A|[A-Z/0]+[!?])')  # not a spreadsheet's error, such as #REF!
 _MAY_HOLD_A_SKIPPED_LINE = re.compile(r'\n[\s,;|"]*[\n#]')
-_LINES_AT_ONCE = 256  # few, so that they are gone before the garbage collector looks at them
+_LINES_AT_ONCE = 128  # few, so that they are gone before the garbage collector looks at them
 _END_OF_A_CELL = re.compile(r"[\s,;|]|$")
-_SINGLE_QUOTED_THEN_LABEL = re.compile(r"('[^']*')\s+(.*)")
+_SINGLE_QUOTED_THEN_LABEL = re.compile(r"('[^']*')(?:\s+(.*))?")
 _IMAGE_THEN_LABEL = re.compile(rf"(.*?{IMAGE_ENDING})\s+(.*)")
 
 
@@ -106,23 +106,28 @@ def _is_skipped(line: str, store: Store) -> bool:
 
 def name_then_label(line: str) -> list[str]:
     """The name ends at its closing quote, else at an image's ending, else before the last word."""
+    if line[0] in "\"'" and (cells := _quoted_name_then_label(line)):
+        return cells
     words = line.split()
-    if len(words) == 2 and line[0] not in "\"'":
+    if len(words) <= 2:
         return words
-    line = line.strip()
+    if not words[-1].isdigit() and is_image(words[-1]):
+        return [line]
+    if not is_image(words[-2]) and (worded := _IMAGE_THEN_LABEL.fullmatch(line)):
+        return [worded[1], worded[2]]
+    return line.rsplit(None, 1)
+
+
+def _quoted_name_then_label(line: str) -> list[str] | None:
+    """None where the first character is an apostrophe that is part of the name."""
     if line.startswith('"'):
         name, *label = _words(line)
         if line.endswith('"'):
             return [name, *label]
         return [name, " ".join(label)]
-    if line.startswith("'") and (quoted := _SINGLE_QUOTED_THEN_LABEL.fullmatch(line)):
-        return [quoted[1], quoted[2]]
-    if is_image(line):
-        return [line]
-    cells = line.rsplit(None, 1)
-    if not is_image(cells[0]) and (worded := _IMAGE_THEN_LABEL.fullmatch(line)):
-        return [worded[1], worded[2]]
-    return cells
+    if quoted := _SINGLE_QUOTED_THEN_LABEL.fullmatch(line):
+        return [quoted[1], quoted[2] or ""]
+    return None
 
 
 def _label_then_name(line: str) -> list[str]:
