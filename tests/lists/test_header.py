@@ -42,6 +42,7 @@ def test_header_false_keeps_a_row_that_looks_like_one(read):
 @pytest.mark.parametrize(
     "header",
     [
+        "y.jpg,2",
         "a.jpg,7",
         "y.jpg,7",
         "2023,2024",

@@ -135,13 +135,19 @@ def test_an_ascii_locale_finds_names_with_accents(root, tmp_path):
     )
 
 
-def test_any_text_is_read_or_refused_clearly(read):
+@pytest.mark.parametrize(
+    "options", [{}, {"header": True}, {"header": False}, {"delimiter": " "}, {"columns": (0, [1])}]
+)
+def test_any_text_is_read_or_refused_clearly(read, options):
     generator = random.Random(0)
     pieces = ["x.jpg", "plain", "path", "label", "1", "2.5", "é", *" ,;|\t\"'#\\\n\n\r"]
     outcomes = set()
     for _ in range(400):
+        text = "".join(generator.choices(pieces, k=generator.randint(1, 12))) + generator.choice(
+            ["", "\nx.jpg 1"]
+        )
         try:
-            outcomes.add(bool(read("".join(generator.choices(pieces, k=generator.randint(1, 12))))))
+            outcomes.add(bool(read(text, **options)))
         except DataError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}

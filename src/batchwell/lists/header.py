@@ -30,9 +30,9 @@ class Header:
     """The last row above the samples. The defaults stand for a list that has none."""
 
     last_line: int = 0
-    line: str | None = None
-    """The text of its first line."""
     titles: Sequence[str] = ()
+    repeated_as: str | None = None
+    """The line to leave out below, where lists were joined. None if a sample could read the same."""
 
 
 def find_header(
@@ -55,8 +55,11 @@ def find_header(
     if row is None:
         return Header()
     number, line, cells = row
-    line_breaks = sum(cell.count("\n") for cell in cells)  # within quoted titles
-    return Header(number + line_breaks, line, filled(cells))
+    last_line = number + sum(cell.count("\n") for cell in cells)  # a quoted title may have several
+    titles = filled(cells)
+    if _name_in(titles, anchor) in store:
+        return Header(last_line, titles)
+    return Header(last_line, titles, repeated_as=line)
 
 
 def plain(title: str) -> str:

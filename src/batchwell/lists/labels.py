@@ -85,9 +85,9 @@ class NumberLabels:
         forms = self._first_of_form.keys()
         # A form is first noted the slow way, with its line.
         if "fraction" in forms and _PLAIN_NUMBERS.fullmatch(text):
-            self._values.extend(map(float, cells))
+            self._values.fromlist(list(map(float, cells)))
         elif "integer" in forms and _PLAIN_INTEGERS.fullmatch(text):
-            self._values.extend(map(int, cells))
+            self._values.fromlist(list(map(int, cells)))
         else:
             values = [
                 self._parsed(_label_in(cell), line_number) for line_number, cell in _placed(cells, rows)
@@ -99,7 +99,7 @@ class NumberLabels:
 
     def finish(self) -> FlatArray:
         """All labels."""
-        if self._points_may_group and self._first_of_form.keys() == {"integer", "grouped"}:
+        if self._first_of_form.keys() == {"integer", "grouped"}:
             problem = "is ambiguous among integers: is the point a thousands separator?"
             raise _error(self._file, *self._first_of_form["grouped"], problem)
         if self._values.typecode == "q":
@@ -110,13 +110,20 @@ class NumberLabels:
         if not _NUMBER.fullmatch(label):
             _refuse_a_spoilt_label(self._file, line_number, label)
             raise _error(self._file, line_number, label, f"would mix names and numbers. {_AS_NAMES}")
-        form = _form_of(label)
+        form = self._form_of(label)
         if len(label) > _LONGEST_NUMBER or abs(float(label)) >= _LIMITS[form]:
             raise _error(self._file, line_number, label, "is too large")
         self._first_of_form.setdefault(form, (line_number, label))
         if form == "integer":
             return int(label)
         return float(label)
+
+    def _form_of(self, number: str) -> str:
+        if _INTEGER.fullmatch(number):
+            return "integer"
+        if self._points_may_group and _GROUPED.fullmatch(number):
+            return "grouped"
+        return "fraction"
 
 
 class ClassLabels:
@@ -134,7 +141,7 @@ class ClassLabels:
         """Add the label cells of `rows`, row after row."""
         if not self._code_of.keys() >= set(cells):
             self._note_new_cells(cells, rows)
-        self._codes.extend(map(self._code_of.__getitem__, cells))
+        self._codes.fromlist([self._code_of[cell] for cell in cells])
 
     def refuse_accents(self) -> None:
         """For a list whose encoding is in doubt: misread names would sort, and be numbered, differently."""
@@ -195,14 +202,6 @@ def _placed(cells: list[str], rows: Sequence[Row]) -> Iterator[tuple[int, str]]:
     for position, cell in enumerate(cells):
         line_number, _, _ = rows[position * len(rows) // len(cells)]
         yield line_number, cell
-
-
-def _form_of(number: str) -> str:
-    if _INTEGER.fullmatch(number):
-        return "integer"
-    if _GROUPED.fullmatch(number):
-        return "grouped"
-    return "fraction"
 
 
 def _label_in(cell: str) -> str:

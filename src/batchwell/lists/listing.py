@@ -68,8 +68,8 @@ def _sample_blocks(
     header = layout.header
     below_header = itertools.islice(lines, header.last_line, None)
     for block in row_blocks(file, below_header, layout.dialect, store):
-        if header.line is not None:  # it is repeated where files were joined
-            block = [row for row in block if row[1] != header.line]
+        if header.repeated_as is not None:
+            block = [row for row in block if row[1] != header.repeated_as]
         yield block
 
 

@@ -79,7 +79,7 @@ class Names:
         # One call for all is quicker, and no text holds a NUL.
         encoded = self._store.encode("\0".join(names)).split(b"\0")
         self._bytes += b"".join(encoded)
-        self._lengths.extend(map(len, encoded))
+        self._lengths.fromlist(list(map(len, encoded)))
 
     def finish(self) -> StringTable:
         """All names, encoded as the store has them."""
