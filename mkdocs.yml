@@ -8,11 +8,13 @@ nav:
   - moving.md
   - loader.md
   - order.md
+  - resuming.md
   - failures.md
   - hdf5.md
   - events.md
   - images.md
   - lmdb.md
+  - changed-files.md
   - augment.md
   - gpu.md
   - inspect.md

@@ -21,7 +21,7 @@ from batchwell.augment.gpu.nvjpeg import Status
 from batchwell.device import cuda
 
 needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-FAILS_THE_CALL, IS_UNSUPPORTED = b"fails the call", b"is unsupported"
+FAILS_THE_CALL, FAILS_TO_PARSE, IS_UNSUPPORTED = b"fails the call", b"fails to parse", b"is unsupported"
 """As a JPEG's comment, these make the stand-in engines fail on it."""
 
 
@@ -110,11 +110,11 @@ class Stream:
 
     @contextlib.contextmanager
     def current(self):
-        self.gpu.running.stream = self
+        outer, self.gpu.running.stream = getattr(self.gpu.running, "stream", None), self
         try:
             yield
         finally:
-            self.gpu.running.stream = None
+            self.gpu.running.stream = outer
 
     def copy(self, tensor):
         self.gpu.require(self.gpu.running.stream is self, "a copy is queued on the side stream")
@@ -152,13 +152,14 @@ class Engines:
     def _call(self, name, *arguments):
         name = name.removeprefix("nvjpeg")
         try:
+            self.gpu.require(getattr(self.gpu.running, "stream", None), f"{name}: its GPU is selected")
+            self.gpu.require(getattr(self.gpu.running, "has_context", False), "the thread has a context")
             if name.endswith("Destroy"):
                 del self.objects[arguments[0]]
                 return Status.SUCCESS
-            self.gpu.require(getattr(self.gpu.running, "has_context", False), "the thread has a context")
             if name == "CreateEx" and not self.gpu.has_engines:
                 return Status.ARCH_MISMATCH
-            if "Create" in name:
+            if "Create" in name and not hasattr(self, name):
                 arguments[-1][0] = handle = next(self._handles)
                 self.objects[handle] = None
                 return Status.SUCCESS
@@ -168,7 +169,10 @@ class Engines:
             return Status.INTERNAL_ERROR
 
     def JpegStreamParseHeader(self, handle, data, length, header):
-        self.objects[header] = ctypes.string_at(data, length)
+        """As up to nvJPEG 13.2, a header stays spoilt once it has failed."""
+        if FAILS_TO_PARSE not in (self.objects[header] or b""):
+            self.objects[header] = ctypes.string_at(data, length)
+        return Status.BAD_JPEG if FAILS_TO_PARSE in self.objects[header] else None
 
     def DecodeParamsSetOutputFormat(self, parameters, output_format):
         assert output_format == 5

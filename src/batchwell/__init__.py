@@ -7,11 +7,13 @@ from batchwell.base.errors import BatchwellWarning, DataError, WorkerCrashed, Wo
 from batchwell.base.scope import rng
 from batchwell.base.version import __version__
 from batchwell.base.wrappers import Indexed
+from batchwell.integrations import patches as _patches
 from batchwell.libraries.after_import import after_import as _after_import
 from batchwell.libraries.hdf5_plugins import register_plugins as _register_plugins
 from batchwell.loader.dataloader import DataLoader
 from batchwell.loader.mix import Mix
 from batchwell.memory.containers import SharedDict, SharedList
+from batchwell.old_names import install as _install_old_names
 
 __all__ = [
     "BatchwellWarning",
@@ -27,10 +29,11 @@ __all__ = [
     "rng",
 ]
 
-_LOADED_ON_USE = ("augment", "events", "hdf5", "images", "integrations", "lmdb")
+_LOADED_ON_USE = ("augment", "events", "hdf5", "images", "lmdb")
 
+_install_old_names()
 _after_import("h5py", _register_plugins)
-_after_import("accelerate", lambda: importlib.import_module("batchwell.integrations.accelerate").install())
+_patches.install()
 
 
 def __getattr__(name: str) -> ModuleType:

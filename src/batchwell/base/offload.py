@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -26,6 +27,7 @@ class PictureCounts(NamedTuple):
     """Made on the CPU from start to end."""
 
     def plus(self, other: PictureCounts) -> PictureCounts:
+        """The sum, count by count."""
         return PictureCounts(self.gpu + other.gpu, self.mixed + other.mixed, self.cpu + other.cpu)
 
 
@@ -38,14 +40,17 @@ class Refusal:
 
     @classmethod
     def of(cls, files: list[Any]) -> Refusal:
+        """The first refusal of a batch, from the bytes of the files at fault."""
         return cls(frozenset(map(zlib.crc32, files)))
 
     def after(self, earlier: Refusal | None) -> Refusal:
+        """Joined with the batch's earlier refusals, if it has any."""
         if earlier is None:
             return self
         return Refusal(earlier.checksums | self.checksums, earlier.times + self.times)
 
     def covers(self, file: bytes) -> bool:
+        """Whether a worker must decode this file."""
         return self.times >= _MOST_REFUSALS or zlib.crc32(file) in self.checksums
 
 
@@ -54,6 +59,9 @@ class Deferral(Protocol):
 
     misuse: Exception | None
     """Why the batch cannot be finished on the GPU. No sample is to blame, so `on_error` does not apply."""
+
+    def examine(self, error: Exception) -> None:
+        """Sets `misuse` if this error of the dataset or of `collate_fn` is owed to a placeholder."""
 
     def seal(self, batch: Any, empty: Callable[[tuple[int, ...], Any], Any]) -> tuple[Any, PictureCounts]:
         """The collated batch as a `Finisher` takes it, with its large buffers in memory from `empty`."""
@@ -74,6 +82,8 @@ class Offload(Protocol):
 
 
 class Finisher(Protocol):
+    """Turns a sealed batch's placeholders into tensors on the GPU."""
+
     def finish(self, batch: Any) -> tuple[Any, list[torch.Tensor]] | Refusal:
         """A sealed batch with its pictures in their places, and those tensors. The stream may still run."""
 
@@ -86,6 +96,9 @@ class Stream(Protocol):
     @property
     def handle(self) -> int:
         """As a `cudaStream_t`."""
+
+    def current(self) -> AbstractContextManager[None]:
+        """Within it, this thread has the stream's GPU selected."""
 
     def wait(self) -> None:
         """Until all that is queued has ended."""

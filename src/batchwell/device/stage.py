@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 from batchwell.device import cuda
+from batchwell.device.helper_threads import HelperThreads
 from batchwell.libraries import torch_private
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 from batchwell.transport.unpacker import Lease
 
 Value = TypeVar("Value")
@@ -65,7 +66,7 @@ class PinningStage:
     ahead = 1
 
     def __init__(self) -> None:
-        self._thread: ThreadPoolExecutor | None = None
+        self._thread: HelperThreads | None = None
 
     def start(self, batch: Lease, reuse: bool) -> Future[Any]:
         if self._thread is None:
@@ -79,7 +80,7 @@ class PinningStage:
 
     def close(self) -> None:
         if self._thread is not None:
-            self._thread.shutdown()
+            self._thread.close()
             self._thread = None
 
 
@@ -89,6 +90,7 @@ def is_movable(item: Any) -> bool:
 
 
 def moved(batch: Any, device: torch.device) -> Any:
+    """`batch` with all that is movable in it on `device`."""
     return replace_within(batch, is_movable, lambda item: item.to(device))
 
 
@@ -102,9 +104,10 @@ def outcome_of(function: Callable[[], Value]) -> Future[Value]:
     return outcome
 
 
-def helper_threads(count: int, device: torch.device | None) -> ThreadPoolExecutor:
+def helper_threads(count: int, device: torch.device | None) -> HelperThreads:
+    """Threads that use one torch thread each, and `device` as their GPU."""
     torch.get_num_threads()  # settles this thread's own count, which would otherwise follow the helpers'
-    return ThreadPoolExecutor(count, "batchwell-device", _prepare_thread, (device,))
+    return HelperThreads(count, lambda: _prepare_thread(device))
 
 
 def _prepare_thread(device: torch.device | None) -> None:

@@ -16,7 +16,7 @@ from batchwell.base.offload import Deferral, PictureCounts
 from batchwell.base.scope import BatchScope, derive_seed, transforming
 from batchwell.base.source import BatchRequest, Source
 from batchwell.base.wrappers import Indexed, unwrap
-from batchwell.transport.stacking import Allocate, collate_into
+from batchwell.transport.collation import Allocate, collate_into
 from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.task import COLLATING, READING_BATCH, SEALING, Failure, Recipe, Result, Task
 
@@ -73,7 +73,7 @@ class BatchReader:
             samples: Any = self._recipe.dataset.__getitems__(task.indices) if self._has_getitems else None
         except Exception as error:
             row = self.status.cursor[0]
-            if row >= 0 and self._recipe.on_error == "raise":
+            if row >= 0 and task.on_error == "raise":
                 result.failures = [Failure("exception", row, error=error)]
             else:
                 located = self._try_singly(task, scope)
@@ -81,7 +81,7 @@ class BatchReader:
             return
         if not self._has_getitems:
             samples = self._each(task, result)
-            if result.failures and (self._recipe.on_error != "skip" or not samples):
+            if result.failures and (task.on_error != "skip" or not samples):
                 return
         collate(self._recipe, self.status, samples if self._recipe.batched else samples[0], allocate, result)
 
@@ -101,7 +101,7 @@ class BatchReader:
                 samples.append(dataset[index])
             except Exception as error:
                 result.failures.append(Failure("exception", cursor[0], error=error))
-                if self._recipe.on_error == "raise":
+                if task.on_error == "raise":
                     break
             now = clock()
             if now - before > longest:
@@ -141,7 +141,7 @@ class BatchReader:
                 dataset.__getitems__([index]) if self._has_getitems else dataset[index]
             except Exception as error:
                 failures.append(Failure("exception", row, error=error))
-                if self._recipe.on_error == "raise":
+                if task.on_error == "raise":
                     break
         return failures
 
@@ -162,6 +162,8 @@ def seal(scope: BatchScope, status: Status, allocate: Allocate | None, result: R
     if deferral is None:
         result.pictures = PictureCounts(cpu=scope.pictures) if scope.pictures else None
         return
+    for failure in result.failures:
+        deferral.examine(failure.error)
     error = deferral.misuse
     if error is None and result.has_batch:
         status.enter(SEALING)

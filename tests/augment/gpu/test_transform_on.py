@@ -18,10 +18,10 @@ import batchwell
 from batchwell import BatchwellWarning, DataError, DataLoader, Indexed, images
 from batchwell import augment as A
 from batchwell.augment.gpu import nvjpeg, torch_kernels, translation
-from batchwell.transport.nesting import replace_within
+from batchwell.transport.nested_batches import replace_within
 from testdata.images import MEAN, STD, encoded, photo, real_photos, write_folder
 from testdata.lmdb import write_lmdb
-from tests.stand_in_gpu import FAILS_THE_CALL, IS_UNSUPPORTED
+from tests.stand_in_gpu import FAILS_THE_CALL, FAILS_TO_PARSE, IS_UNSUPPORTED
 from tests.support import assert_same, first_time
 
 NORMALIZE = A.Normalize(MEAN, STD)
@@ -289,6 +289,25 @@ def test_a_file_that_the_engines_fail_on_goes_back_to_a_worker(stand_in, tmp_pat
     assert on_gpu.stats().pictures == (9, 3, 0) and on_gpu.stats().batches == 3
 
 
+def test_a_header_that_nvjpeg_cannot_parse_does_not_fail_the_files_after_it(stand_in, tmp_path):
+    dataset = folder_of(tmp_path, {**sound_files(7), "1 odd": encoded(photo(), comment=FAILS_TO_PARSE)})
+    assert check(stand_in, dataset, shuffle=False) == (7, 1, 0)
+
+
+@pytest.mark.parametrize("function", ["JpegStreamParseHeader", "DecodeBatchedSupportedEx", "DecodeBatchedEx"])
+def test_no_file_is_blamed_when_nvjpeg_runs_out_of_memory(stand_in, root, function):
+    setattr(stand_in.engines, function, lambda *arguments: nvjpeg.Status.ALLOCATOR_FAILURE)
+    with pytest.raises(nvjpeg.NvjpegError, match=f"{function} failed with ALLOCATOR_FAILURE"):
+        list(loaders(stand_in, images.Folder(root, transform=PLAIN))[0])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_engines_that_refuse_every_file_give_a_warning_with_the_cause(stand_in, root, workers):
+    stand_in.engines.DecodeBatchedEx = lambda *arguments: nvjpeg.Status.INTERNAL_ERROR
+    with pytest.warns(BatchwellWarning, match="every file.*nvjpegDecodeBatchedEx failed with INTERNAL_ERROR"):
+        assert check(stand_in, images.Folder(root, transform=PLAIN), 12, num_workers=workers) == (0, 12, 0)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_file_that_the_worker_fails_on_too_takes_the_usual_path(stand_in, tmp_path, workers):
     data = encoded(photo(), comment=FAILS_THE_CALL)
@@ -350,6 +369,16 @@ def test_a_change_reaches_persistent_workers(stand_in, root):
     assert loader.stats().as_dict()["pictures_gpu"] == 12
 
 
+def test_slots_stay_pinned_while_files_and_pixels_travel_in_them(stand_in, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (400, 400, 3), np.uint8)  # too large to be copied out
+    files = {"jpeg": encoded(noise, quality=95), "png": encoded(noise, "PNG")}
+    dataset = Subset(folder_of(tmp_path, files, NORMALIZE), [0, 1] * 10)
+    batches = iter(loaders(stand_in, dataset, 2, num_workers=1, shuffle=False)[0])
+    for _ in range(9):
+        next(batches)
+    assert stand_in.pinned
+
+
 def test_threads_and_decoders_end_with_the_pass(stand_in, root):
     before = set(threading.enumerate())
     gc.disable()
@@ -359,6 +388,13 @@ def test_threads_and_decoders_end_with_the_pass(stand_in, root):
         gc.enable()
     assert not stand_in.engines.objects and set(threading.enumerate()) <= before
     assert {id(tensor) for batch in batches for tensor in batch} <= stand_in.handed_over
+
+
+def test_a_decoder_that_cannot_be_completed_leaves_nothing_behind(stand_in, root):
+    stand_in.engines.JpegStreamCreate = lambda *arguments: nvjpeg.Status.ALLOCATOR_FAILURE
+    with pytest.raises(nvjpeg.NvjpegError, match="ALLOCATOR_FAILURE"):
+        list(loaders(stand_in, images.Folder(root, transform=PLAIN))[0])
+    assert not stand_in.engines.objects
 
 
 def invert(pixels):
@@ -452,10 +488,23 @@ def test_under_auto_a_collate_fn_may_use_the_pictures_and_a_bad_file_is_still_sk
         assert_same(on_host(automatic), on_host(on_cpu))
 
 
-def test_pictures_of_different_sizes_cannot_share_a_batch(gpu, tmp_path):
-    dataset = folder_of(tmp_path, {"1": encoded(photo(70, 80)), "2": encoded(photo(80, 70))}, NORMALIZE)
-    with pytest.raises(RuntimeError, match="cannot share a batch"):
-        list(loaders(gpu, dataset)[0])
+@pytest.mark.parametrize("mode", ["cpu", "auto", "gpu"])
+@pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
+@pytest.mark.parametrize("transform", [NORMALIZE, A.Views([PLAIN, NORMALIZE])], ids=["one", "views"])
+def test_pictures_of_different_sizes_are_named_and_never_dropped(gpu, tmp_path, mode, on_error, transform):
+    dataset = folder_of(tmp_path, {**sound_files(4), "0": encoded(photo(80, 70))}, transform)
+    loader, _ = loaders(gpu, dataset, mode=mode, on_error=on_error, shuffle=False)
+    with pytest.raises(
+        RuntimeError, match=r"\(3, 80, 70\) and \(3, 70, 80\) cannot share.*0\.jpg and .*1\.jpg"
+    ):
+        next(iter(loader))
+    assert not loader.stats().errors
+
+
+def test_pictures_of_different_sizes_from_an_own_dataset_are_named_by_their_places(gpu, tmp_path):
+    folder_of(tmp_path, {**sound_files(4), "2": encoded(photo(80, 70))})
+    with pytest.raises(RuntimeError, match=r"cannot share a batch.*entry 0 and entry 2"):
+        list(loaders(gpu, Own(tmp_path, NORMALIZE), on_error="skip", shuffle=False)[0])
 
 
 def test_without_cuda_gpu_is_an_error_and_auto_is_the_cpus_result(root, monkeypatch):

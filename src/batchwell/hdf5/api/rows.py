@@ -1,0 +1,182 @@
+"""A dataset whose samples are the rows of HDF5 datasets."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchwell.base.errors import DataError
+from batchwell.base.source import BatchRequest, Source
+from batchwell.hdf5.api.column import Column, Picks
+from batchwell.hdf5.api.values import checked_cast
+from batchwell.hdf5.index.catalog import CatalogBuilder, cached_catalog
+from batchwell.hdf5.index.survey import Survey, joined
+from batchwell.hdf5.library import h5py, open_h5
+from batchwell.hdf5.reading.handles import version_of
+from batchwell.hdf5.reading.waste import WASTEFUL, warn_of_waste
+from batchwell.memory.flat_arrays import checked_index
+from batchwell.storage.block_cache import Numbers, cache_size, claim_warning
+from batchwell.storage.fields import Fields
+from batchwell.storage.file_version import release
+from batchwell.storage.paths import AnyPath, expand_paths
+from batchwell.storage.progress_bar import with_progress
+
+
+class Rows(Source):
+    """Sample i is row i of each field, counting through the files in order.
+
+    `paths` is a path, a glob pattern (its matches are sorted) or a list of those. `fields` gives the sample
+    its form: "data" an array, ["data", "label"] a tuple, {"x": "data"} a dict. `axis` is the axis that
+    runs over samples and `dtype` casts numbers; each is one value, or a dict with a value for some fields.
+    """
+
+    def __init__(
+        self,
+        paths: AnyPath | Iterable[AnyPath],
+        fields: str | Sequence[str] | Mapping[Any, str],
+        axis: int | Mapping[Any, int] = 0,
+        dtype: Any = None,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.paths = expand_paths(paths)
+        if not self.paths:
+            raise DataError("Rows was given an empty list of files")
+        self.transform = transform
+        self._read_ahead: dict[int, Any] = {}  # samples of the running batch that await their transform
+        self._fields = Fields.of(fields)
+        names = self._fields.names
+        axes = map(operator.index, self._fields.option_for_each("axis", axis, 0))
+        casts = map(checked_cast, self._fields.option_for_each("dtype", dtype, None))
+
+        distinct = list(dict.fromkeys(self.paths))  # a file may be listed twice
+        self._catalog = cached_catalog(["rows", distinct, names], lambda into: _index(into, distinct, names))
+        self._columns = [
+            Column(self._catalog, range(field, len(self._catalog), len(names)), own_axis, cast)
+            for field, (own_axis, cast) in enumerate(zip(axes, casts, strict=True))
+        ]
+        self._check_columns()
+        release(self._catalog.files)
+
+        # For each of `paths`: its number in the catalog, and the index of its first sample.
+        numbers = {path: number for number, path in enumerate(distinct)}
+        self._files = np.array([numbers[path] for path in self.paths])
+        self._starts = [0, *itertools.accumulate(self._columns[0].lengths[file] for file in self._files)]
+        self._start_array = np.array(self._starts)
+        self._warn_if_cache_is_too_small()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        if self._read_ahead and (sample := self._read_ahead.pop(index, None)) is not None:
+            return self._transformed(sample)
+        file, row = self._locate(index)
+        values = [column.sample(file, row) for column in self._columns]
+        return self._transformed(self._fields.sample(values))
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
+        """How torch's loader reads several samples together. None where user code runs for each sample."""
+        if self.transform is not None or type(self).__getitem__ is not Rows.__getitem__:
+            return None
+        return self._read_together
+
+    def __repr__(self) -> str:
+        files = self.paths[0] if len(self.paths) == 1 else f"{len(self.paths)} files"
+        return f"<Rows: {len(self)} of {', '.join(self._fields.names)} in {files}>"
+
+    def read_batch(self, request: BatchRequest) -> Any | None:
+        """The collated batch. With a transform, the samples are only read, and kept until asked for."""
+        if self.transform is not None or not len(request.indices):
+            indices = request.indices.tolist()
+            self._read_ahead = dict(zip(indices, self._read_together(indices), strict=True))
+            return None
+        picks = self._picks(request.indices)
+        needs_check = False
+        collated = []
+        for column in self._columns:
+            if column.fills_tensors:
+                out = request.empty((len(picks.rows), *column.row_shape), column.dtype)
+                needs_check |= column.fill(picks, out)
+                collated.append(torch.from_numpy(out))
+            else:
+                collated.append(self._fields.collate(column.samples(picks)))
+        if needs_check:
+            self._columns[0].check(picks)  # once for all fields
+        return self._fields.batch(collated)
+
+    def sample_name(self, index: int) -> str:
+        """The file, and the row within it."""
+        file, row = self._locate(index)
+        return f"{self._catalog.files[file].path}, row {row}"
+
+    def _read_together(self, indices: Sequence[int]) -> list[Any]:
+        if not len(indices):
+            return []
+        picks = self._picks(np.array([checked_index(each, len(self)) for each in indices]))
+        columns = [column.samples(picks) for column in self._columns]
+        return [self._fields.sample(values) for values in zip(*columns, strict=True)]
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """The number of a sample's file in the catalog, and its row there."""
+        index = checked_index(index, len(self))
+        place = bisect.bisect_right(self._starts, index) - 1
+        return int(self._files[place]), index - self._starts[place]
+
+    def _picks(self, indices: Numbers) -> Picks:
+        if len(self.paths) == 1:
+            return Picks([0], None, indices)
+        places = self._start_array.searchsorted(indices, "right") - 1
+        rows = indices - self._start_array[places]
+        files, file_of_row = np.unique(self._files[places], return_inverse=True)
+        if len(files) == 1:
+            return Picks(files.tolist(), None, rows)
+        return Picks(files.tolist(), file_of_row, rows)
+
+    def _check_columns(self) -> None:
+        lengths_by_file = zip(*(column.lengths for column in self._columns), strict=True)
+        for file, lengths in enumerate(lengths_by_file):
+            if len(set(lengths)) > 1:
+                pairs = zip(self._fields.names, lengths, strict=True)
+                counts = ", ".join(f"{name} has {length} rows" for name, length in pairs)
+                raise DataError(f"{self._catalog.files[file].path}: the fields differ in length: {counts}")
+        for column in self._columns:
+            if column.mismatch and self.transform is None:
+                raise DataError(f"{column.mismatch}. Make them alike with dtype= or transform=.")
+
+    def _warn_if_cache_is_too_small(self) -> None:
+        wasteful = [
+            (waste, size, file, name)
+            for column, name in zip(self._columns, self._fields.names, strict=True)
+            for file, (waste, size) in enumerate(column.wastes)
+            if waste >= WASTEFUL
+        ]
+        needed = sum(size for _, size, _, _ in wasteful)
+        if wasteful and needed > cache_size():
+            waste, _, file, name = max(wasteful, key=lambda entry: entry[0] * entry[1])
+            claim_warning()  # so that no worker repeats it
+            warn_of_waste(self._catalog.files[file].path, name, waste, needed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_fields" not in state:  # from the first release
+            self._fields = Fields(state["_names"], state["_labels"], state["_is_single"])
+
+
+def _index(builder: CatalogBuilder, paths: list[str], names: list[str]) -> None:
+    """The datasets are numbered file by file, and within a file in the order of `names`."""
+    versions = [version_of(path) for path in with_progress(paths, "opening", "file")]
+    for version in versions:  # first, so that a file's number is its place in `paths`
+        builder.add_file(version)
+    release(versions)
+    for version in with_progress(versions, "indexing", "file"):
+        with open_h5(version.path) as h5:
+            survey = Survey(version, h5)
+            for name in names:
+                builder.add(survey, survey.require(name, h5py.h5d.DatasetID), joined("/", name))
