@@ -44,7 +44,7 @@ class Folder(ImageFiles):
         root = os.path.abspath(os.path.expanduser(root))
         if isinstance(extensions, str):
             extensions = [extensions]
-        tree = _Tree(root, extensions)
+        tree = ClassFolders(root, extensions)
         folders = sorted(tree.entries("").folders)
         if classes is None:
             self.class_to_idx = class_numbers(folders)
@@ -83,7 +83,7 @@ class _Contents(NamedTuple):
     images: list[str]
 
 
-class _Tree:
+class ClassFolders:
     """The folders and images below `root`. All paths are relative to it."""
 
     def __init__(self, root: str, extensions: Iterable[str]) -> None:

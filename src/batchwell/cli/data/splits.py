@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchwell.images.folder import _Tree
-from batchwell.lists.list_layout import IMAGE_EXTENSIONS
+from batchwell.images.folder import ClassFolders
+from batchwell.lists.names import IMAGE_EXTENSIONS
 
 _TRAINING_WORDS = frozenset({"train", "training", "trainset", "trainval"})
 _SPLIT_WORDS = _TRAINING_WORDS | {
@@ -47,7 +47,7 @@ def folders_with_images(parent: Path) -> list[str]:
 
 def _entries(folder: Path) -> tuple[list[str], list[str]]:
     """The names of the subfolders and of the images that `images.Folder` would see directly in `folder`."""
-    return _Tree(str(folder), IMAGE_EXTENSIONS).entries("")
+    return ClassFolders(str(folder), IMAGE_EXTENSIONS).entries("")
 
 
 def _holds_an_image(top: Path) -> bool:
