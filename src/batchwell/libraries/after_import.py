@@ -9,10 +9,28 @@ from typing import Any
 
 def after_import(name: str, action: Callable[[], None]) -> None:
     """Now if the module `name` is loaded, otherwise as soon as it is."""
-    if sys.modules.get(name) is not None:
-        action()
-    else:
+    module = sys.modules.get(name)
+    if module is None:
         sys.meta_path.insert(0, _Finder(name, action))
+    elif getattr(getattr(module, "__spec__", None), "_initializing", False):
+        _when_finished(module.__spec__, action)
+    else:
+        action()
+
+
+def _when_finished(spec: Any, action: Callable[[], None]) -> None:
+    """For a module whose own import has led here. Python's only sign of its end is a flag on its spec."""
+    kind: Any = type(spec)
+
+    class Watched(kind):
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing":
+                self.__class__ = kind
+                if spec.name in sys.modules:  # otherwise the import has failed
+                    action()
+
+    spec.__class__ = Watched
 
 
 class _Finder:
