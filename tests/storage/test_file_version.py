@@ -171,3 +171,25 @@ def test_a_copy_is_read_and_not_the_original_that_was_moved_aside(tmp_path, kind
     subject.assert_reads(subject.source)
     shutil.copyfile(subject.other, aside)
     subject.assert_reads(subject.source)
+
+
+def test_an_edit_of_the_original_is_not_read_through_a_handle_that_is_still_open(tmp_path, kind):
+    subject = Subject(tmp_path, kind, 100)
+    aside = subject.path.rename(tmp_path / "aside")
+    shutil.copyfile(aside, subject.path)
+    shutil.copyfile(subject.other, aside)
+    with pytest.raises(DataError, match="replaced by a copy"):
+        subject.source[3]
+    subject.assert_reads(subject.source)
+
+
+def test_an_edit_of_the_original_is_not_read_through_h5py(tmp_path):
+    path = write(tmp_path / "data", {"data": np.zeros(100_000, "i4")}, scaleoffset=0, chunks=(100,))
+    rows = hdf5.File(path)["data"]
+    assert rows[0] == 0
+    aside = shutil.move(path, tmp_path / "aside")
+    shutil.copyfile(aside, path)
+    os.truncate(aside, 2000)
+    with pytest.raises(DataError, match="replaced by a copy"):
+        rows[-1]
+    assert rows[-1] == 0

@@ -77,8 +77,10 @@ class FileVersion:
     @classmethod
     def from_row(cls, row: list[Any]) -> FileVersion:
         """The inverse of `as_row`. The first release's rows end before the fingerprint."""
-        path, stamp, rest = row[0], Stamp(*row[1:5]), row[5:]
-        return cls(path, stamp, rest[0] if rest else None)
+        path, stamp = row[0], Stamp(*row[1:5])
+        if len(row) == 5:
+            return cls(path, stamp, None)
+        return cls(path, stamp, row[5])
 
     def as_row(self) -> list[Any]:
         """Text and numbers only, for an index."""
@@ -125,15 +127,28 @@ class FileVersion:
         is_in_place = now.inode == self._vouched.inode
         if self.may_grow and is_in_place:
             return
+        has_read_edited_original = self._holds_edited_original(now)
         self.release()  # the handles may be those of a file that is no longer at the path
         if not self._has_same_content(now):
             raise DataError(
                 f"{self.path}: {subject}: the file has changed since it was opened: it was "
                 f"{_describe_change(self._vouched, now)}. Open it again to read what it holds now."
             )
+        if has_read_edited_original:
+            raise DataError(
+                f"{self.path}: {subject}: the file was replaced by a copy, and the original, which was still "
+                "open here, was written to. Reading again will read the copy."
+            )
         if is_in_place and now.modified_ns != self._vouched.modified_ns and self.size > LARGEST_READ_WHOLE:
             _warn_of_possible_edit(self.path)
         self._vouched = now
+
+    def _holds_edited_original(self, now: Stamp) -> bool:
+        """Whether reads have gone to a file that was moved aside and changed there."""
+        held = self.opened().status()
+        if held is None or held.st_ino == now.inode:
+            return False
+        return (held.st_size, held.st_mtime_ns) != (self._vouched.size, self._vouched.modified_ns)
 
     def _has_same_content(self, now: Stamp) -> bool:
         if now.size != self.size:

@@ -49,8 +49,18 @@ class OpenFile:
     def handle(self, make: Callable[[], Handle]) -> Handle:
         """The handle of the library that knows the file's format. `make` is called for the first."""
         if self._handle is None:
+            _ = self.fd  # so that `status` can tell which file the library reads
             self._handle = make()
         return self._handle  # type: ignore[no-any-return]
+
+    def status(self) -> os.stat_result | None:
+        """Of the file that is open, which may have left the path. None if none is, or it no longer exists."""
+        if self._fd is None:
+            return None
+        try:
+            return os.fstat(self._fd)
+        except OSError:  # deleted on a network file system, where reads fail too
+            return None
 
 
 def opened(path: str, stamp: Hashable) -> OpenFile:
