@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import enum
 import types
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 
-MOST_DEPTH = 64
+_DEEPEST = 64
 _NEVER_TARGETS = (
     str,
     bytes,
@@ -35,7 +35,7 @@ def replace_within(batch: Any, is_target: Callable[[Any], bool], replace: Callab
 
 
 class _Search:
-    # Nested functions that call each other would form a cycle, which keeps the batch alive.
+    """One walk through a batch. Nested functions would form a cycle, which keeps the batch alive."""
 
     def __init__(self, is_target: Callable[[Any], bool], replace: Callable[[Any], Any]) -> None:
         self._is_target = is_target
@@ -43,11 +43,12 @@ class _Search:
         self._visited: dict[int, tuple[Any, Any]] = {}  # the item too, so that its id is not used again
 
     def visit(self, item: Any, depth: int) -> Any:
+        """`item` with its targets replaced. What occurs twice in the batch is replaced once."""
         if issubclass(type(item), _NEVER_TARGETS):  # `isinstance` would believe a proxy's `__class__`
             return item
         if id(item) not in self._visited:
-            if depth > MOST_DEPTH:
-                raise ValueError(f"device= cannot move a batch that is nested more than {MOST_DEPTH} deep")
+            if depth > _DEEPEST:
+                raise ValueError(f"device= cannot move a batch that is nested more than {_DEEPEST} deep")
             self._visited[id(item)] = item, item  # a reference back to it ends here
             self._visited[id(item)] = item, self._rebuilt(item, depth)
         return self._visited[id(item)][1]
@@ -60,25 +61,43 @@ class _Search:
             replacement = self.visit(part, depth + 1)
             if replacement is not part:
                 changes[key] = replacement
-        return _changed(item, changes) if changes else item
+        if not changes:
+            return item
+        return _changed(item, changes)
 
 
 def _parts(item: Any) -> Mapping[Any, Any]:
+    """What `item` holds, by position, key or attribute name."""
     if isinstance(item, list | tuple):
         return dict(enumerate(item))
     if isinstance(item, Mapping):
         return item
     if callable(item) or isinstance(item, torch.Tensor):
         return {}
-    slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
-    named = {name: getattr(item, name) for name in slots if not name.startswith("__") and hasattr(item, name)}
-    return {**getattr(item, "__dict__", {}), **named}
+    attributes = dict(getattr(item, "__dict__", {}))
+    for name in _slot_names(type(item)):
+        if hasattr(item, name):  # a slot may be empty
+            attributes[name] = getattr(item, name)
+    return attributes
+
+
+def _slot_names(kind: type) -> Iterator[str]:
+    """By their descriptors, since `__slots__` may be one string, and lists a private name unmangled."""
+    for base in kind.__mro__:
+        if "__slots__" not in vars(base):
+            continue
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType):
+                yield name
 
 
 def _changed(item: Any, changes: dict[Any, Any]) -> Any:
+    """A copy of `item` with some of its `_parts` replaced."""
     if isinstance(item, tuple):
         parts = [changes.get(position, part) for position, part in enumerate(item)]
-        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+        if hasattr(item, "_fields"):  # a named tuple
+            return type(item)(*parts)
+        return type(item)(parts)
     if isinstance(item, Mapping) and not isinstance(item, MutableMapping):
         return type(item)({**item, **changes})  # type: ignore[call-arg]
     clone = copy.copy(item)
