@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from batchwell.augment.cpu.execution import result_of
-from batchwell.augment.picture import is_encoded
 from batchwell.augment.plan import Plan
 from batchwell.augment.step import Ending, Step, finished, is_ours
+from batchwell.images.decoding import is_encoded
 from batchwell.images.pillow_formats import Image
 
 Transform = Callable[[Any], Any]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.images.decoding import as_encoded, open_image
+from batchwell.images.decoding import as_encoded, is_encoded, open_image
 from batchwell.images.jpeg import Jpeg
 from batchwell.images.libjpeg import pillows_libjpeg
 from batchwell.images.pillow_formats import Image, rgb_pixels
@@ -57,12 +57,6 @@ def as_picture(image: Any) -> Picture:
     if not image.size or not (image.ndim == 2 or (image.ndim == 3 and image.shape[2] <= 4)):
         raise ValueError(f"expected height x width, or height x width x 1 to 4 channels, not {image.shape}")
     return image
-
-
-def is_encoded(image: Any) -> bool:
-    if isinstance(image, np.ndarray):
-        return image.ndim == 1 and image.dtype == np.uint8
-    return isinstance(image, bytes | bytearray | memoryview)
 
 
 def cropped(picture: Picture, box: Box) -> Picture:

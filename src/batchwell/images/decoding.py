@@ -19,7 +19,7 @@ _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY
 
 
 def decode(
-    data: bytes | bytearray | memoryview | Pixels | str | os.PathLike[str],
+    data: bytes | bytearray | memoryview | np.void | Pixels | str | os.PathLike[str],
     mode: str = "RGB",
     *,
     exif_orientation: bool = True,
@@ -63,11 +63,20 @@ def open_image(data: Encoded, unchanged: bool = False) -> jpeg.Jpeg | Pixels:
 
 def as_encoded(data: Any) -> Encoded:
     """A copy of any buffer of bytes, with the default options."""
-    if isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8:
+    if not is_encoded(data):
+        raise TypeError(f"expected the bytes or the path of an image, not {type(data).__name__}")
+    if isinstance(data, np.ndarray | np.void):
         return Encoded(data.tobytes())
-    if isinstance(data, bytes | bytearray | memoryview):
-        return Encoded(data)
-    raise TypeError(f"expected the bytes or the path of an image, not {type(data).__name__}")
+    return Encoded(data)
+
+
+def is_encoded(data: object) -> bool:
+    """Whether it is a buffer of bytes, and so neither pixels nor a path."""
+    if isinstance(data, np.ndarray):
+        return data.ndim == 1 and data.dtype == np.uint8
+    if isinstance(data, np.void):  # as h5py gives an opaque value, but also a record
+        return data.dtype.names is None
+    return isinstance(data, bytes | bytearray | memoryview)
 
 
 def read_file(path: str) -> Encoded:

@@ -83,10 +83,31 @@ def test_stored_images_cross_from_workers_and_go_through_augment(tmp_path, way):
     files = pictures("JPEG")
     (batch,) = batchwell.DataLoader(WAYS[way](tmp_path / "a.h5", files, None), 3, num_workers=1)
     assert list(batch) == files
-    assert batch[0].tobytes() == files[0]
+    assert batch[0].tobytes() == batch[0].item() == files[0]  # as for an np.void
+    assert batch[0].encode("utf-8", "surrogateescape") == files[0]  # as for the first release's str
     crop = augment.CenterCrop(16)
     (batch,) = batchwell.DataLoader(WAYS[way](tmp_path / "b.h5", files, crop), 3)
     np.testing.assert_array_equal(batch, [crop(by_pillow(data)) for data in files])
+
+
+@pytest.mark.parametrize("opener", [h5py.File, hdf5.File])
+@pytest.mark.parametrize("format", FORMATS)
+def test_opaque_values_decode_and_go_through_augment_as_h5py_gives_them(tmp_path, opener, format):
+    files, crop = pictures(format), augment.CenterCrop(16)
+    as_rows("V")(tmp_path / "a.h5", files, None)
+    with opener(tmp_path / "a.h5", "r") as file:
+        values = list(file["images"])
+    for value, data in zip(values, files, strict=True):
+        assert type(value) is np.void
+        np.testing.assert_array_equal(images.decode(value), by_pillow(data))
+        np.testing.assert_array_equal(crop(value), crop(by_pillow(data)))
+        np.testing.assert_array_equal(augment.Compose([np.flipud])(value), by_pillow(data)[::-1])
+
+
+def test_a_record_is_not_taken_for_an_image():
+    record = np.zeros(1, [("image", "V8"), ("label", "i4")])[0]
+    with pytest.raises(TypeError, match="not void"):
+        images.decode(record)
 
 
 def test_images_of_variable_length_decode_and_go_through_augment(tmp_path):
@@ -114,7 +135,7 @@ def test_text_that_begins_like_an_image_stays_text_and_other_opaque_values_stay_
 def test_a_damaged_image_raises_with_no_binary_in_the_message(tmp_path, way, spoil):
     first, *others = pictures("JPEG")
     source = WAYS[way](tmp_path / "a.h5", [spoil(first), *others], images.decode)
-    with pytest.raises((DataError, TypeError)) as caught:
+    with pytest.raises(DataError) as caught:
         source[0]
     assert str(caught.value).isprintable() and len(str(caught.value)) < 300
 

@@ -29,6 +29,12 @@ class ImageBytes(bytes):
         """For code that was written for the `np.void` that h5py gives."""
         return bytes(self)
 
+    item = tolist = tobytes
+
+    def encode(self, encoding: str = "utf-8", errors: str = "strict") -> bytes:
+        """For code that was written for the first release, which gave such a string as `str`."""
+        return bytes(self)
+
 
 def sample_type(stored: np.dtype[Any], cast: np.dtype[Any] | None) -> np.dtype[Any]:
     """The type of a sample's array. Only numbers are cast."""
