@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from batchwell.augment.cpu.columns import Columns
+from batchwell.augment.cpu.batch_arrays import BatchArrays
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.gpu.array_placeholder import unwrapped
 from batchwell.augment.gpu.deferral import GpuDeferral, running_deferral
@@ -56,8 +56,8 @@ class Step:
             return default_collate(self._each(request, read, lambda row: deferral.placeholder_for))
         if deferral is not None or not self._ends_in_tensors():
             return None
-        columns = Columns(request)
-        return columns.collated(self._each(request, read, columns.ending_in)[0])
+        arrays = BatchArrays(request)
+        return arrays.collated(self._each(request, read, arrays.ending_in)[0])
 
     def _extend(self, plan: Plan) -> Plan:
         """`plan` with this step's operations added. All draws are made here, from `rng()`."""

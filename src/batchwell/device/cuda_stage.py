@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from batchwell.base.offload import Offload, Refusal
 from batchwell.device import cuda, pinned_slots
 from batchwell.device.helper_threads import HelperThreads
-from batchwell.device.stage import helper_threads, is_movable, moved, outcome_of
+from batchwell.device.stage import is_movable, moved, outcome_of, start_helpers
 from batchwell.libraries import torch_private
 from batchwell.transport.nested_batches import replace_within
 from batchwell.transport.unpacker import Lease
@@ -37,22 +37,22 @@ class CudaStage:
         self._threads: HelperThreads | None = None
         self._pins_slots = True
 
-    def start(self, batch: Any, reuse: bool) -> Future[_Copy]:
+    def start(self, batch: Any, reuse: bool) -> Future[_Transfer]:
         if self._idle_lanes is None:
             self._open()  # only now, so that this does not start CUDA before workers are forked
         if self._threads is None:
-            return outcome_of(lambda: self._through_lane(_Copy(batch)))
-        opened = outcome_of(lambda: _Copy(batch.open(reuse)))  # here, as an unpacker serves one thread
+            return outcome_of(lambda: self._through_lane(_Transfer(batch)))
+        opened = outcome_of(lambda: _Transfer(batch.open(reuse)))  # here, as an unpacker serves one thread
         return self._threads.submit(lambda: self._from_slot(opened.result(), batch, reuse))
 
-    def finish(self, ticket: Future[_Copy]) -> Any:
-        copy = ticket.result()
-        for tensor in copy.new_tensors:
+    def finish(self, ticket: Future[_Transfer]) -> Any:
+        transfer = ticket.result()
+        for tensor in transfer.new_tensors:
             cuda.hand_over(tensor)
-        if not copy.has_leftovers or isinstance(copy.batch, Refusal):
-            return copy.batch
+        if not transfer.has_leftovers or isinstance(transfer.batch, Refusal):
+            return transfer.batch
         with _CopiesAside(cuda.side_stream(self._device, _OWN_THREADS_STREAM)):
-            return moved(copy.batch, self._device)
+            return moved(transfer.batch, self._device)
 
     def close(self) -> None:
         if self._threads is not None:
@@ -65,20 +65,20 @@ class CudaStage:
         for number in range(self._lane_count):
             lanes.put(_Lane(cuda.side_stream(self._device, number), self._offload))
         if self.ahead:
-            self._threads = helper_threads(self._lane_count, self._device)
+            self._threads = start_helpers(self._lane_count, self._device)
         self._idle_lanes = lanes
 
-    def _from_slot(self, copy: _Copy, lease: Lease, reuse: bool) -> _Copy:
+    def _from_slot(self, transfer: _Transfer, lease: Lease, reuse: bool) -> _Transfer:
         """Holds the lease until the GPU has read the slot, so that no worker can write into it meanwhile."""
         slot = lease.slot
         if slot is None or not lease.has_views:
-            return self._through_lane(copy)
+            return self._through_lane(transfer)
         if not self._pins_slots or not reuse:
             pinned_slots.unpin(slot)
         elif not pinned_slots.pin(slot, lease.size, self._device):
             self._pins_slots = False
         try:
-            return self._through_lane(copy)
+            return self._through_lane(transfer)
         finally:
             if lease.has_views:
                 # The loop gets part of the slot: an array, or a tensor in an object that moves itself. From
@@ -86,18 +86,18 @@ class CudaStage:
                 self._pins_slots = False
                 pinned_slots.unpin(slot)
 
-    def _through_lane(self, copy: _Copy) -> _Copy:
+    def _through_lane(self, transfer: _Transfer) -> _Transfer:
         assert self._idle_lanes is not None
         lane = self._idle_lanes.get()
         try:
-            lane.run(copy)
+            lane.run(transfer)
         finally:
             self._idle_lanes.put(lane)
-        return copy
+        return transfer
 
 
 @dataclass(slots=True)
-class _Copy:
+class _Transfer:
     """One batch on its way. Nothing else refers to it, so its host tensors die when it is replaced."""
 
     batch: Any
@@ -113,27 +113,27 @@ class _Lane:
         self._stream = stream
         self._finisher = None if offload is None else offload.finisher(stream)
 
-    def run(self, copy: _Copy) -> None:
-        """Puts the batch on the device, or a `Refusal`, into `copy`. The GPU's work has ended by then."""
+    def run(self, transfer: _Transfer) -> None:
+        """Puts the batch on the device, or a `Refusal`, into `transfer`. The GPU's work has ended by then."""
 
         def on_device(item: Any) -> Any:
             if not _is_plain_host_tensor(item):
-                copy.has_leftovers = True
+                transfer.has_leftovers = True
                 return item
-            copy.new_tensors.append(self._stream.copy(item))
-            return copy.new_tensors[-1]
+            transfer.new_tensors.append(self._stream.copy(item))
+            return transfer.new_tensors[-1]
 
         try:
             with self._stream.current():
-                batch = replace_within(copy.batch, is_movable, on_device)
+                batch = replace_within(transfer.batch, is_movable, on_device)
                 finished = (batch, []) if self._finisher is None else self._finisher.finish(batch)
         finally:
             self._stream.wait()
         if isinstance(finished, Refusal):
-            copy.batch = finished
+            transfer.batch = finished
         else:
-            copy.batch, pictures = finished
-            copy.new_tensors += pictures
+            transfer.batch, pictures = finished
+            transfer.new_tensors += pictures
 
 
 class _CopiesAside(TorchFunctionMode):

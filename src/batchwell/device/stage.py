@@ -71,7 +71,7 @@ class PinningStage:
     def start(self, batch: Lease, reuse: bool) -> Future[Any]:
         if self._thread is None:
             device = cuda.with_index(torch.device("cuda")) if torch.cuda.is_available() else None
-            self._thread = helper_threads(1, device)
+            self._thread = start_helpers(1, device)
         opened = outcome_of(lambda: batch.open(reuse))
         return self._thread.submit(lambda: torch_private.pin(opened.result()))
 
@@ -104,7 +104,7 @@ def outcome_of(function: Callable[[], Value]) -> Future[Value]:
     return outcome
 
 
-def helper_threads(count: int, device: torch.device | None) -> HelperThreads:
+def start_helpers(count: int, device: torch.device | None) -> HelperThreads:
     """Threads that use one torch thread each, and `device` as their GPU."""
     torch.get_num_threads()  # settles this thread's own count, which would otherwise follow the helpers'
     return HelperThreads(count, lambda: _prepare_thread(device))

@@ -1,7 +1,7 @@
 """What a worker tells the GPU to do for one batch: ragged buffers of files and pixels, and tables.
 
-All pictures lie in one block of device memory, the arena. A row of a table reads one picture there through a
-`View`, and writes a new one as planes. Cropping and mirroring only change the view, so they cost nothing.
+All pictures lie in one block of device memory, the arena. A row of a table reads one picture there through
+an `ArenaView`, and writes a new one as planes. Cropping and mirroring only change the view, at no cost.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from batchwell.images.pixels import Box
 Table = npt.NDArray[np.float64]
 """Rows of `COLUMNS` numbers. float64 holds both addresses and amounts exactly."""
 
-# A row: its kind, a View, where it writes, the size that it writes, and parameters that depend on the kind.
+# A row: its kind, an ArenaView, where it writes, the size that it writes, and the parameters of its kind.
 KIND, VIEW, TARGET, NEW_HEIGHT, NEW_WIDTH, PARAMETERS, COLUMNS = 0, 1, 8, 9, 10, 11, 21
 MOST_CHANNELS = 4
 LOOKUP_BYTES = 256 * MOST_CHANNELS
 """Free in front of each target, for the tables of a kind that looks levels up."""
 
 
-class View(NamedTuple):
+class ArenaView(NamedTuple):
     """A uint8 picture in the arena. Steps are in bytes, and negative for a mirrored one."""
 
     start: int
@@ -38,21 +38,21 @@ class View(NamedTuple):
     channels: int
 
     @classmethod
-    def interleaved(cls, start: int, height: int, width: int, channels: int) -> View:
+    def interleaved(cls, start: int, height: int, width: int, channels: int) -> ArenaView:
         return cls(start, width * channels, channels, 1, height, width, channels)
 
     @classmethod
-    def planar(cls, start: int, height: int, width: int, channels: int) -> View:
+    def planar(cls, start: int, height: int, width: int, channels: int) -> ArenaView:
         return cls(start, width, 1, height * width, height, width, channels)
 
-    def cropped(self, box: Box) -> View:
+    def cropped(self, box: Box) -> ArenaView:
         start, row_step, pixel_step, channel_step, _, _, channels = self
         start += box.top * row_step + box.left * pixel_step
-        return View(start, row_step, pixel_step, channel_step, box.height, box.width, channels)
+        return ArenaView(start, row_step, pixel_step, channel_step, box.height, box.width, channels)
 
-    def mirrored(self) -> View:
+    def mirrored(self) -> ArenaView:
         start, row_step, pixel_step, channel_step, height, width, channels = self
-        return View(
+        return ArenaView(
             start + (width - 1) * pixel_step, row_step, -pixel_step, channel_step, height, width, channels
         )
 
@@ -100,7 +100,7 @@ class Launch(NamedTuple):
         """For the rows from `first` up to `end`."""
         rows = table[first:end]
         most_pixels = (rows[:, NEW_HEIGHT] * rows[:, NEW_WIDTH]).max()
-        most_channels = rows[:, VIEW + View._fields.index("channels")].max()
+        most_channels = rows[:, VIEW + ArenaView._fields.index("channels")].max()
         has_lookups = rows[:, KIND].max() >= FIRST_LOOKUP
         return cls(first, end, int(most_pixels), int(most_channels), bool(has_lookups))
 

@@ -13,7 +13,7 @@ from batchwell.augment.cpu.warps import warp_batch
 from batchwell.augment.gpu import program as layout
 from batchwell.augment.gpu import torch_colours
 from batchwell.augment.gpu.form import Form
-from batchwell.augment.gpu.program import Kind, Launch, Round, View
+from batchwell.augment.gpu.program import ArenaView, Kind, Launch, Round
 from batchwell.augment.plan import Size
 
 _MOST_AT_ONCE = 1 << 23  # bytes of pictures; operations make several float copies of them
@@ -51,11 +51,11 @@ def _alike(round_: Round, launch: Launch, arena: Tensor) -> Iterator[tuple[list[
             yield part[0], images, [int(row[layout.TARGET]) for row in part]
 
 
-def _view_of(row: list[float]) -> View:
-    return View._make(map(int, row[layout.VIEW : layout.TARGET]))
+def _view_of(row: list[float]) -> ArenaView:
+    return ArenaView._make(map(int, row[layout.VIEW : layout.TARGET]))
 
 
-def _planes(arena: Tensor, view: View) -> Tensor:
+def _planes(arena: Tensor, view: ArenaView) -> Tensor:
     if view.pixel_step < 0:  # which torch has no view for
         return _planes(arena, view.mirrored()).flip(2)
     steps = view.channel_step, view.row_step, view.pixel_step

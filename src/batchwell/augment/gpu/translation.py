@@ -14,7 +14,7 @@ import torch
 from batchwell.augment.cpu.normalization import Empty
 from batchwell.augment.gpu import program as layout
 from batchwell.augment.gpu.form import Form
-from batchwell.augment.gpu.program import Kind, Launch, Program, Round, View
+from batchwell.augment.gpu.program import ArenaView, Kind, Launch, Program, Round
 from batchwell.augment.picture import JpegPart
 from batchwell.augment.plan import Crop, Mirror, Operation, Output, Pad, Plan, Recolour, Scale, Size, Warp
 from batchwell.images.jpeg import Jpeg
@@ -65,7 +65,7 @@ def translate_tensor(form: Form, plans: list[Plan], images: torch.Tensor, channe
         channels, height, width = images.shape[1:]
     else:
         height, width, channels = images.shape[1:]
-    view_at = View.planar if channels_first else View.interleaved
+    view_at = ArenaView.planar if channels_first else ArenaView.interleaved
     for picture, plan in enumerate(plans):
         start = writer.take_pixels(height * width * channels)
         writer.write(view_at(start, height, width, channels), plan, (0, picture))
@@ -89,7 +89,7 @@ def _write_views_of_jpeg(writer: _Writer, jpeg: Jpeg, users: list[tuple[Plan, Pl
 
 def _write_views_of_pixels(writer: _Writer, shape: tuple[int, ...], users: list[tuple[Plan, Place]]) -> None:
     height, width, channels = (*shape, 1)[:3]
-    view = View.interleaved(writer.take_pixels(height * width * channels), height, width, channels)
+    view = ArenaView.interleaved(writer.take_pixels(height * width * channels), height, width, channels)
     for plan, place in users:
         writer.write(view, plan, place)
 
@@ -134,15 +134,15 @@ class _Writer:
         self._above += size
         return self._above - size
 
-    def take_region(self, jpeg: Jpeg, box: Box) -> View:
+    def take_region(self, jpeg: Jpeg, box: Box) -> ArenaView:
         """Where the engines will put `box` of the next file in `Program.files`."""
         target = self._reserve(3 * box.height * box.width + _ENGINE_MARGIN, _ENGINE_MARGIN)
         self._regions.append((self._file_bytes, len(jpeg.data), *box, target))
         self._file_bytes += len(jpeg.data)
         self._jpeg_pixels += jpeg.size[0] * jpeg.size[1]
-        return View.interleaved(target, box.height, box.width, 3)
+        return ArenaView.interleaved(target, box.height, box.width, 3)
 
-    def write(self, view: View, plan: Plan, place: Place) -> None:
+    def write(self, view: ArenaView, plan: Plan, place: Place) -> None:
         """The rows that take `view` through the plan's operations, and into its place in the batch."""
         depth = 0
         for operation in plan.operations:
@@ -154,7 +154,7 @@ class _Writer:
                 kind, size, parameters = _described(operation, (view.height, view.width))
                 target = self._reserve(size[0] * size[1] * view.channels, layout.LOOKUP_BYTES)
                 self._passes[depth] += (kind, *view, target, *size, *parameters, *_ZEROS[len(parameters) :])
-                view = View.planar(target, *size, view.channels)
+                view = ArenaView.planar(target, *size, view.channels)
                 depth += 1
         tensor, picture = place
         parameters = _output_parameters(plan.output or _AS_IT_IS)
@@ -207,7 +207,7 @@ def _launches(table: layout.Table, counts: Iterable[int]) -> list[Launch]:
     return launches
 
 
-def _changes_nothing(operation: Operation, view: View) -> bool:
+def _changes_nothing(operation: Operation, view: ArenaView) -> bool:
     if not isinstance(operation, Recolour):
         return False
     return operation.kernel == "identity" or (operation.kernel == "color" and view.channels == 1)

@@ -176,7 +176,7 @@ def outputs(
 
 @triton.jit
 def _view(arena, row):
-    """A row's `View`, with its start as a pointer."""
+    """A row's `ArenaView`, with its start as a pointer."""
     view = row + _VIEW
     picture = arena + tl.load(view).to(tl.int64)
     row_step, pixel_step, channel_step = _integer(view + 1), _integer(view + 2), _integer(view + 3)

@@ -49,7 +49,7 @@ class _Decoder(NamedTuple):
     library: str
 
 
-class _Known(NamedTuple):
+class _KnownFilter(NamedTuple):
     name: str
     comes_with: str
 
@@ -236,24 +236,24 @@ _DECODERS = {
 
 _PLUGINS = "hdf5plugin: pip install hdf5plugin"
 _KNOWN = {
-    1: _Known("gzip", "h5py"),
-    SHUFFLE: _Known("shuffle", "h5py"),
-    FLETCHER32: _Known("fletcher32", "h5py"),
-    4: _Known("szip", "builds of HDF5 that include libaec"),
-    5: _Known("n-bit", "h5py"),
-    6: _Known("scale-offset", "h5py"),
-    305: _Known("LZO", "PyTables, when it is built with LZO"),
-    307: _Known("bzip2", _PLUGINS),
-    32000: _Known("lzf", "h5py"),
-    32001: _Known("blosc", _PLUGINS),
-    32004: _Known("lz4", _PLUGINS),
-    32008: _Known("bitshuffle", _PLUGINS),
-    32013: _Known("zfp", _PLUGINS),
-    32015: _Known("zstd", _PLUGINS),
-    32017: _Known("sz", _PLUGINS),
-    32018: _Known("fcidecomp", _PLUGINS),
-    32020: _Known("vbz", "vbz-h5py-plugin: pip install vbz-h5py-plugin"),
-    32024: _Known("sz3", _PLUGINS),
-    32026: _Known("blosc2", _PLUGINS),
-    32028: _Known("sperr", _PLUGINS),
+    1: _KnownFilter("gzip", "h5py"),
+    SHUFFLE: _KnownFilter("shuffle", "h5py"),
+    FLETCHER32: _KnownFilter("fletcher32", "h5py"),
+    4: _KnownFilter("szip", "builds of HDF5 that include libaec"),
+    5: _KnownFilter("n-bit", "h5py"),
+    6: _KnownFilter("scale-offset", "h5py"),
+    305: _KnownFilter("LZO", "PyTables, when it is built with LZO"),
+    307: _KnownFilter("bzip2", _PLUGINS),
+    32000: _KnownFilter("lzf", "h5py"),
+    32001: _KnownFilter("blosc", _PLUGINS),
+    32004: _KnownFilter("lz4", _PLUGINS),
+    32008: _KnownFilter("bitshuffle", _PLUGINS),
+    32013: _KnownFilter("zfp", _PLUGINS),
+    32015: _KnownFilter("zstd", _PLUGINS),
+    32017: _KnownFilter("sz", _PLUGINS),
+    32018: _KnownFilter("fcidecomp", _PLUGINS),
+    32020: _KnownFilter("vbz", "vbz-h5py-plugin: pip install vbz-h5py-plugin"),
+    32024: _KnownFilter("sz3", _PLUGINS),
+    32026: _KnownFilter("blosc2", _PLUGINS),
+    32028: _KnownFilter("sperr", _PLUGINS),
 }

@@ -17,7 +17,7 @@ from batchwell.base.source import BatchRequest
 from batchwell.images.pixels import Pixels
 
 
-class Columns:
+class BatchArrays:
     """One batch array for each tensor that a sample consists of, in the order in which they are made."""
 
     def __init__(self, request: BatchRequest) -> None:
