@@ -18,7 +18,7 @@ from batchwell.augment.gpu.translation import translate_tensor
 from batchwell.augment.normalize import Normalize
 from batchwell.augment.plan import Plan
 from batchwell.augment.rand_augment import RandAugment
-from batchwell.augment.step import is_ours
+from batchwell.augment.step import Step, is_ours
 from batchwell.base.scope import one_generator
 
 
@@ -33,7 +33,9 @@ class Batched:
     def __init__(
         self, steps: Iterable[Any] | Any, field: str | int | None = None, *, channels_first: bool = False
     ) -> None:
-        self.steps = _flattened([steps] if callable(steps) else steps)
+        if callable(steps):
+            steps = [steps]
+        self.steps = _flattened(steps)
         self.field = field
         self.channels_first = channels_first
         if any(isinstance(step, Normalize) for step in self.steps[:-1]):
@@ -64,7 +66,9 @@ class Batched:
         return f"Batched({self.steps!r})"
 
     def _channels_of(self, images: Tensor) -> int:
-        return images.shape[1 if self.channels_first else 3]
+        if self.channels_first:
+            return images.shape[1]
+        return images.shape[3]
 
     def _run(self, images: Tensor) -> Tensor:
         count, *picture_shape = images.shape
@@ -93,21 +97,24 @@ class Batched:
         return plan
 
 
-def _flattened(steps: Iterable[Any]) -> list[Any]:
-    flat: list[Any] = []
+def _flattened(steps: Iterable[Any]) -> list[Step]:
+    flat: list[Step] = []
     for step in steps:
         has_batched_form = isinstance(step, Compose | RandomHorizontalFlip | RandAugment | Normalize)
         if not has_batched_form or not is_ours(step):
             raise TypeError(
                 f"{step!r} has no batched form; RandomHorizontalFlip, RandAugment and Normalize do"
             )
-        flat += _flattened(step.steps) if isinstance(step, Compose) else [step]
+        if isinstance(step, Compose):
+            flat += _flattened(step.steps)
+        else:
+            flat.append(step)
     return flat
 
 
 def _map_images(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(batch, Tensor):
-        return function(batch) if batch.ndim == 4 and batch.dtype == torch.uint8 else batch
+    if isinstance(batch, Tensor) and batch.ndim == 4 and batch.dtype == torch.uint8:
+        return function(batch)
     if isinstance(batch, Mapping):
         return _replaced(batch, {key: _map_images(part, function) for key, part in batch.items()})
     if isinstance(batch, list | tuple):
@@ -116,7 +123,11 @@ def _map_images(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _replaced(container: Any, parts: dict[Any, Any]) -> Any:
-    result = list(container) if isinstance(container, tuple) else copy.copy(container)
+    """A copy of `container` with these parts, by key or position."""
+    if isinstance(container, tuple):
+        make = getattr(type(container), "_make", tuple)  # a named tuple keeps its type
+        return make(_replaced(list(container), parts))
+    result = copy.copy(container)
     for key, part in parts.items():
         result[key] = part
-    return getattr(type(container), "_make", tuple)(result) if isinstance(container, tuple) else result
+    return result

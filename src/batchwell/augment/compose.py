@@ -12,6 +12,7 @@ from batchwell.augment.plan import Plan
 from batchwell.augment.step import Ending, Step, finished, is_ours
 from batchwell.images.decoding import is_encoded
 from batchwell.images.pillow_formats import Image
+from batchwell.images.pixels import Pixels
 
 Transform = Callable[[Any], Any]
 
@@ -27,11 +28,13 @@ class Compose(Step):
         self.steps = _callables(steps)
 
     def _apply(self, image: Any, ending: Ending) -> Any:
-        if not self.steps or not is_ours(self.steps[0]):
+        if not self.steps:
+            return _opened(image)
+        if not is_ours(self.steps[0]):
             image = _opened(image)
         for step in self.steps[:-1]:
             image = _run(step, image, result_of)
-        return _run(self.steps[-1], image, ending) if self.steps else image
+        return _run(self.steps[-1], image, ending)
 
     def _ends_in_tensors(self) -> bool:
         return bool(self.steps) and _all_end_in_tensors(self.steps[-1:])
@@ -75,22 +78,42 @@ def _run(step: Any, image: Any, ending: Ending) -> Any:
     if is_ours(step):
         return step._apply(image, ending)
     image = finished(image, result_of)
-    if not _wants_pil(step) or not isinstance(image, np.ndarray) or image.dtype != np.uint8:
-        return step(image)
-    result = step(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
-    return np.array(result) if isinstance(result, Image.Image) else result
+    is_pixels = isinstance(image, np.ndarray) and image.dtype == np.uint8
+    if is_pixels and _wants_pil(step):
+        return _run_on_pil(step, image)
+    return step(image)
+
+
+def _run_on_pil(step: Transform, pixels: Pixels) -> Any:
+    if pixels.shape[2:] == (1,):  # Pillow takes grey only with two axes
+        pixels = pixels[..., 0]
+    result = step(Image.fromarray(pixels))
+    if isinstance(result, Image.Image):
+        return np.array(result)
+    return result
 
 
 def _wants_pil(step: Any) -> bool:
-    first = getattr(step, "transforms", None) if type(step).__name__ == "Compose" else None
-    if isinstance(first, list | tuple) and first and type(first[0]).__name__ == "ToPILImage":
-        return False
+    """torchvision's steps do, unless they begin by making the PIL image themselves."""
     is_torchvision = any(kind.__module__.startswith("torchvision.") for kind in type(step).__mro__)
-    return is_torchvision and type(step).__name__ != "ToPILImage"
+    return is_torchvision and type(_first_within(step)).__name__ != "ToPILImage"
+
+
+def _first_within(step: Any) -> Any:
+    """The first step of torchvision's `Compose`, or else `step` itself."""
+    if type(step).__name__ != "Compose":
+        return step
+    inner = getattr(step, "transforms", None)
+    if isinstance(inner, list | tuple) and inner:
+        return inner[0]
+    return step
 
 
 def _opened(image: Any) -> Any:
-    return Plan.of(image) if is_encoded(image) or isinstance(image, Image.Image) else image
+    """For a foreign first step: bytes and PIL images reach it as pixels, and all else as it is."""
+    if is_encoded(image) or isinstance(image, Image.Image):
+        return Plan.of(image)
+    return image
 
 
 def _callables(steps: Iterable[Transform]) -> list[Transform]:
@@ -110,7 +133,13 @@ def _foreign_among(steps: list[Any]) -> Iterator[Any]:
 
 
 def _results_of(steps: list[Any]) -> int:
-    return sum(step._result_count() if is_ours(step) else 1 for step in steps)
+    count = 0
+    for step in steps:
+        if is_ours(step):
+            count += step._result_count()
+        else:
+            count += 1
+    return count
 
 
 def _all_end_in_tensors(steps: list[Any]) -> bool:

@@ -48,6 +48,7 @@ class RandomResizedCrop(Step):
             if 0 < height <= full_height and 0 < width <= full_width:
                 top, left = int(down * (full_height - height + 1)), int(across * (full_width - width + 1))
                 return Box(top, left, height, width)
+        # No attempt fits, so take the middle at the nearest ratio that is allowed.
         height = max(1, min(full_height, round(full_width / narrowest)))
         width = max(1, min(full_width, round(full_height * widest)))
         return Box((full_height - height) // 2, (full_width - width) // 2, height, width)
@@ -57,16 +58,20 @@ class Resize(Step):
     """To (height, width), or with one number so that the shorter side has that length."""
 
     def __init__(self, size: int | Sequence[int], interpolation: Any = "bilinear") -> None:
-        pair = _size(size)
-        self.size = pair if np.size(size) == 2 else pair[0]
+        self.size: int | tuple[int, int] = _size(size)
+        if np.size(size) == 1:
+            self.size = self.size[0]
         self.interpolation = interpolation_name(interpolation, INTERPOLATIONS)
 
     def _extend(self, plan: Plan) -> Plan:
-        size = self.size
-        if isinstance(size, int):
-            height, width = plan.size
-            size = (size, size * width // height) if height <= width else (size * height // width, size)
-        return plan.then(Scale(size, self.interpolation))
+        return plan.then(Scale(self._new_size(*plan.size), self.interpolation))
+
+    def _new_size(self, height: int, width: int) -> tuple[int, int]:
+        if not isinstance(self.size, int):
+            return self.size
+        if height <= width:
+            return self.size, self.size * width // height
+        return self.size * height // width, self.size
 
 
 class CenterCrop(Step):
@@ -94,7 +99,9 @@ class RandomHorizontalFlip(Step):
         self.p = p
 
     def _extend(self, plan: Plan) -> Plan:
-        return plan.then(Mirror()) if rng().random() < self.p else plan
+        if rng().random() < self.p:
+            return plan.then(Mirror())
+        return plan
 
 
 def _size(size: int | Sequence[int]) -> tuple[int, int]:

@@ -20,16 +20,20 @@ pillows_libjpeg()  # loads compiled code now, so that forked workers inherit it
 
 @dataclass(frozen=True, slots=True)
 class JpegPart:
+    """A rectangle of a JPEG whose header has been read."""
+
     jpeg: Jpeg
     box: Box
     """In the upright picture."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """That of its pixels, once they are decoded."""
         return self.box.height, self.box.width, 3
 
     @property
     def stored_box(self) -> Box:
+        """Where it lies in the file, which may hold the picture turned."""
         return self.jpeg.orientation.stored_box(self.box, self.jpeg.size)
 
 
@@ -37,29 +41,39 @@ Picture = Pixels | JpegPart
 
 
 def as_picture(image: Any) -> Picture:
+    """From anything that a step takes. Of an ordinary JPEG only the header is read."""
     if isinstance(image, JpegPart):
         return image
     if isinstance(image, Image.Image):
-        image = rgb_pixels(image, getattr(image, "filename", "") or "the PIL image")
-    elif is_encoded(image):
-        image = open_image(image if isinstance(image, Encoded) else as_encoded(image))
-        if isinstance(image, Jpeg):
-            return JpegPart(image, Box(0, 0, *image.orientation.turned(image.size)))
+        name = getattr(image, "filename", "") or "the PIL image"
+        return _checked(rgb_pixels(image, name))
+    if not is_encoded(image):
+        return _checked(image)
+    if not isinstance(image, Encoded):
+        image = as_encoded(image)
+    opened = open_image(image)
+    if isinstance(opened, Jpeg):
+        height, width = opened.orientation.turned(opened.size)
+        return JpegPart(opened, Box(0, 0, height, width))
+    return opened
+
+
+def _checked(image: object) -> Pixels:
     if not isinstance(image, np.ndarray):
-        hint = (
-            " For batches of tensors, use augment.Batched." if isinstance(image, torch.Tensor | list) else ""
-        )
-        raise TypeError(
-            f"expected encoded bytes, a uint8 array or a PIL image, not {type(image).__name__}.{hint}"
-        )
+        message = f"expected encoded bytes, a uint8 array or a PIL image, not {type(image).__name__}."
+        if isinstance(image, torch.Tensor | list):
+            message += " For batches of tensors, use augment.Batched."
+        raise TypeError(message)
     if image.dtype != np.uint8:
         raise TypeError(f"expected uint8 pixels, not {image.dtype}; scale them to 0..255 in an earlier step")
-    if not image.size or not (image.ndim == 2 or (image.ndim == 3 and image.shape[2] <= 4)):
+    has_channels = image.ndim == 3 and image.shape[2] <= 4
+    if not image.size or not (image.ndim == 2 or has_channels):
         raise ValueError(f"expected height x width, or height x width x 1 to 4 channels, not {image.shape}")
     return image
 
 
 def cropped(picture: Picture, box: Box) -> Picture:
+    """A part of `picture`. Nothing is decoded or copied."""
     if isinstance(picture, JpegPart):
         top, left = picture.box[:2]
         return JpegPart(picture.jpeg, Box(top + box.top, left + box.left, box.height, box.width))
@@ -74,9 +88,12 @@ def pixels_of(picture: Picture, *, borrow: bool = False) -> Pixels:
 
 
 def private_pixels(picture: Picture) -> Pixels:
+    """A contiguous copy that the caller may keep and change."""
     return contiguous_copy(pixels_of(picture, borrow=True))
 
 
 def planes_of(pixels: Pixels) -> Pixels:
     """A view as channels x height x width."""
-    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+    if pixels.ndim == 2:
+        return pixels[None]
+    return pixels.transpose(2, 0, 1)

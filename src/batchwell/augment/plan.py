@@ -18,6 +18,8 @@ The first pixel's centre is (0.5, 0.5)."""
 
 
 class Crop(NamedTuple):
+    """Keeps only `box`."""
+
     box: Box
 
 
@@ -41,6 +43,8 @@ class Mirror(NamedTuple):
 
 
 class Warp(NamedTuple):
+    """A shear, shift or rotation that keeps the size."""
+
     matrix: Matrix
     interpolation: str
     fill: tuple[int, ...]
@@ -48,6 +52,8 @@ class Warp(NamedTuple):
 
 
 class Recolour(NamedTuple):
+    """Changes levels, and leaves each pixel in its place."""
+
     kernel: str
     """Its name in `cpu.colours.KERNELS`."""
     amount: float
@@ -77,6 +83,8 @@ class Shared:
 
 
 class Plan(NamedTuple):
+    """A source, and the operations that are still to be done to it. Each method gives a new plan."""
+
     source: Picture | Shared
     shape: tuple[int, ...]
     """After the operations: height, width and, unless it is grey with two axes, channels."""
@@ -96,13 +104,18 @@ class Plan(NamedTuple):
 
     @property
     def size(self) -> Size:
+        """After the operations."""
         return self.shape[0], self.shape[1]
 
     @property
     def channels(self) -> int:
-        return self.shape[2] if len(self.shape) == 3 else 1
+        """1 for grey, with or without an axis for it."""
+        if len(self.shape) == 2:
+            return 1
+        return self.shape[2]
 
     def then(self, operation: Operation) -> Plan:
+        """With one more operation, or with its effect where that takes no pixels."""
         if isinstance(operation, Crop):
             return self._cropped(operation)
         if isinstance(operation, Scale):
@@ -112,9 +125,11 @@ class Plan(NamedTuple):
         return Plan(self.source, self.shape, (*self.operations, operation))
 
     def ending_in(self, output: Output | None) -> Plan:
+        """With this as its output."""
         return Plan(self.source, self.shape, self.operations, output)
 
     def shared(self) -> Plan:
+        """An empty plan on this one's result, for several views to extend."""
         return Plan(Shared(self), self.shape)
 
     def unshared(self) -> Plan:

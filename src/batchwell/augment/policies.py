@@ -25,6 +25,8 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """One library's operations, and its defaults for `RandAugment`'s options."""
+
     operations: dict[str, Entry]
     max_translate: float
     translate_is_relative: bool
@@ -36,7 +38,8 @@ class Policy:
 
 
 def _rotation(degrees: float, height: int, width: int) -> Matrix:
-    cos, sin, x, y = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), width / 2, height / 2
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    x, y = width / 2, height / 2  # the point that stays
     return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
 
 

@@ -49,16 +49,21 @@ class RandAugment(Step):
             raise ValueError("give max_translate_rel or max_translate_abs, not both")
         policy = POLICIES[variant]
         if max_translate_rel is None and max_translate_abs is None:
-            max_translate_rel = policy.max_translate if policy.translate_is_relative else None
-            max_translate_abs = None if policy.translate_is_relative else policy.max_translate
+            if policy.translate_is_relative:
+                max_translate_rel = policy.max_translate
+            else:
+                max_translate_abs = policy.max_translate
+        if fill is None:
+            fill = policy.fill
+        if interpolation is None:
+            interpolation = policy.interpolation
         self.num_ops = num_ops
         self.magnitude = magnitude
         self.num_magnitude_bins = num_magnitude_bins
         self.variant = variant
         self.max_translate_rel = _pair("max_translate_rel", max_translate_rel, 1)
         self.max_translate_abs = _pair("max_translate_abs", max_translate_abs, 1 << 30)
-        self.fill = _fill(policy.fill if fill is None else fill)
-        interpolation = policy.interpolation if interpolation is None else interpolation
+        self.fill = _fill(fill)
         self.interpolation = interpolation_name(interpolation, ("nearest", "bilinear"))
         self.excluded = _operation_names(excluded or (), policy.operations)
         self._names = [name for name in policy.operations if name not in self.excluded]
@@ -73,9 +78,12 @@ class RandAugment(Step):
 
     def _draw(self, generator: np.random.Generator) -> list[Choice]:
         operations = POLICIES[self.variant].operations
-        draws = generator.random((self.num_ops, 2)).tolist()
-        choices = ((self._names[int(which * len(self._names))], sign < 0.5) for which, sign in draws)
-        return [(name, negated and operations[name].signed) for name, negated in choices]
+        choices = []
+        for which, sign in generator.random((self.num_ops, 2)).tolist():
+            name = self._names[int(which * len(self._names))]
+            is_negated = operations[name].signed and sign < 0.5
+            choices.append((name, is_negated))
+        return choices
 
     def _operation(self, choice: Choice, size: tuple[int, int], fill: tuple[int, ...]) -> Warp | Recolour:
         name, is_negated = choice
@@ -91,7 +99,9 @@ class RandAugment(Step):
             return Recolour(entry.kernel, amount, policy.rounding)
         matrix = self._matrix(entry.kernel, amount, *size)
         is_whole_shift = all(number % 1 == 0 for number in matrix)
-        return Warp(matrix, "nearest" if is_whole_shift else self.interpolation, fill)
+        if is_whole_shift:
+            return Warp(matrix, "nearest", fill)
+        return Warp(matrix, self.interpolation, fill)
 
     def _matrix(self, kernel: str, amount: float, height: int, width: int) -> Matrix:
         if kernel.startswith("translate"):
@@ -101,7 +111,8 @@ class RandAugment(Step):
             elif self.max_translate_abs is not None:
                 amount *= self.max_translate_abs[axis]
             amount = round(amount, 6)  # or 29.999999999999996 would be cut to 29
-            amount = math.trunc(amount) if POLICIES[self.variant].whole_pixel_translation else amount
+            if POLICIES[self.variant].whole_pixel_translation:
+                amount = math.trunc(amount)
         return MATRICES[kernel](amount, height, width)
 
     def _fill_for(self, channels: int) -> tuple[int, ...]:
@@ -131,10 +142,9 @@ def _fill(fill: int | Sequence[int]) -> tuple[int, ...]:
 def _operation_names(names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:
     """`names` as the tables spell them: "TranslateX" and "translate_x" are the same."""
     spellings = {name.replace("_", ""): name for name in known}
+    if isinstance(names, str):
+        names = [names]
     try:
-        return tuple(
-            spellings[name.replace("_", "").lower()]
-            for name in ([names] if isinstance(names, str) else names)
-        )
+        return tuple(spellings[name.replace("_", "").lower()] for name in names)
     except KeyError as error:
         raise ValueError(f"no operation is called {error}; choose from {', '.join(known)}") from None

@@ -28,7 +28,9 @@ class Step:
 
     def __call__(self, image: Any) -> Any:
         deferral = self._checked_deferral()
-        ending = result_of if deferral is None else deferral.ending
+        ending: Ending = result_of
+        if deferral is not None:
+            ending = deferral.ending
         image = unwrapped(image)
         if isinstance(image, Placeholder):  # of an earlier call, which has counted it
             return finished(self._apply(image.continued(), ending), ending)
@@ -45,6 +47,7 @@ class Step:
 
     @property
     def runs_user_code(self) -> bool:
+        """Whether this step, or any within it, is not batchwell's own."""
         return not is_ours(self) or any(True for _ in self._foreign_steps())
 
     def fill_batch(self, request: BatchRequest, read: Callable[[int], Any]) -> Any | None:
@@ -57,7 +60,8 @@ class Step:
         if deferral is not None or not self._ends_in_tensors():
             return None
         arrays = BatchArrays(request)
-        return arrays.collated(self._each(request, read, arrays.ending_in)[0])
+        samples = self._each(request, read, arrays.ending_in)
+        return arrays.collated(samples[0])
 
     def _extend(self, plan: Plan) -> Plan:
         """`plan` with this step's operations added. All draws are made here, from `rng()`."""
@@ -76,17 +80,20 @@ class Step:
         return iter(())
 
     def _result_count(self) -> int:
+        """How many pictures one call gives."""
         return 1
 
     def _each(
         self, request: BatchRequest, read: Callable[[int], Any], ending_in: Callable[[int], Ending]
     ) -> list[Any]:
+        """The result for each sample. `ending_in(row)` is the ending for that row of the batch."""
         results = [self._result(read(index), ending_in(row)) for row, index in request.samples()]
         # Only now that no sample is running: each is sound, so `on_error` must not drop any for its size.
         _require_one_size(results, lambda row: read(int(request.indices[row])).name)
         return results
 
     def _result(self, image: Any, ending: Ending) -> Any:
+        """One sample's finished result, counted among the batch's pictures."""
         scope = running_scope()
         counted = 0 if scope is None else scope.pictures
         with transforming():
@@ -96,6 +103,7 @@ class Step:
         return result
 
     def _checked_deferral(self) -> GpuDeferral | None:
+        """The running deferral. Raises if it requires the GPU and a step has no form for that."""
         deferral = running_deferral()
         if deferral is not None and deferral.is_required:
             for step in self._foreign_steps():
@@ -116,7 +124,9 @@ def finished(result: Any, ending: Ending) -> Any:
     if isinstance(result, Plan):
         return ending(result)
     is_pixels = isinstance(result, np.ndarray) and result.ndim in (2, 3) and result.size
-    return private_pixels(result) if is_pixels else result
+    if is_pixels:
+        return private_pixels(result)
+    return result
 
 
 def _require_one_size(results: list[Any], name_of_row: Callable[[int], str]) -> None:
@@ -136,6 +146,7 @@ def _shapes_in(result: Any) -> list[tuple[int, ...]]:
 
 
 def interpolation_name(interpolation: Any, known: Collection[str]) -> str:
+    """The user's `interpolation` as one of the `known` names."""
     name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode has one
     if name not in known:
         raise ValueError(f"interpolation must be one of {', '.join(known)}, not {interpolation!r}")

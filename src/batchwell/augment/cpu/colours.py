@@ -16,7 +16,8 @@ _LEVELS = np.arange(256, dtype=np.float32)
 
 
 def kept_bits_mask(bits: float) -> int:
-    return 0xFF00 >> max(int(bits), 1) & 0xFF
+    """The highest `bits` of a byte, and at least one."""
+    return (0xFF00 >> max(int(bits), 1)) & 0xFF
 
 
 def _brightness(planes: Pixels, amount: float, rounding: float) -> Pixels:
@@ -30,8 +31,10 @@ def _color(planes: Pixels, amount: float, rounding: float) -> Pixels:
 
 
 def _contrast(planes: Pixels, amount: float, rounding: float) -> Pixels:
-    totals = planes.sum(1, np.uint64 if planes.shape[1] >> 24 else np.uint32).sum(1, np.uint64)
-    mean = float(np.dot(totals, GREY_WEIGHTS if len(planes) == 3 else [1.0])) / planes[0].size
+    column_type = np.uint32 if planes.shape[1] < 2**24 else np.uint64  # the narrower one sums faster
+    totals = planes.sum(1, column_type).sum(1, np.uint64)
+    weights = GREY_WEIGHTS if len(planes) == 3 else (1.0,)
+    mean = float(np.dot(totals, weights)) / planes[0].size
     return _made_by(loops.scale, planes, 1 + amount, rounding - amount * mean)
 
 
@@ -41,27 +44,32 @@ def _sharpen(planes: Pixels, amount: float, rounding: float) -> Pixels:
 
 def _sharpen_inside(planes: Pixels, amount: float, rounding: float) -> Pixels:
     result = _sharpen(planes, amount, rounding)
-    result[:, [0, -1]], result[..., [0, -1]] = planes[:, [0, -1]], planes[..., [0, -1]]
+    result[:, [0, -1]] = planes[:, [0, -1]]  # the outermost rows and columns stay as they were
+    result[..., [0, -1]] = planes[..., [0, -1]]
     return result
 
 
 def _solarize(planes: Pixels, threshold: float, rounding: float) -> Pixels:
     if threshold > 255:
         return planes
-    return planes ^ -(planes >= math.ceil(threshold)).view(np.uint8)
+    is_inverted = planes >= math.ceil(threshold)
+    return planes ^ -is_inverted.view(np.uint8)  # -1 has all eight bits
 
 
 def _auto_contrast(planes: Pixels, amount: float, rounding: float) -> Pixels:
     def table(plane: Pixels) -> Pixels:
         low, high = int(plane.min()), int(plane.max())
-        return (_LEVELS - low) * 255 / (high - low) + rounding if 0 < high - low < 255 else _LEVELS
+        if high - low in (0, 255):
+            return _LEVELS
+        return (_LEVELS - low) * 255 / (high - low) + rounding
 
     return _looked_up(planes, [table(plane) for plane in planes])
 
 
 def _equalize(table_for: Callable[[Pixels], Pixels]) -> Callable[[Pixels, float, float], Pixels]:
     def equalized(planes: Pixels, amount: float, rounding: float) -> Pixels:
-        loops.count_levels(planes, counts := np.zeros((len(planes), 256), np.int64))
+        counts = np.zeros((len(planes), 256), np.int64)
+        loops.count_levels(planes, counts)
         return _looked_up(planes, [table_for(each) for each in counts])
 
     return equalized
@@ -75,17 +83,22 @@ def _looked_up(planes: Pixels, tables: list[Pixels]) -> Pixels:
 
 def _pillow_table(counts: Pixels) -> Pixels:
     step = (counts.sum() - counts[counts > 0][-1]) // 255
-    return (counts.cumsum() - counts + step // 2) // step if step else _LEVELS
+    if not step:
+        return _LEVELS
+    return np.asarray((counts.cumsum() - counts + step // 2) // step)
 
 
 def _opencv_table(counts: Pixels) -> Pixels:
     darkest = counts[counts > 0][0]
     others = counts.sum() - darkest
-    return ((counts.cumsum() - darkest) * 255 + others // 2) // others if others else _LEVELS
+    if not others:
+        return _LEVELS
+    return np.asarray(((counts.cumsum() - darkest) * 255 + others // 2) // others)
 
 
 def _made_by(loop: Callable[..., None], planes: Pixels, *arguments: Any) -> Pixels:
-    loop(planes, *arguments, result := np.empty(planes.shape, np.uint8))
+    result = np.empty(planes.shape, np.uint8)
+    loop(planes, *arguments, result)
     return result
 
 

@@ -27,7 +27,9 @@ def result_of(plan: Plan, empty: Empty = np.empty) -> Pixels | torch.Tensor:
 
 def picture_after(plan: Plan, count: int) -> Picture:
     """After the first `count` operations. It may be a view of the source, or still undecoded."""
-    picture = _shared_pixels(plan.source) if isinstance(plan.source, Shared) else plan.source
+    picture = plan.source
+    if isinstance(picture, Shared):
+        picture = _shared_pixels(picture)
     for operation in plan.operations[:count]:
         picture = _FUNCTIONS[type(operation)](picture, operation)
     return picture
@@ -67,7 +69,9 @@ def _contiguous_planes(picture: Picture) -> Pixels:
 
 
 def _shaped_like(picture: Picture, planes: Pixels) -> Pixels:
-    return planes[0] if len(picture.shape) == 2 else planes.transpose(1, 2, 0)
+    if len(picture.shape) == 2:
+        return planes.squeeze(0)
+    return planes.transpose(1, 2, 0)
 
 
 _FUNCTIONS: dict[type, Callable[[Picture, Any], Picture]] = {

@@ -26,6 +26,7 @@ def _copy_row(address: int, step: int, row: Any) -> None:
 
 @compiled(numba.void(read_only(numba.uint8, 3, "A"), _Out))
 def copy(planes: Any, out: Any) -> None:
+    """From planes with any strides."""
     plane, line, step = planes.strides
     for channel in range(len(out)):
         for y in range(out.shape[1]):
@@ -41,6 +42,7 @@ def copy(planes: Any, out: Any) -> None:
 
 @compiled(numba.void(_Planes, _Float, _Float, _Out))
 def scale(planes: Any, factor: float, offset: float, out: Any) -> None:
+    """Each value times `factor`, plus `offset`."""
     source, target = planes.ravel(), out.ravel()
     for at in range(len(source)):
         target[at] = _to_byte(np.float32(source[at]) * factor + offset)
@@ -94,6 +96,7 @@ def count_levels(planes: Any, counts: Any) -> None:
 
 @compiled(numba.void(_Planes, read_only(numba.uint8, 2), _Out))
 def look_up(planes: Any, tables: Any, out: Any) -> None:
+    """Each value through its row of channels x 256 `tables`."""
     for channel in range(len(planes)):
         source, table, target = planes[channel].ravel(), tables[channel], out[channel].ravel()
         for at in range(len(source)):

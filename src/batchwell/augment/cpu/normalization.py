@@ -21,7 +21,10 @@ STORED_AS = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat1
 def normalized(planes: Pixels, output: Output, empty: Empty) -> torch.Tensor:
     """A grey plane is repeated to as many channels as `output` has."""
     channels, height, width = shape = (len(output.scale), *planes.shape[1:])
-    memory = empty((height, width, channels) if output.channels_last else shape, STORED_AS[output.dtype])
+    if output.channels_last:
+        memory = empty((height, width, channels), STORED_AS[output.dtype])
+    else:
+        memory = empty(shape, STORED_AS[output.dtype])
     scale, offset = np.array([output.scale, output.offset], np.float32)
     if output.dtype is torch.float32 and not output.channels_last:
         _fill(planes, scale, offset, memory)
@@ -37,7 +40,9 @@ def normalized(planes: Pixels, output: Output, empty: Empty) -> torch.Tensor:
 def as_tensor(memory: Pixels, output: Output) -> torch.Tensor:
     """What `normalized` has written, for one picture or for a batch of them."""
     tensor = torch.from_numpy(memory).view(output.dtype)
-    return tensor.movedim(-1, -3) if output.channels_last else tensor
+    if output.channels_last:
+        return tensor.movedim(-1, -3)
+    return tensor
 
 
 @helper

@@ -19,14 +19,19 @@ _SPARE_RESOLUTION, _SMALLEST_SHRUNK_SIDE = 3, 128
 
 
 def resized(picture: Picture, size: tuple[int, int], interpolation: str) -> Pixels:
+    """At `size`. A JPEG that shrinks a great deal is decoded at a lower resolution."""
     if interpolation == "nearest":
-        rows, columns = (
-            (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(picture.shape, size, strict=False)
-        )
+        rows = _nearest_places(picture.shape[0], size[0])
+        columns = _nearest_places(picture.shape[1], size[1])
         return np.asarray(pixels_of(picture, borrow=True).take(rows, 0).take(columns, 1))
     if isinstance(picture, JpegPart) and (shrink := _shrink(picture, size)) > 1:
         return _resized_from_shrunk(picture, size, interpolation, shrink)
     return _filtered(pixels_of(picture, borrow=True), size, interpolation)
+
+
+def _nearest_places(old: int, new: int) -> Pixels:
+    """Along one axis, the old pixel under the centre of each new one."""
+    return (2 * np.arange(new) + 1) * old // (2 * new)
 
 
 def _filtered(
@@ -38,7 +43,8 @@ def _filtered(
     if pixels.strides[1:] != (channels, 1):
         pixels = contiguous_copy(pixels)
     planes = np.empty((channels, *size), np.uint8)
-    resize(pixels, *(window or ((0, height), (0, width))), interpolation == "bicubic", planes)
+    rows, columns = window or ((0, height), (0, width))
+    resize(pixels, rows, columns, interpolation == "bicubic", planes)
     return planes.transpose(1, 2, 0)
 
 
@@ -53,6 +59,7 @@ def _resized_from_shrunk(part: JpegPart, size: tuple[int, int], interpolation: s
 
 
 def _shrink(part: JpegPart, size: tuple[int, int]) -> int:
+    """By how much libjpeg may shrink it while decoding: 1, 2, 4 or 8."""
     if part.box.width < 2 * _SPARE_RESOLUTION * size[1]:
         return 1
     sides = zip(part.shape, size, strict=False)

@@ -30,7 +30,9 @@ def _filter(distance: float, cubic: bool) -> float:
         return max(1 - distance, 0.0)
     if distance < 1:  # Keys' kernel with a = -0.5, which Pillow and torchvision use
         return (1.5 * distance - 2.5) * distance * distance + 1
-    return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2 if distance < 2 else 0.0
+    if distance < 2:
+        return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+    return 0.0
 
 
 @helper

@@ -12,8 +12,10 @@ from batchwell.images.pixels import Pixels
 
 def warp_planes(planes: Pixels, matrix: Matrix, interpolation: str, fill: tuple[int, ...]) -> Pixels:
     """For one uint8 image, channels first, with one `fill` per channel."""
-    if matrix[:2] + matrix[3:5] == (1, 0, 0, 1) and matrix[2] % 1 == matrix[5] % 1 == 0:
-        return _shifted(planes, int(matrix[2]), int(matrix[5]), fill)
+    a, b, shift_x, d, e, shift_y = matrix
+    is_shift = (a, b, d, e) == (1, 0, 0, 1)
+    if is_shift and shift_x % 1 == shift_y % 1 == 0:
+        return _shifted(planes, int(shift_x), int(shift_y), fill)
     if interpolation != "nearest":
         size = planes.shape[1], planes.shape[2]
         return warp_batch(torch.from_numpy(planes)[None], matrix, interpolation, fill, size)[0].numpy()
@@ -42,9 +44,15 @@ def warp_batch(
 def _shifted(planes: Pixels, x: int, y: int, fill: tuple[int, ...]) -> Pixels:
     result = np.empty_like(planes)
     result[...] = np.array(fill, np.uint8)[:, None, None]
-    kept = planes[:, max(y, 0) : y if y < 0 else None, max(x, 0) : x if x < 0 else None]
-    result[:, max(-y, 0) :, max(-x, 0) :][:, : kept.shape[1], : kept.shape[2]] = kept
+    result[:, _kept(-y), _kept(-x)] = planes[:, _kept(y), _kept(x)]
     return result
+
+
+def _kept(shift: int) -> slice:
+    """An axis without its first `shift` pixels, or without its last ones if that is negative."""
+    if shift < 0:
+        return slice(None, shift)
+    return slice(shift, None)
 
 
 def _points(

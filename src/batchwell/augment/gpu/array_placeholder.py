@@ -62,7 +62,9 @@ class ArrayPlaceholder(NDArrayOperatorsMixin):
 
 def unwrapped(item: Any) -> Any:
     """The `Placeholder` within an `ArrayPlaceholder`. Anything else stays as it is."""
-    return item.tensor if isinstance(item, ArrayPlaceholder) else item
+    if isinstance(item, ArrayPlaceholder):
+        return item.tensor
+    return item
 
 
 def _collate(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

@@ -130,7 +130,9 @@ class GpuDeferral:
 def running_deferral() -> GpuDeferral | None:
     """That of the batch that is being made, if its pictures are finished on the GPU."""
     deferral = batch_deferral()
-    return deferral if isinstance(deferral, GpuDeferral) else None
+    if isinstance(deferral, GpuDeferral):
+        return deferral
+    return None
 
 
 def _suits_engines(jpeg: Jpeg) -> bool:

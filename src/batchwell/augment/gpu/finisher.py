@@ -78,6 +78,8 @@ class GpuFinisher:
 
 
 class _Refused(NamedTuple):
+    """A file that the engines failed on, and what they said."""
+
     file: npt.NDArray[np.uint8]
     cause: str
 

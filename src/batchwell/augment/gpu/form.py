@@ -32,10 +32,12 @@ class Form(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of the whole tensor."""
         return self.batch_shape + self.picture_shape
 
     @property
     def channels(self) -> int:
+        """Of one picture."""
         if self.channels_first:
             return self.picture_shape[0]
         if len(self.picture_shape) == 2:

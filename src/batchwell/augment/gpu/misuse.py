@@ -41,6 +41,7 @@ def used_as_picture(use: str) -> TypeError:
 
 
 def out_of_reach() -> TypeError:
+    """For a placeholder that lies where the search of a batch does not go."""
     return misuse(
         'Under transform_on="gpu" a pipeline returns a placeholder, which lies where no picture can be put '
         "in its place, such as in a deque, an object array or a closure. Return it in a tuple, a list, a "
@@ -62,4 +63,6 @@ def rejects_placeholder(error: Exception, has_given_arrays: bool) -> bool:
 def batch_deferral() -> Deferral | None:
     """That of the batch which this thread is making."""
     scope = running_scope()
-    return None if scope is None else scope.deferral
+    if scope is None:
+        return None
+    return scope.deferral

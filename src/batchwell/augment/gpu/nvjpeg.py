@@ -117,6 +117,7 @@ class Decoder:
         return None
 
     def close(self) -> None:
+        """Free nvJPEG's handles. A second call does nothing."""
         while self._owned:
             handle, destroy = self._owned.popitem()  # the newest first
             destroy(handle)

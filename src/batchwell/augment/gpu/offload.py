@@ -24,9 +24,11 @@ class GpuOffload:
     uses_engines: bool
 
     def begin(self, refusal: Refusal | None) -> GpuDeferral:
+        """The workers' part, for one batch."""
         return GpuDeferral(self.is_required, self.uses_engines, refusal)
 
     def finisher(self, stream: Stream) -> GpuFinisher:
+        """The trainer's part, for one stream."""
         return GpuFinisher(stream)
 
 
@@ -48,7 +50,8 @@ def has_engines(device: torch.device) -> bool:
 
 
 def _warn_of_no_decoder(error: Exception) -> None:
-    extra = "gpu-cu12" if (torch.version.cuda or "").startswith("12.") else "gpu"
+    cuda_version = torch.version.cuda or ""
+    extra = "gpu-cu12" if cuda_version.startswith("12.") else "gpu"
     cause = str(error).partition("\n")[0]
     warn(
         f"nvJPEG cannot be used, so workers decode every picture and the GPU only finishes them: {cause}\n"

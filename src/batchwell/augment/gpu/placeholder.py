@@ -33,6 +33,7 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def of(cls, plans: list[Plan], form: Form, is_required: bool) -> Placeholder:
+        """For these plans, whose results together have `form`."""
         placeholder = torch_private.tensor_without_values(cls, form.shape, form.dtype, NO_MEMORY)
         placeholder.plans, placeholder.form, placeholder.is_required = plans, form, is_required
         return placeholder
@@ -66,6 +67,7 @@ class Placeholder(torch.Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]  # for what skips the hook above
 
     def as_subclass(self, cls: Any) -> Any:
+        """A use like any other, but one that torch does not send through the hooks above."""
         return self.resolved("as_subclass").as_subclass(cls)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -95,6 +97,7 @@ class Placeholder(torch.Tensor):
 
 
 def is_placeholder(item: Any) -> bool:
+    """As a function, for `replace_within`."""
     return isinstance(item, Placeholder)
 
 

@@ -39,18 +39,22 @@ class ArenaView(NamedTuple):
 
     @classmethod
     def interleaved(cls, start: int, height: int, width: int, channels: int) -> ArenaView:
+        """A picture whose pixels have their channels side by side."""
         return cls(start, width * channels, channels, 1, height, width, channels)
 
     @classmethod
     def planar(cls, start: int, height: int, width: int, channels: int) -> ArenaView:
+        """A picture that lies one channel after another."""
         return cls(start, width, 1, height * width, height, width, channels)
 
     def cropped(self, box: Box) -> ArenaView:
+        """Only `box` of it."""
         start, row_step, pixel_step, channel_step, _, _, channels = self
         start += box.top * row_step + box.left * pixel_step
         return ArenaView(start, row_step, pixel_step, channel_step, box.height, box.width, channels)
 
     def mirrored(self) -> ArenaView:
+        """Read from right to left."""
         start, row_step, pixel_step, channel_step, height, width, channels = self
         return ArenaView(
             start + (width - 1) * pixel_step, row_step, -pixel_step, channel_step, height, width, channels
@@ -139,4 +143,5 @@ class Program:
 
     @property
     def arena_bytes(self) -> int:
+        """What its largest round needs."""
         return max((round_.arena_bytes for round_ in self.rounds), default=0)

@@ -42,7 +42,9 @@ def _sharpen_inside(images: Tensor, amount: float, rounding: float) -> Tensor:
 
 
 def _solarize(images: Tensor, threshold: float, rounding: float) -> Tensor:
-    return images if threshold > 255 else torch.where(images >= math.ceil(threshold), ~images, images)
+    if threshold > 255:
+        return images
+    return torch.where(images >= math.ceil(threshold), ~images, images)
 
 
 def _auto_contrast(images: Tensor, amount: float, rounding: float) -> Tensor:

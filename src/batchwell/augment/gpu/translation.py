@@ -63,9 +63,10 @@ def translate_tensor(form: Form, plans: list[Plan], images: torch.Tensor, channe
     writer = _Writer()
     if channels_first:
         channels, height, width = images.shape[1:]
+        view_at = ArenaView.planar
     else:
         height, width, channels = images.shape[1:]
-    view_at = ArenaView.planar if channels_first else ArenaView.interleaved
+        view_at = ArenaView.interleaved
     for picture, plan in enumerate(plans):
         start = writer.take_pixels(height * width * channels)
         writer.write(view_at(start, height, width, channels), plan, (0, picture))
@@ -166,6 +167,7 @@ class _Writer:
             self._close_round()
 
     def rounds(self) -> list[Round]:
+        """All rounds, once the last picture has ended."""
         if self._outputs:
             self._close_round()
         return self._rounds
