@@ -12,10 +12,12 @@ from batchwell.device.helper_threads import HelperThreads
 
 
 def is_available() -> bool:
+    """Whether torch can use a GPU."""
     return torch.cuda.is_available()
 
 
 def is_cuda(device: torch.device) -> bool:
+    """Whether batches for `device` take the way of `CudaStage`."""
     return device.type == "cuda"
 
 
@@ -49,6 +51,7 @@ class SideStream:
 
     @property
     def handle(self) -> int:
+        """As a `cudaStream_t`."""
         return int(self._stream.cuda_stream)
 
     @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from batchwell.base.offload import Offload, Refusal
+from batchwell.base.offload import Finisher, Offload, Refusal
 from batchwell.device import cuda, pinned_slots
 from batchwell.device.helper_threads import HelperThreads
 from batchwell.device.stage import is_movable, moved, outcome_of, start_helpers
@@ -38,6 +38,7 @@ class CudaStage:
         self._pins_slots = True
 
     def start(self, batch: Any, reuse: bool) -> Future[_Transfer]:
+        """Send the batch into a lane."""
         if self._idle_lanes is None:
             self._open()  # only now, so that this does not start CUDA before workers are forked
         if self._threads is None:
@@ -46,6 +47,7 @@ class CudaStage:
         return self._threads.submit(lambda: self._from_slot(opened.result(), batch, reuse))
 
     def finish(self, ticket: Future[_Transfer]) -> Any:
+        """Wait for its lane, and move what only the training loop's thread may move."""
         transfer = ticket.result()
         for tensor in transfer.new_tensors:
             cuda.hand_over(tensor)
@@ -55,6 +57,7 @@ class CudaStage:
             return moved(transfer.batch, self._device)
 
     def close(self) -> None:
+        """End the threads, and drop the lanes with their buffers."""
         if self._threads is not None:
             self._threads.close()
         self._threads = self._idle_lanes = None
@@ -111,7 +114,9 @@ class _Lane:
 
     def __init__(self, stream: cuda.SideStream, offload: Offload | None) -> None:
         self._stream = stream
-        self._finisher = None if offload is None else offload.finisher(stream)
+        self._finisher: Finisher | None = None
+        if offload is not None:
+            self._finisher = offload.finisher(stream)
 
     def run(self, transfer: _Transfer) -> None:
         """Puts the batch on the device, or a `Refusal`, into `transfer`. The GPU's work has ended by then."""
@@ -126,7 +131,7 @@ class _Lane:
         try:
             with self._stream.current():
                 batch = replace_within(transfer.batch, is_movable, on_device)
-                finished = (batch, []) if self._finisher is None else self._finisher.finish(batch)
+                finished = self._with_pictures(batch)
         finally:
             self._stream.wait()
         if isinstance(finished, Refusal):
@@ -134,6 +139,11 @@ class _Lane:
         else:
             transfer.batch, pictures = finished
             transfer.new_tensors += pictures
+
+    def _with_pictures(self, batch: Any) -> tuple[Any, list[torch.Tensor]] | Refusal:
+        if self._finisher is None:
+            return batch, []
+        return self._finisher.finish(batch)
 
 
 class _CopiesAside(TorchFunctionMode):

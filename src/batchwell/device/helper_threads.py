@@ -33,6 +33,7 @@ class HelperThreads:
             threads.append(thread)
 
     def submit(self, function: Callable[[], Value]) -> Future[Value]:
+        """Have the next free thread call `function`."""
         if not self._end.alive:
             raise RuntimeError("the loader's threads have ended, as Python is exiting")
         outcome: Future[Value] = Future()

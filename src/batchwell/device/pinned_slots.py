@@ -41,6 +41,8 @@ def unpin(slot: Slot) -> None:
 
 
 class _Pin(NamedTuple):
+    """How many bytes of a slot are pinned, and what unpins them."""
+
     size: int
     release: weakref.finalize[Any, Slot]
 

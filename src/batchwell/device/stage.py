@@ -46,18 +46,22 @@ class PlainStage:
         self._pins = pins
 
     def start(self, batch: Any, reuse: bool) -> tuple[Any, bool]:
+        """The ticket only holds the arguments."""
         return batch, reuse
 
     def finish(self, ticket: tuple[Any, bool]) -> Any:
+        """The batch, opened and then moved or pinned."""
         batch, reuse = ticket
         if isinstance(batch, Lease):
             batch = batch.open(reuse)
         if self._device is not None:
             return moved(batch, self._device)
-        return torch_private.pin(batch) if self._pins else batch
+        if self._pins:
+            return torch_private.pin(batch)
+        return batch
 
     def close(self) -> None:
-        pass
+        """It holds nothing."""
 
 
 class PinningStage:
@@ -69,16 +73,21 @@ class PinningStage:
         self._thread: HelperThreads | None = None
 
     def start(self, batch: Lease, reuse: bool) -> Future[Any]:
+        """Open the batch here, and pin it on the thread."""
         if self._thread is None:
-            device = cuda.with_index(torch.device("cuda")) if torch.cuda.is_available() else None
+            device = None
+            if torch.cuda.is_available():
+                device = cuda.with_index(torch.device("cuda"))
             self._thread = start_helpers(1, device)
         opened = outcome_of(lambda: batch.open(reuse))
         return self._thread.submit(lambda: torch_private.pin(opened.result()))
 
     def finish(self, ticket: Future[Any]) -> Any:
+        """Wait for the pinned batch."""
         return ticket.result()
 
     def close(self) -> None:
+        """End the thread."""
         if self._thread is not None:
             self._thread.close()
             self._thread = None
