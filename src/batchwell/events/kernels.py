@@ -58,9 +58,10 @@ def spread(
             cells[first + line + one] += late * lower * right
         elif -2 < at_t < bins and -2 < at_y < height and -2 < at_x < width:  # NaN is in neither case
             # Near an edge, where some of the cells lie outside.
-            low_t = int(at_t) if truncate else math.floor(at_t)
-            low_y = int(at_y) if truncate else math.floor(at_y)
-            low_x = int(at_x) if truncate else math.floor(at_x)
+            if truncate:
+                low_t, low_y, low_x = int(at_t), int(at_y), int(at_x)
+            else:
+                low_t, low_y, low_x = math.floor(at_t), math.floor(at_y), math.floor(at_x)
             for i in range(max(low_t, 0), min(low_t + 2, bins)):
                 for j in range(max(low_y, 0), min(low_y + 2, height)):
                     for k in range(max(low_x, 0), min(low_x + 2, width)):
@@ -101,6 +102,8 @@ def standardize(cells: Any) -> None:
     mean, squares = total / count, 0.0
     for at in range(len(cells)):
         squares += (cells[at] - mean) ** 2 if cells[at] != 0 else 0.0
-    scale = 1 / math.sqrt(squares / (count - 1)) if squares > 0 and count > 1 else 1.0
+    scale = 1.0
+    if squares > 0 and count > 1:
+        scale = 1 / math.sqrt(squares / (count - 1))
     for at in range(len(cells)):
         cells[at] = (cells[at] - mean) * scale if cells[at] != 0 else 0.0

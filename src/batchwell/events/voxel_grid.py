@@ -101,7 +101,8 @@ def spread_with_numpy(
     points = points[near]
     signs = np.where(positive[near], np.float32(1), np.float32(-1))
     corners = np.array(list(itertools.product((0, 1), repeat=3)), np.float32)
-    cells = (np.trunc if truncate else np.floor)(points)[:, None] + corners
+    lower_cell = np.trunc if truncate else np.floor
+    cells = lower_cell(points)[:, None] + corners
     shares = 1 - np.abs(cells - points[:, None])
     weights = signs[:, None] * shares[..., 0] * shares[..., 1] * shares[..., 2]
     inside = ((cells >= 0) & (cells < grid.shape)).all(axis=2)

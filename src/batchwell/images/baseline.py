@@ -52,6 +52,7 @@ def _halves(data: Any, at: int) -> Any:
 
 @helper
 def _word(data: Any, at: int) -> Any:
+    """Two bytes, the higher one first."""
     return 256 * _byte(data, at) + _byte(data, at + 1)
 
 

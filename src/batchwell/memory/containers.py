@@ -155,6 +155,7 @@ class _TensorsByValue(pickle.Pickler):
     """torch would store the whole storage behind a view, and take ten times as long to load it."""
 
     def reducer_override(self, item: Any) -> Any:
+        """A plain tensor as its bytes, type and shape."""
         if not _is_plain_tensor(item):
             return NotImplemented
         flat = item.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format).view(-1)

@@ -32,8 +32,11 @@ class Memory(Protocol):
 
     def tensor(
         self, offset: int, size: int, dtype: torch.dtype, shape: Sizes, strides: Sizes | None
-    ) -> torch.Tensor: ...
-    def array(self, offset: int, size: int, dtype: np.dtype[Any], shape: Sizes) -> npt.NDArray[Any]: ...
+    ) -> torch.Tensor:
+        """The tensor in the `size` bytes at `offset`."""
+
+    def array(self, offset: int, size: int, dtype: np.dtype[Any], shape: Sizes) -> npt.NDArray[Any]:
+        """The contiguous array in the `size` bytes at `offset`."""
 
 
 def dump_batch(batch: Any, place: PlaceArray) -> bytes:
@@ -56,7 +59,10 @@ def dump_plain(item: Any) -> bytes:
 
 
 class _PlainPickler(pickle.Pickler):
+    """Differs from the usual one only in how it names classes."""
+
     def reducer_override(self, item: Any) -> Any:
+        """Takes over classes."""
         if isinstance(item, type):
             return _reduce_class(item)
         return NotImplemented
@@ -71,6 +77,7 @@ class _BatchPickler(pickle.Pickler):
         self._place = place
 
     def reducer_override(self, item: Any) -> Any:
+        """Takes over tensors, arrays and classes."""
         if isinstance(item, torch.Tensor):
             return self._reduce_small_tensor(item) or self._reduce_tensor(item)
         if type(item) is np.ndarray:
@@ -130,6 +137,7 @@ class _BatchUnpickler(pickle.Unpickler):
         self._memory = memory
 
     def find_class(self, module: str, name: str) -> Any:
+        """As usual, but for the two stand-ins."""
         if module == __name__ and name in ("_tensor", "_array"):
             return getattr(self._memory, name[1:])
         return super().find_class(module, name)

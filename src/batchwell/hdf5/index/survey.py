@@ -174,6 +174,7 @@ class _Home(NamedTuple):
 
     @classmethod
     def of(cls, version: FileVersion, file: H5Id) -> _Home:
+        """With what the open `file` tells."""
         return cls(version, file.get_create_plist().get_userblock(), file.get_intent() != h5py.h5f.ACC_RDONLY)
 
 

@@ -44,12 +44,16 @@ class Filter:
 
 
 class _Decoder(NamedTuple):
+    """How one compressor is undone without HDF5."""
+
     undo: Callable[[ModuleType, Buffer, int, int], Buffer]
     """Takes the library, the stored bytes, the plain size and the size of an item."""
     library: str
 
 
 class _KnownFilter(NamedTuple):
+    """What a message calls a filter, and the package that brings it."""
+
     name: str
     comes_with: str
 

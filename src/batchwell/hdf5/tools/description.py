@@ -83,4 +83,7 @@ def _describe_dataset(survey: Survey, dataset: H5Id, name: str, axis: int) -> Fa
 
 
 def _rows_code(path: str, fields: Any, axis: int) -> str:
-    return f"dataset = batchwell.hdf5.Rows({path!r}, {fields!r}{f', axis={axis}' if axis else ''})"
+    arguments = f"{path!r}, {fields!r}"
+    if axis:
+        arguments += f", axis={axis}"
+    return f"dataset = batchwell.hdf5.Rows({arguments})"

@@ -113,6 +113,7 @@ class _Tiling(NamedTuple):
 
     @classmethod
     def of(cls, reader: Reader) -> _Tiling:
+        """For a reader's dataset."""
         itemsize = reader.dtype.itemsize
         sides = reader.layout.chunks or _longest_run(reader.shape, _PIECE_BYTES // itemsize)
         grid = tuple(-(-extent // side) for extent, side in zip(reader.shape, sides, strict=True))
@@ -121,13 +122,16 @@ class _Tiling(NamedTuple):
 
     @property
     def pieces(self) -> int:
+        """How many runs of `tiles_per_piece` it has."""
         return -(-math.prod(self.grid) // self.tiles_per_piece)
 
     def tiles_of(self, piece: int) -> range:
+        """The numbers of the tiles in one piece."""
         first = piece * self.tiles_per_piece
         return range(first, min(first + self.tiles_per_piece, math.prod(self.grid)))
 
     def region(self, tile: int) -> tuple[range, ...]:
+        """The selection that a tile covers."""
         axes = zip(map(int, np.unravel_index(tile, self.grid)), self.sides, self.shape, strict=True)
         return tuple(range(place * side, min((place + 1) * side, extent)) for place, side, extent in axes)
 
