@@ -25,6 +25,7 @@ from batchwell.workers.task import Recipe, Task
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Describe the command's arguments."""
     parser.add_argument("report", help="the JSON file that the error names")
     parser.add_argument("--dataset", metavar="FILE.py:factory", help="build the dataset or loader with this")
     parser.add_argument(

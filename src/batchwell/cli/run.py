@@ -22,11 +22,13 @@ _MOST_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Describe the command's arguments."""
     parser.add_argument("script", help="the training script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Become the script, with a start-up module on its path that calls `take_over`."""
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     command = [sys.executable, arguments.script, *arguments.arguments]
@@ -36,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def take_over() -> None:
+    """Put our loader under torch's name, and print each loader's statistics at the end."""
     if torch.utils.data.DataLoader is DataLoader:
         return
     for module in (torch.utils.data, torch.utils.data.dataloader):

@@ -21,6 +21,7 @@ _Arguments = dict[str, Any]
 
 
 def prepare_data_loader(original: Callable[..., Any], dataloader: Any, *rest: Any, **keywords: Any) -> Any:
+    """A sharded copy of our loader. Where Accelerate has to split the batches, its wrapper round ours."""
     if not is_batchwell_loader(dataloader):
         return original(dataloader, *rest, **keywords)
     bound = inspect.signature(original).bind(dataloader, *rest, **keywords)
@@ -44,6 +45,7 @@ def prepare_data_loader(original: Callable[..., Any], dataloader: Any, *rest: An
 
 
 def skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    """A view of our loader that begins after so many steps."""
     if is_batchwell_loader(dataloader):
         return _skipping(dataloader, num_batches)
     ours = getattr(dataloader, "base_dataloader", None)

@@ -26,6 +26,7 @@ class DealtBatches:
 
     @staticmethod
     def can_deal(sampler: Any) -> bool:
+        """Whether it is a batch sampler that tells the size of its batches."""
         return isinstance(getattr(sampler, "batch_size", None), int)
 
     def __iter__(self) -> Iterator[list[Any]]:

@@ -65,6 +65,7 @@ class Prepared(Skipping):
 
     @property
     def total_batch_size(self) -> int:
+        """Of all ranks together."""
         order = self._current_order()
         return (self._samples_in_a_batch() or 1) * (1 if order is None else order.dealing.shard.world_size)
 
@@ -74,6 +75,7 @@ class Prepared(Skipping):
 
     @property
     def last_batch(self) -> BatchInfo | None:
+        """The one that the loop has, and not the one that was fetched ahead."""
         return self._look_ahead.last_batch or super().last_batch
 
     def __iter__(self) -> Any:
@@ -165,6 +167,7 @@ class _PreparedPass(Iterator[Any]):
         return batch
 
     def close(self) -> None:
+        """Give up being Accelerate's current loader."""
         self._batches, self._fetched, self._has_ended = iter(()), (), True
         if self._is_registered:
             self._is_registered = False

@@ -12,6 +12,7 @@ PACKAGES = ("lightning.fabric", "lightning_fabric")
 
 
 def update_dataloader(original: Callable[..., Any], dataloader: Any, sampler: Any) -> Any:
+    """Fabric makes a loader anew to shard it."""
     if is_batchwell_loader(dataloader):
         sampler = trainers.in_place_of_injected(dataloader, sampler)
     return original(dataloader, sampler)

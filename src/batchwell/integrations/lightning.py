@@ -59,6 +59,7 @@ def update_dataloader(original: Callable[..., Any], dataloader: Any, sampler: An
 def process_dataloader(
     original: Callable[..., Any], trainer: Any, trainer_fn: Any, stage: Any, dataloader: Any
 ) -> Any:
+    """Every loader passes through here, before Lightning asks for its length."""
     loader = original(trainer, trainer_fn, stage, dataloader)
     if not is_batchwell_loader(loader):
         return loader

@@ -28,6 +28,7 @@ class LoaderHooks:
         """With max_steps, Lightning counts such an epoch again. The loaders' epochs do not follow."""
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Keep the loaders' states, as Lightning may never load them."""
         saved = _states_in(checkpoint)
         is_ours = trainer.state.fn == "fit" and any(map(_is_our_state, saved))
         self._saved = saved if is_ours else None
@@ -37,6 +38,7 @@ class LoaderHooks:
             self._extra_epochs = checkpoint.get(_EXTRA_EPOCHS, 0)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        """Note whether Lightning has loaded them."""
         has_loaded = self._saved is not None and not trainer.fit_loop._combined_loader_states_to_load
         self._choices_after_loading = _choices(trainer) if has_loaded else None
         self._unused_at_end = 0
@@ -50,9 +52,11 @@ class LoaderHooks:
                 _tell_samplers(loader, self._epoch(trainer))
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        """For a checkpoint that is saved after `fit`."""
         self._unused_at_end = _unused_batches(trainer)  # the fetcher is about to forget
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Replace our loaders' states with those after the last batch that was trained on, of all ranks."""
         loaders = _stateful_loaders(trainer)
         states = _states_in(checkpoint)
         if not states or not any(map(trainers.is_resumable, loaders)):

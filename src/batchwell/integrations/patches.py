@@ -58,6 +58,7 @@ PATCHES: dict[str, dict[str, _Wrapper]] = {
 
 
 def install() -> None:
+    """Called once, when batchwell is imported."""
     for module in PATCHES:
         after_import(module, functools.partial(_patch_module, module))
 
@@ -65,14 +66,18 @@ def install() -> None:
 def _patch_module(module: str) -> None:
     for path, wrapper in PATCHES[module].items():
         class_name, _, name = path.rpartition(".")
-        owner = getattr(sys.modules[module], class_name, None) if class_name else sys.modules[module]
+        owner: object = sys.modules[module]
+        if class_name:
+            owner = getattr(owner, class_name, None)
         original = getattr(owner, name, None)
         if original is None:
             _log.info("This version of %s has no %s, so batchwell does not adapt it.", module, path)
             continue
         wrapped = _wrapped(original, wrapper)
-        for holder in [owner] if class_name else _modules_that_hold(name, original):
-            setattr(holder, name, wrapped)
+        setattr(owner, name, wrapped)
+        if not class_name:
+            for other in _modules_that_hold(name, original):
+                setattr(other, name, wrapped)
 
 
 def _wrapped(original: Callable[..., Any], wrapper: _Wrapper) -> Callable[..., Any]:

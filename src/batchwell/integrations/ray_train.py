@@ -26,6 +26,7 @@ def prepare_for_ray(loader: Any, move_to_device: bool = True) -> DataLoader[Any]
 
 
 def prepare_data_loader(original: Callable[..., Any], data_loader: Any, *rest: Any, **keywords: Any) -> Any:
+    """Warn if Ray's own function has dropped our loader."""
     prepared = original(data_loader, *rest, **keywords)
     if is_batchwell_loader(data_loader) and not is_batchwell_loader(
         getattr(prepared, "_dataloader", prepared)

@@ -82,6 +82,7 @@ def pin(batch: Any) -> Any:
 
 
 def can_pin() -> bool:
+    """Whether there is an accelerator that uses pinned memory. Warns if not."""
     accelerator = getattr(torch, "accelerator", torch.cuda)
     if accelerator.is_available() and not torch.backends.mps.is_available():
         return True
@@ -90,6 +91,7 @@ def can_pin() -> bool:
 
 
 def process_group_store() -> Any:
+    """The default process group's key-value store."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -114,14 +116,17 @@ def tensor_without_values(
 
 
 def is_datapipe(dataset: Any) -> bool:
+    """Of either kind, iterable or map-style."""
     return isinstance(dataset, IterDataPipe | MapDataPipe)
 
 
 def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
+    """Tell a DataPipe's sharding step which share is this process's."""
     graph_settings.apply_sharding(dataset, shards, shard)
 
 
 def seed_datapipe(dataset: Any, seed: int) -> None:
+    """Seed a DataPipe's shuffles."""
     graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
 
 

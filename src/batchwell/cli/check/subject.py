@@ -19,6 +19,8 @@ _BATCH_SIZE = 8  # for a bare dataset
 
 @dataclass(frozen=True)
 class Subject:
+    """A dataset, with the arguments by which the user loads it."""
+
     dataset: Any
     arguments: dict[str, Any]
     """How the user's loader batches, in terms that torch's loader takes too."""
@@ -37,6 +39,7 @@ class Subject:
         return self.is_stream or self.arguments["worker_init_fn"] is not None
 
     def loader(self, workers: int, **changes: Any) -> batchwell.DataLoader[Any]:
+        """A loader of it with so many workers."""
         patience = {"sample_timeout": self.timeout, "retries": 0} if workers else {}
         options = {**self.arguments, **self.tolerance, **patience, "seed": 0, **changes}
         return batchwell.DataLoader(self.dataset, num_workers=workers, **options)
