@@ -9,7 +9,6 @@ from typing import Any
 from batchwell.base.errors import DataError
 from batchwell.images.decoding import check_options
 from batchwell.images.files import ImageFiles
-from batchwell.lists.labels import LabelVectors
 from batchwell.lists.listing import read_list
 from batchwell.lists.names import Store
 from batchwell.lists.options import Columns, ListOptions
@@ -61,11 +60,6 @@ class List(ImageFiles):
             raise DataError(
                 f"{error}. If the name is misread, give the list's encoding with encoding=."
             ) from None
-
-    def _labelled(self, sample: Any, index: int) -> Any:
-        if isinstance(self._labels, LabelVectors):
-            return sample, self._labels.values[index].copy()
-        return super()._labelled(sample, index)
 
 
 def _files_under(root: str) -> Store:

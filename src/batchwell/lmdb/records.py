@@ -9,7 +9,6 @@ from typing import Any
 
 from batchwell.base.errors import DataError
 from batchwell.base.scope import transforming
-from batchwell.lists.labels import LabelVectors
 from batchwell.lists.listing import read_list
 from batchwell.lists.names import Store
 from batchwell.lists.options import Columns, ListOptions
@@ -107,11 +106,6 @@ class Records(EncodedSource):
 
     def _hands_over_encoded(self) -> bool:
         return self.decode is None and super()._hands_over_encoded()
-
-    def _labelled(self, sample: Any, index: int) -> Any:
-        if isinstance(self._labels, LabelVectors):
-            return sample, self._labels.values[index].copy()
-        return super()._labelled(sample, index)
 
     def _decoded(self, index: int) -> Any:
         sample = self._value(index)

@@ -99,7 +99,12 @@ class EncodedSource(Source):
         return data
 
     def _labelled(self, sample: Any, index: int) -> Any:
-        return sample if self._labels is None else (sample, self._labels.values[index].item())
+        if self._labels is None:
+            return sample
+        label = self._labels.values[index]
+        if label.ndim == 0:
+            return sample, label.item()
+        return sample, label.copy()  # a view would let one sample's user change every later epoch
 
     def _read(self, index: int) -> Encoded:
         """The sample's bytes, with their name."""
