@@ -74,3 +74,13 @@ def test_a_header_alone_is_no_list(read):
 def test_header_is_not_the_number_of_a_row_as_in_pandas(read):
     with pytest.raises(TypeError, match="True, False or None"):
         read("x.jpg\n", header=0)
+
+
+@pytest.mark.parametrize("header", ["V1,V2", "_c0,_c1", "md5hash,tone", "s3_path,kind", "path/to/img,label"])
+def test_titles_above_images_may_hold_digits_and_slashes(read, header):
+    assert read(header + "\nx.jpg,cat\ny.jpg,dog\n") == [("x.jpg", 0), ("y.jpg", 1)]
+
+
+def test_a_first_name_that_lost_its_ending_is_not_taken_for_a_header(read):
+    with pytest.raises(DataError, match=r"line 1.*header="):
+        read("IMG_1,ant\nIMG_2.jpg,cat\n")

@@ -80,3 +80,18 @@ def test_changing_a_vector_changes_no_later_epoch(root, tmp_path):
     listed = pickle.loads(pickle.dumps(List(tmp_path / "list", root, columns=(0, 1, 2))))
     listed[0][1][:] = 9
     assert np.array_equal(listed[0][1], [1, 0])
+
+
+@pytest.mark.parametrize(
+    "text", ["x.jpg 2 train\ny.jpg 10 val\n", "image label split\nx.jpg cat train\ny.jpg cat val\n"]
+)
+def test_two_columns_between_spaces_are_not_taken_for_one_class_name(read, text):
+    with pytest.raises(DataError, match=r"line \d.*columns="):
+        read(text)
+
+
+def test_class_names_between_spaces_may_have_several_words(read):
+    expected = [("x.jpg", 0), ("y.jpg", 1)]
+    assert read("x.jpg 747 jet\ny.jpg glider\n") == expected
+    assert read("image class name\nx.jpg sea lion\ny.jpg seal\n") == expected
+    assert read("x.jpg 5 euro\ny.jpg 10 euro\n", classes=["5 euro", "10 euro"]) == expected

@@ -57,3 +57,19 @@ def test_the_delimiter_settles_a_line_that_can_be_read_in_two_ways(read):
 def test_a_delimiter_is_one_plain_character(read, delimiter):
     with pytest.raises(ValueError, match="one character"):
         read("x.jpg\n", delimiter=delimiter)
+
+
+def test_text_may_follow_a_closing_quote(read):
+    assert read('"x.jpg" , "0.5"\n"y.jpg" ,2\n') == [("x.jpg", 0.5), ("y.jpg", 2)]
+    captions = '"Hi" said he\tx.jpg\t7\nA "big" dog\ty.jpg\t5\n'
+    assert read(captions, columns=(1, 2)) == [("x.jpg", 7), ("y.jpg", 5)]
+
+
+def test_two_stray_quotes_do_not_hide_the_rows_between_them(read):
+    text = 'file\tlabel\tcaption\nx.jpg\t1\t"Long live\ny.jpg\t2\ta dog\nx.jpg\t3\tthe king"\n'
+    with pytest.raises(DataError, match=r"line 2.*'y\.jpg'"):
+        read(text)
+
+
+def test_a_row_number_is_no_part_of_a_missing_files_name(read):
+    assert read("\tpath\tlabel\n0\tgone.jpg\t7\n1\tlost.jpg\t5\n") == [("gone.jpg", 7), ("lost.jpg", 5)]

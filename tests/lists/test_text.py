@@ -8,13 +8,12 @@ from testdata.images import write_files
 from tests.lists.samples import LABELS, NAMES, lines
 
 LEGACY = {
-    "cp1251": "кошка",
-    "cp1250": "łoś",
-    "shift_jis": "写真",
-    "gbk": "小鸟",
-    "mac_roman": "Löwe",
-    "cp850": "Bär",
+    "cp1251": "кошка собака птица лошадь",
+    "shift_jis": "写真 ねこ 画像 りんご カメラ 自動車",
+    "gbk": "小鸟 图片 苹果 汽车 飞机 玫瑰",
+    "cp949": "고양이 강아지 사진 사과 자동차",
 }
+HARD_TO_TELL = {"cp1250": "żółw", "mac_roman": "Löwe", "big5": "蘋果"}
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -32,8 +31,25 @@ def test_one_accent_at_the_end_of_a_long_list_decides_its_encoding(tmp_path, nam
     assert List(tmp_path / "list").samples[-1] == (f"{tmp_path}/{name}.jpg", 1)
 
 
-@pytest.mark.parametrize(("encoding", "word"), LEGACY.items())
-def test_other_legacy_encodings_must_be_named(tmp_path, encoding, word):
+@pytest.mark.parametrize("name", ["it\u2019s", "5µm", "forêt", "maçã", "Noël", "œuf"])
+def test_a_short_list_in_windows_1252_is_not_taken_for_another_encoding(tmp_path, name):
+    write_files(tmp_path, [f"{name}.jpg"])
+    (tmp_path / "list").write_text(f"{name}.jpg\n", "cp1252")
+    assert List(tmp_path / "list").sample_name(0) == f"{tmp_path}/{name}.jpg"
+
+
+@pytest.mark.parametrize(("encoding", "text"), LEGACY.items())
+def test_a_few_words_tell_the_legacy_encodings_of_other_scripts(tmp_path, encoding, text):
+    words = sorted(text.split())
+    write_files(tmp_path, [f"{word}/1.jpg" for word in words])
+    (tmp_path / "list").write_text("".join(f"{word}/1.jpg,{word}\n" for word in words), encoding)
+    listed = List(tmp_path / "list")
+    assert list(listed.samples) == [(f"{tmp_path}/{word}/1.jpg", label) for label, word in enumerate(words)]
+    assert listed.classes == words
+
+
+@pytest.mark.parametrize(("encoding", "word"), HARD_TO_TELL.items())
+def test_a_legacy_encoding_that_cannot_be_told_must_be_named(tmp_path, encoding, word):
     write_files(tmp_path, ["x.jpg", f"{word}.jpg"])
     (tmp_path / "list").write_text(f"x.jpg,ant\n{word}.jpg,{word}\n", encoding)
     with pytest.raises(DataError, match=r"line 2.*encoding="):

@@ -102,7 +102,7 @@ def _readings(head: Sequence[Line], dialect: Dialect, store: Store) -> Iterator[
 
 def _unlikeliness(reading: Anchor) -> tuple[bool, int, int]:
     """A row that can be cut is more likely a name and a label than one long name, and names come first."""
-    is_uncut = len(reading.cells) == 1
+    is_uncut = len(reading.cells) == 1 or "\t" in reading.name
     return is_uncut, reading.name_column, -len(reading.name)
 
 

@@ -9,6 +9,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from batchwell.lists.anchor import PANDAS_INDEX_HEADER, Anchor
 from batchwell.lists.labels import is_number, is_word
@@ -130,23 +131,31 @@ def _is_heading(cells: list[str], anchor: Anchor) -> bool | None:
         return True  # a title, whose last word may be a year
     if lacks_an_ending and len(cells) == 1 and cells[0].isdigit():
         return True  # the count of the samples
+    if is_image(anchor.name) and "." not in name and "label" in cells:
+        return True  # such as "path/to/image label"
 
     above_numbers = [cell for cell, below in zip(cells, anchor.cells, strict=False) if is_number(below)]
     signs_of_a_sample = [
         is_like_a_file,
         any(map(is_number, above_numbers)),
-        _DIGITS.sub("0", name.partition(" ")[0]) == _DIGITS.sub("0", anchor.name),
+        _is_numbered_like(name.partition(" ")[0], anchor.name),
     ]
     signs_of_a_heading = [
         len(cells) < len(anchor.cells),
         _DEFAULT_TITLE.fullmatch(plain(name)),
         any(map(is_word, above_numbers)),
         any(len(cell) > 1 and LABEL_TITLE.fullmatch(plain(cell)) for cell in cells),  # "y" may be a class
-        lacks_an_ending and (" " in name or not _DIGITS.search(name)),
+        lacks_an_ending,
     ]
     if any(signs_of_a_heading) == any(signs_of_a_sample):
         return None
     return any(signs_of_a_heading)
+
+
+def _is_numbered_like(name: str, sample: str) -> bool:
+    """Whether the two differ only in their numbers, and perhaps in the sample's folder and ending."""
+    forms = (sample, PurePath(sample).stem)
+    return any(_DIGITS.sub("0", name) == _DIGITS.sub("0", form) for form in forms)
 
 
 def _name_in(cells: list[str], anchor: Anchor) -> str:

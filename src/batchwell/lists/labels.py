@@ -22,6 +22,8 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")  # "1.200", which is 1200 in man
 _MISSING = re.compile(r"nan|[-+]?inf|na|n/a|null|#.*[!?a]|[-?]", re.IGNORECASE)
 # Not one number, and no class name either: "0,5", "1 2", "12%", "3 # checked".
 _NEARLY_A_NUMBER = re.compile(r"[-+(\[$€£']*\s*\d([\d\s.,;'%)\]$€£-]|[eE][-+]\d)*(#.*)?")
+# What is left of several cells, where a line was cut only once: "3 train", "cat<tab>val".
+_SEVERAL_CELLS = re.compile(rf"({_NUMBER.pattern})\s.*|.*\t.*", re.ASCII)
 _AS_NAMES = "If the labels are class names, list them in classes=."
 _LONGEST_NUMBER = 400  # characters
 _LIMITS = {"integer": 2**63, "grouped": math.inf, "fraction": math.inf}  # for each form of number
@@ -148,6 +150,12 @@ class ClassLabels:
         for line_number, label in self._firsts:
             if not label.isascii() and self.class_to_idx is None:
                 raise _error(self._file, line_number, label, f"may be misread. {self._file.encoding_advice}")
+
+    def refuse_several_cells(self) -> None:
+        """For a list cut at spaces, whose label is the rest of the line however many columns that holds."""
+        if self.class_to_idx is None and all(_SEVERAL_CELLS.fullmatch(label) for _, label in self._firsts):
+            problem = "is ambiguous: it may be several cells. Choose among them with columns=."
+            raise _error(self._file, *self._firsts[0], f"{problem} {_AS_NAMES}")
 
     def finish(self) -> FlatArray:
         """The number of each label's class."""

@@ -11,10 +11,11 @@ from batchwell.lists.header import LABEL_TITLE, NAME_TITLE, Header, find_header,
 from batchwell.lists.labels import is_word
 from batchwell.lists.names import Store, is_image
 from batchwell.lists.options import Column, ListOptions
-from batchwell.lists.rows import Dialect
+from batchwell.lists.rows import NAME_THEN_LABEL, Dialect
 from batchwell.lists.text import Line, TextFile
 
 _ROW_NUMBER_TITLE = re.compile(r"(unnamed\d*|index|idx|id|row|no)?")
+_PADDED_NUMBER = re.compile(r"0\d+")
 _NO_TITLE = re.compile(r"(unnamed\d*)?")
 
 
@@ -46,6 +47,7 @@ def find_layout(file: TextFile, head: Sequence[Line], store: Store, options: Lis
     cells = anchor.cells + [""] * (len(titles) - len(anchor.cells))
     try:
         if options.columns is None:
+            _refuse_hidden_columns(titles, anchor)
             name_column = _name_column(titles, cells, anchor, store)
             label_columns = _label_columns(titles, cells, name_column)
         else:
@@ -62,6 +64,20 @@ def find_layout(file: TextFile, head: Sequence[Line], store: Store, options: Lis
         names_are_images=is_image(cells[name_column]),
         labels_are_words=any(is_word(cells[column]) for column in label_columns),
     )
+
+
+def _refuse_hidden_columns(titles: list[str], anchor: Anchor) -> None:
+    """Between spaces "cat train" is one label, unless the header has a title for each of its words."""
+    if anchor.dialect is not NAME_THEN_LABEL:
+        return
+    label_titles = " ".join(titles).split()[1:]
+    label_words = " ".join(anchor.cells[1:]).split()
+    is_one_title = LABEL_TITLE.fullmatch(plain("".join(label_titles)))  # "class name"
+    if len(label_titles) == len(label_words) > 1 and not is_one_title:
+        raise _Unclear(
+            f"{anchor.cells[1][:80]!r} is ambiguous: it may be one label, or the columns {label_titles}. "
+            "Say which hold the path and the label with columns=."
+        )
 
 
 def _positions(columns: list[Column], titles: list[str], width: int) -> list[int]:
@@ -122,6 +138,8 @@ def _narrowed_by_titles(candidates: list[int], titles: list[str]) -> list[int]:
 def _may_be_the_name(cell: str, anchor: Anchor, store: Store) -> bool:
     if is_image(anchor.name):
         return is_image(cell)
+    if _PADDED_NUMBER.fullmatch(anchor.name):
+        return cell.isdigit() and (len(cell) == len(anchor.name) or cell in store)
     if anchor.name.isdigit():
         return cell.isdigit()  # also one that is missing: the anchor may have been found by its label
     return not cell.isdigit() and cell in store

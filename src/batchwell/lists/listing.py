@@ -11,7 +11,7 @@ from batchwell.lists.labels import ClassLabels, LabelVectors, NumberLabels
 from batchwell.lists.layout import Layout, find_layout
 from batchwell.lists.names import Names, Store
 from batchwell.lists.options import ListOptions
-from batchwell.lists.rows import filled, name_then_label, row_blocks, unquoted_name_and_label
+from batchwell.lists.rows import NAME_THEN_LABEL, filled, name_then_label, row_blocks, unquoted_name_and_label
 from batchwell.lists.text import Line, Row, TextFile
 from batchwell.memory.flat_arrays import FlatArray, StringTable
 
@@ -52,6 +52,8 @@ def read_list(path: str, store: Store, options: ListOptions) -> Listing:
 
     if isinstance(labels, ClassLabels) and file.is_guess and not names.confirm_the_encoding:
         labels.refuse_accents()
+    if isinstance(labels, ClassLabels) and layout.dialect is NAME_THEN_LABEL:
+        labels.refuse_several_cells()
     if not layout.label_columns:
         return Listing(names.finish())
     name_table = names.finish()

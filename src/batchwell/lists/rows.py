@@ -28,11 +28,11 @@ class Dialect:
     split: Callable[[str], list[str]] | None = None
     """Takes the place of `csv` for "path label" lines, where a space may also be part of the path."""
 
-    def cut(self, lines: Iterable[str]) -> Iterator[list[str]]:
+    def cut(self, lines: Iterable[str], strict: bool = True) -> Iterator[list[str]]:
         """The cells of each row. Only the lines of the rows that are asked for are taken."""
         if self.split is not None:
             return map(self.split, lines)
-        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
 
 
 def trial_rows(lines: Iterable[Line], dialect: Dialect, store: Store) -> Iterator[Row]:
@@ -79,11 +79,34 @@ def _checked_rows(
             cells = _cells(line, itertools.chain(block, below), dialect)
         except csv.Error as error:
             raise file.error(number, f"{line[:200]!r} is not valid CSV: {error}") from None
+        if name := _swallowed_name(cells, dialect, store):
+            raise file.error(
+                number,
+                f"{line[:200]!r} is ambiguous: it opens a quote that takes in the row of {name[:200]!r}. "
+                "Close the quote on its line, or remove it.",
+            )
         yield number, line, cells
+
+
+def _swallowed_name(cells: list[str], dialect: Dialect, store: Store) -> str | None:
+    """A name on a line within a cell that is a whole row. Two stray quotes hide the rows between."""
+    if dialect.delimiter != "\t":  # only between tabs is free text usually written without quoting
+        return None
+    for cell in cells:
+        for inner_line in cell.split("\n")[1:]:
+            inner_cells = inner_line.split(dialect.delimiter)
+            if len(inner_cells) != len(cells):
+                continue
+            for name in inner_cells:
+                if not name.isdigit() and name in store:
+                    return name
+    return None
 
 
 def _cells(line: str, following: Iterator[Line], dialect: Dialect) -> list[str]:
     """The cells of the row that starts with `line`. It takes `following` lines while a quote is open."""
+    if line.count('"') % 2 == 0:  # none is open, so text after a closing quote can hide no row
+        return next(dialect.cut([line], strict=False))
     further = ("\n" + text.rstrip(" ") for _, text in following)
     return next(dialect.cut(itertools.chain([line], further)))
 

@@ -12,9 +12,13 @@ from batchwell.base.errors import DataError
 MAX_LINE = 1 << 16  # characters
 _BLOCK = 1 << 20  # characters
 _EXAMINED = 1 << 27  # bytes from which the encoding is detected
-# Names of files are too little text to tell legacy encodings apart: with a second one on offer, many
-# Windows-1252 lists are taken for it.
-_DETECTED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_USUAL_LEGACY = "cp1252"
+_DETECTED = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(_USUAL_LEGACY, "mac-roman", "cp850", "cp1250", "cp1251", "cp932", "cp949", "gb18030"),
+)
+# Names of files are little text, so chardet often ranks another encoding just above a true Windows-1252.
+_CLEAR_LEAD = 0.02  # in its confidence
 
 Line = tuple[int, str]
 """A line's number, counted from 1, and its text without the line end."""
@@ -57,10 +61,16 @@ class TextFile:
                 data = file.read(_EXAMINED)
         except OSError as error:
             raise self._unreadable(error) from None
-        encoding = chardet.detect(data, max_bytes=_EXAMINED, include_encodings=_DETECTED)["encoding"]
-        if encoding is None:
+        ranking = chardet.detect_all(
+            data, ignore_threshold=True, max_bytes=_EXAMINED, include_encodings=_DETECTED, compat_names=False
+        )
+        confidence = {result["encoding"]: result["confidence"] for result in ranking}
+        best = ranking[0]["encoding"]
+        if best is None:
             raise DataError(f"{self.path}: not a text file. If it is one, name its encoding with encoding=.")
-        return encoding
+        if _USUAL_LEGACY in confidence and confidence[best] < confidence[_USUAL_LEGACY] + _CLEAR_LEAD:
+            return _USUAL_LEGACY
+        return best
 
     def _blocks(self) -> Iterator[list[str]]:
         lines_before = 0
