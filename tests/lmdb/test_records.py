@@ -61,6 +61,7 @@ def test_records_are_what_the_lmdb_library_reads(tmp_path, major_version, subdir
         (b"%d", 0, {b"__keys__": b"not even a pickle", b"__len__": pickle.dumps(25)}),
         (b"%d", 0, {b"__len__": b"25"}),
         (b"%d", 1, {b"length": b"25"}),
+        (b"256-%05d", 0, {b"length": b"25"}),
         (b"image-%09d", 1, {b"num-samples": b"25", **{b"label-%09d" % n: b"word" for n in range(1, 26)}}),
     ],
 )
@@ -98,6 +99,7 @@ def test_a_few_keys_beside_a_run_of_numbers_are_left_out_with_a_warning(tmp_path
         [*(b"%x" % number for number in range(12)), b"schema"],
         [b"1", b"2", b"4", b"5", b"cat"],
         [b"1", b"2", b"cat", b"dog"],
+        [b"3d", b"length", b"width"],
         [form % number for number in range(40) for form in (b"%d", b"%d_mask")][:-1],
     ],
 )
@@ -116,6 +118,12 @@ def test_keys_come_from_a_list_file_with_or_without_labels(tmp_path):
     assert list(Records(path, keys=tmp_path / "keys.txt")) == [b"frame", b"e", b"dog"]
     (tmp_path / "keys.csv").write_text("key,label\nframe 2,5\né,6\n")
     assert list(Records(path, keys=str(tmp_path / "keys.csv"))) == [(b"frame", 5), (b"e", 6)]
+
+
+def test_labels_may_stand_before_padded_keys(tmp_path):
+    path = write_lmdb(tmp_path / "db", {b"0000": b"first", b"0001": b"second"})
+    (tmp_path / "keys").write_text("7,0001\n1,0000\n")
+    assert list(Records(path, keys=tmp_path / "keys")) == [(b"second", 7), (b"first", 1)]
 
 
 @pytest.mark.parametrize("first", [70, 700])

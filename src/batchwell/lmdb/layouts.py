@@ -80,6 +80,9 @@ def _sample_rows(keys: _Keys, path: str) -> tuple[Integers, str]:
             f"{names}. To choose the samples yourself, pass keys=."
         )
         return numbered, _NUMBERS
+    is_length = keys.among((b"length",))
+    if is_length.any() and (keys.starting_with_a_digit() | is_metadata | is_length).all():  # "256-00000"
+        is_metadata |= is_length
     return np.flatnonzero(~is_metadata), _NAMES
 
 
@@ -147,6 +150,10 @@ class _Keys:
     def starting(self, prefix: bytes) -> Mask:
         """Which keys start with `prefix`."""
         return self._starting(prefix, candidates=self.sizes >= len(prefix))
+
+    def starting_with_a_digit(self) -> Mask:
+        """Which keys start with 0 to 9."""
+        return np.any([self.starting(b"%d" % digit) for digit in range(10)], axis=0)
 
     def among(self, names: tuple[bytes, ...]) -> Mask:
         """Which keys are one of `names`."""
