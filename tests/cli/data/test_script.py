@@ -77,6 +77,18 @@ HDF5_LAYOUTS = {
     "keyed, one of another shape": (keyed(**{"_07/x": DATA[0, :2]}), "Keyed", 20, False),
     "keyed, one with more fields": (keyed(**{"_07/y": 1}), "Keyed", 20, False),
     "keyed, one with a broken link": (keyed(**{"_07/y": h5py.SoftLink("/gone")}), "Keyed", 19, True),
+    "an index of PyTables": (
+        {"df/table": DATA, "df/_i_table/index/sorted": np.arange(9999)},
+        "Rows",
+        40,
+        True,
+    ),
+    "cells of MATLAB": (
+        {"x": DATA} | {f"#refs#/{letter}": DATA[0] for letter in "abcdefghi"},
+        "Rows",
+        40,
+        True,
+    ),
     "events in seconds": ({f"events/{name}": np.linspace(0, 1, 50) for name in "xypt"}, "Rows", 50, True),
 }
 
@@ -89,6 +101,47 @@ def test_hdf5(layout, tmp_path, printed):
     loader = printed(tmp_path / "a [1].h5")["loader"]
     assert (type(loader.dataset).__name__, samples_in(loader)) == (source, samples)
     assert (loader.collate_fn is not list) == stacks
+
+
+def test_the_bytes_of_one_image_are_not_offered_as_rows(tmp_path, printed):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name in pictures("cat", "dog"):
+            file[name] = np.frombuffer(encoded(photo()), np.uint8)
+    assert "loader" not in printed(tmp_path / "a.h5")
+
+
+def test_a_stack_of_images_from_matlab_is_told_its_axis(tmp_path, printed):
+    with h5py.File(tmp_path / "a.mat", "w", userblock_size=512) as file:
+        file["x"] = DATA
+    with open(tmp_path / "a.mat", "r+b") as file:
+        file.write(b"MATLAB 7.3")
+    assert "--axis 0" in printed(tmp_path / "a.mat")["text"]
+    assert samples_in(printed(tmp_path / "a.mat", "--axis", "0")["loader"]) == 40
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "labels"),
+    [
+        ("Löwe.jpg 7\n".encode("mac_roman"), ["--encoding", "mac_roman"], [7]),
+        (b"x.jpg:7\n", ["--delimiter", ":"], [7]),
+        ("x.jpg\t7\n".encode("utf-16"), ["--delimiter", r"\t", "--no-header"], [7]),
+        (b"x.jpg,1\nx.jpg,7\n", ["--header"], [7]),
+        (b"Path,Sex,Age,Edema\nx.jpg,Male,68,1\n", ["--columns", "Path,3,Age"], [[1, 68]]),
+    ],
+)
+def test_a_lists_options_reach_the_code_and_verify(text, options, labels, tmp_path, printed):
+    write_files(tmp_path, ["x.jpg", "Löwe.jpg"])
+    (tmp_path / "list").write_bytes(text)
+    ((_, batch),) = printed(tmp_path / "list", *options)["loader"]
+    assert batch.tolist() == labels
+    assert main(["verify", str(tmp_path / "list"), *options]) == 0
+
+
+@pytest.mark.parametrize(("option", "message"), [("--encoding", "unknown"), ("--delimiter", "one character")])
+def test_a_bad_option_is_refused_in_words(option, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["inspect", "list.txt", option, "nonsense"])
+    assert message in capsys.readouterr().err
 
 
 def test_a_keyed_store_with_an_empty_member(tmp_path, printed):

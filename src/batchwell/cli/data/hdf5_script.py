@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 import posixpath
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from batchwell import BatchwellWarning, DataError
 from batchwell.base.source import Source
 from batchwell.cli.data.script import MOST_BATCH_BYTES, Script, call
 from batchwell.cli.isolation import Mishap, isolated
+from batchwell.lists.names import is_image
 from batchwell.workers.processes.settling import use_one_thread
 
 Facts = dict[str, Any]
@@ -29,6 +31,11 @@ _TRIAL_SECONDS = 60
 _WINDOW_US, _BINS = 50_000, 15
 _EVENT_RUNS, _EVENTS_IN_A_RUN = 16, 1 << 16
 _VARIABLE_LENGTH = "object"
+# The groups in which PyTables keeps its indexes, and MATLAB the parts of cells and objects.
+_BOOKKEEPING = re.compile(r"(^|/)(_i_[^/]+|#refs#|#subsystem#)/")
+_MATLAB_AXIS_NOTE = (
+    "Samples are taken along MATLAB's first dimension. For height x width x channels x N, pass --axis 0."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +62,8 @@ class _Guess:
 def choose_script(facts: Facts) -> Choice:
     """`facts` are those of `describe_file`."""
     notes = []
+    users_own = [each for each in facts["datasets"] if not _BOOKKEEPING.search(each["name"])]
+    facts = facts | {"datasets": users_own}
     guesses = itertools.chain(_event_guesses(facts), _keyed_guesses(facts), _row_guesses(facts))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", BatchwellWarning)  # the text says what a small cache costs
@@ -165,7 +174,7 @@ def _keyed_guess(facts: Facts, group: str, members: list[dict[str, Facts]], are_
 
 def _row_guesses(facts: Facts) -> Iterator[_Guess]:
     """A table is the datasets of one group that have as many rows. That with the largest one comes first."""
-    usable = [each for each in facts["datasets"] if each["rows"] and _is_readable(each)]
+    usable = [each for each in facts["datasets"] if _has_rows(each) and _is_readable(each)]
     tables = defaultdict(list)
     for dataset in sorted(usable, key=lambda each: -each["bytes"]):
         tables[posixpath.dirname(dataset["name"]), dataset["rows"]].append(dataset)
@@ -181,7 +190,14 @@ def _row_guess(facts: Facts, datasets: list[Facts], fields: str | list[str]) -> 
         arguments.append(f"axis={facts['axis']}")
     row_bytes = sum(each["bytes"] // each["rows"] for each in datasets)
     script = Script(call("hdf5.Rows", *arguments), row_bytes, stacks=_have_fixed_length(datasets))
+    if facts["axis"] == -1 and len(datasets[0]["shape"]) > 2:
+        return _Guess(script, read_by_rows=datasets, notes=(_MATLAB_AXIS_NOTE,))
     return _Guess(script, read_by_rows=datasets)
+
+
+def _has_rows(dataset: Facts) -> bool:
+    """A dataset that is named like an image is one sample: its bytes, or its lines of pixels."""
+    return bool(dataset["rows"]) and not is_image(dataset["name"])
 
 
 def _have_fixed_length(datasets: list[Facts]) -> bool:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import codecs
 import enum
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import batchwell
 from batchwell import DataError
+from batchwell.lists.options import Column, ListOptions
 from batchwell.lmdb import Records
 from batchwell.lmdb.data_file import is_lmdb
 
@@ -33,7 +35,8 @@ class Kind(enum.Enum):
     LIST = "image list"
 
 
-_OPTION_APPLIES_TO = {"database": Kind.LMDB, "root": Kind.LIST}
+_LIST_OPTIONS = ("root", "columns", "encoding", "delimiter", "header")
+_OPTION_APPLIES_TO = {"database": Kind.LMDB} | dict.fromkeys(_LIST_OPTIONS, Kind.LIST)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +45,7 @@ class Data:
 
     kind: Kind
     path: Path
-    options: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
     """Further arguments of its source."""
 
     def open(self) -> Records | Folder | List:
@@ -56,13 +59,19 @@ class Data:
         if self.kind is Kind.FOLDER:
             source = batchwell.images.Folder(self.path)
         else:
-            source = batchwell.images.List(self.path, root=self.options.get("root"))
+            source = batchwell.images.List(self.path, **self.options)
         return source
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
     """The options that `chosen_data` reads, beside `path`."""
     parser.add_argument("--root", help="a list: where its relative paths start (default: its folder)")
+    parser.add_argument(
+        "--columns", type=_columns, help="a list: the path's and the labels' titles or positions, as in 0,2"
+    )
+    parser.add_argument("--encoding", type=_encoding, help="a list: its encoding, such as shift_jis")
+    parser.add_argument("--delimiter", type=_delimiter, help=r"a list: the character between cells, or \t")
+    parser.add_argument("--header", action=argparse.BooleanOptionalAction, help="a list: whether it has one")
     parser.add_argument("--database", help="an LMDB: the named database to read")
 
 
@@ -96,6 +105,27 @@ def holds_images(records: Records) -> bool:
     """Whether at least a quarter of the records look like images, so that the others are damaged ones."""
     votes = [_looks_like_image(records[index]) for index in spread(len(records))]
     return 4 * sum(votes) >= len(votes)
+
+
+def _columns(text: str) -> tuple[Column, ...]:
+    return tuple(int(column) if column.isdecimal() else column for column in text.split(","))
+
+
+def _encoding(name: str) -> str:
+    try:
+        codecs.lookup(name)
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return name
+
+
+def _delimiter(text: str) -> str:
+    delimiter = text.replace(r"\t", "\t")  # a tab is hard to type in a shell
+    try:
+        ListOptions(delimiter=delimiter)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return delimiter
 
 
 def _kind_of(path: Path) -> Kind:
@@ -134,6 +164,8 @@ def _has_hdf5_signature(path: Path) -> bool:
 def _starts_as_text(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(4096)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return True
     return bool(start) and b"\0" not in start
 
 
