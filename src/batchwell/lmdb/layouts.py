@@ -153,7 +153,10 @@ class _Keys:
 
     def starting_with_a_digit(self) -> Mask:
         """Which keys start with 0 to 9."""
-        return np.any([self.starting(b"%d" % digit) for digit in range(10)], axis=0)
+        mask = np.zeros(len(self.sizes), bool)
+        for digit in range(10):
+            mask |= self.starting(b"%d" % digit)
+        return mask
 
     def among(self, names: tuple[bytes, ...]) -> Mask:
         """Which keys are one of `names`."""
