@@ -99,7 +99,6 @@ def test_the_same_bytes_under_another_inode_or_time_are_the_same_file(subject):
     os.link(subject.path, f"{subject.path}.first")  # or a later copy might be given its inode again
     for disturb in (
         lambda: put_copy(subject.path, subject.path),
-        lambda: put_copy(subject.path, subject.path, shutil.copyfile),
         lambda: subject.path.chmod(0o400),
     ):
         disturb()
@@ -137,7 +136,7 @@ def test_a_small_file_may_be_touched_but_not_one_byte_of_it_changed(tmp_path, ki
 def test_a_large_file_that_is_touched_is_read_on_with_one_warning(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(file_version, "_has_warned", False)
     subject = Subject(tmp_path, kind, LARGEST_READ_WHOLE // SAMPLES + 1000)
-    with pytest.warns(BatchwellWarning, match="data was touched or written to") as caught:
+    with pytest.warns(BatchwellWarning, match="data was touched, written to or replaced") as caught:
         for seconds in (1, 2):
             os.utime(subject.path, (seconds, seconds))
             subject.assert_reads(subject.source)
@@ -153,6 +152,26 @@ def test_a_new_dataset_sees_an_edit_that_the_fingerprint_misses(tmp_path):
         file["data"][100, 5] = 7
     assert file_version.FileVersion.of(path).fingerprint == before.fingerprint
     assert hdf5.Rows(path, "data", axis=1)[5][100] == hdf5.File(path)["data"][100, 5] == 7
+
+
+@pytest.mark.filterwarnings("error::batchwell.BatchwellWarning")
+def test_a_replacement_is_compared_with_the_original_that_is_still_open(subject):
+    put_copy(subject.path, subject.path, shutil.copyfile)
+    subject.assert_reads(subject.source)
+
+
+def test_a_replacement_that_the_fingerprint_misses_is_never_read_in_silence(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_version, "_has_warned", False)
+    values = np.zeros((4096, 1000), np.uint8)
+    rows = hdf5.Rows(write(tmp_path / "a.h5", {"data": values}), "data")
+    assert not rows[100].any()
+    pickled, values[100] = pickle.dumps(rows), 7
+    os.replace(write(tmp_path / "b.h5", {"data": values}), tmp_path / "a.h5")
+    for _ in range(2):
+        with pytest.raises(DataError, match="has changed"):
+            rows[100]
+    with pytest.warns(BatchwellWarning, match="replaced since it was opened"):
+        assert pickle.loads(pickled)[100].all()  # the original is no longer there to compare with
 
 
 def test_workers_read_on_when_the_inode_changes_in_the_middle_of_an_epoch(tmp_path, kind):

@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 
 from batchwell.base.errors import DataError, warn
 from batchwell.storage import open_files
-from batchwell.storage.fingerprint import LARGEST_READ_WHOLE, fingerprint
+from batchwell.storage.fingerprint import LARGEST_READ_WHOLE, fingerprint, has_same_bytes
 from batchwell.storage.mapped_file import MappedFile
 from batchwell.storage.open_files import OpenFile
 from batchwell.storage.paths import AnyPath, absolute
 from batchwell.storage.recent import Recent
 
 _CLOCK_TICK = 0.011  # seconds between two values of a file's time
+_LARGEST_COMPARED = 1 << 30  # about a second's reading
 _COARSE_CLOCK_TICK = 2.0  # on a file system that keeps whole seconds
 
 
@@ -55,6 +56,9 @@ class FileVersion:
     """Whether a writer is expected to append to it."""
     options: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """For the library that opens it."""
+
+    _refuted: Stamp | None = field(default=None, init=False, compare=False, repr=False)
+    """Of a file that has this fingerprint, but was seen to hold other bytes."""
 
     def __post_init__(self) -> None:
         self.size = self.stamp.size
@@ -128,8 +132,13 @@ class FileVersion:
         if self.may_grow and is_in_place:
             return
         has_read_edited_original = self._holds_edited_original(now)
+        is_in_doubt = now.modified_ns != self._vouched.modified_ns and self.size > LARGEST_READ_WHOLE
+        if is_in_doubt and not has_read_edited_original and self._can_compare_with_original(now):
+            is_in_doubt = False
+            if not has_same_bytes(self.opened().fd, self.path):
+                self._refuted = now
         self.release()  # the handles may be those of a file that is no longer at the path
-        if not self._has_same_content(now):
+        if now == self._refuted or not self._has_same_content(now):
             raise DataError(
                 f"{self.path}: {subject}: the file has changed since it was opened: it was "
                 f"{_describe_change(self._vouched, now)}. Open it again to read what it holds now."
@@ -139,7 +148,7 @@ class FileVersion:
                 f"{self.path}: {subject}: the file was replaced by a copy, and the original, which was still "
                 "open here, was written to. Reading again will read the copy."
             )
-        if is_in_place and now.modified_ns != self._vouched.modified_ns and self.size > LARGEST_READ_WHOLE:
+        if is_in_doubt:
             _warn_of_possible_edit(self.path)
         self._vouched = now
 
@@ -149,6 +158,13 @@ class FileVersion:
         if held is None or held.st_ino == now.inode:
             return False
         return (held.st_size, held.st_mtime_ns) != (self._vouched.size, self._vouched.modified_ns)
+
+    def _can_compare_with_original(self, now: Stamp) -> bool:
+        """Whether the file that was replaced is still open here, and not too large to read."""
+        held = self.opened().status()
+        if held is None or held.st_ino == now.inode:
+            return False
+        return now.size == self.size <= _LARGEST_COMPARED
 
     def _has_same_content(self, now: Stamp) -> bool:
         if now.size != self.size:
@@ -181,9 +197,9 @@ def _warn_of_possible_edit(path: str) -> None:
         return
     _has_warned = True
     warn(
-        f"{path} was touched or written to since it was opened. Its size and the parts that were compared "
-        "are the same, so reading goes on. If it was edited, make the dataset again: old and new values "
-        "may otherwise be mixed."
+        f"{path} was touched, written to or replaced since it was opened. Its size and the parts that were "
+        "compared are the same, so reading goes on. If it or another file was edited, make the dataset "
+        "again: old and new values may otherwise be mixed."
     )
 
 

@@ -27,6 +27,17 @@ def fingerprint(path: str, size: int) -> int:
     return checksum
 
 
+def has_same_bytes(fd: int, path: str) -> bool:
+    """Compare all of an open file with the one at `path`."""
+    offset = 0
+    with open(path, "rb") as file:
+        while data := file.read(LARGEST_READ_WHOLE):
+            if data != os.pread(fd, len(data), offset):
+                return False
+            offset += len(data)
+    return True
+
+
 def _ranges(size: int) -> list[tuple[int, int]]:
     """(offset, length) of each piece. The first starts the file, and the last ends it."""
     if size <= LARGEST_READ_WHOLE:
