@@ -105,6 +105,29 @@ def test_the_state_of_a_prepared_loader_does_not_run_ahead(dataset):
         assert rest == [batch for batch, _ in steps[stop : stop + len(rest)]]
 
 
+@pytest.mark.filterwarnings("ignore:The loader resumes by itself")
+@pytest.mark.parametrize("options", [{"seed": 0}, {}], ids=["seeded", "seedable sampler"])
+@pytest.mark.parametrize("stop", [1, 3, 4, 6])
+def test_skipping_after_a_loaded_state_skips_nothing_twice(options, stop):
+    def make():
+        torch.manual_seed(0)
+        loader = batchwell.DataLoader(range(9), 3, True, **options)
+        return accelerate.data_loader.prepare_data_loader(loader, use_seedable_sampler=True)
+
+    accelerate.PartialState(cpu=True)
+    loader, resumed = make(), make()
+    steps = [(batch.tolist(), loader.state_dict()) for _ in range(3) for batch in loader]
+    resumed.load_state_dict(steps[stop - 1][1])
+    rest = plain([*accelerate.skip_first_batches(resumed, (stop - 1) % 3 + 1), *resumed])
+    assert rest == [batch for batch, _ in steps[stop:]][: 3 + -stop % 3]
+
+
+def test_skipping_more_than_a_stream_has_gets_a_warning():
+    accelerate.PartialState(cpu=True)
+    with pytest.warns(batchwell.BatchwellWarning, match="ended before all the batches"):
+        assert not list(accelerate.skip_first_batches(batchwell.DataLoader(Stateless(8), 2), 5))
+
+
 METRICS = """
     import itertools, torch, batchwell
     from accelerate import Accelerator, skip_first_batches
@@ -158,6 +181,7 @@ METRICS = """
     resumed = skip_first_batches(resumed, 1)
     resumed.set_epoch(1)
     assert plain(resumed) == epochs[1][1:]
+    assert not list(skip_first_batches(whole, 100))
 """
 
 

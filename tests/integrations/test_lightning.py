@@ -1,5 +1,6 @@
 """Every checkpoint of a Lightning run resumes to the batches of that run, and predictions are whole."""
 
+import contextlib
 import itertools
 import logging
 import pickle
@@ -10,9 +11,9 @@ import pytest
 import torch
 from torch.utils import data
 
-from batchwell import DataLoader, Mix
+from batchwell import BatchwellWarning, DataLoader, Mix
 from tests.resumable import Buffered, Complete, CountingSampler, Stateless, ToldItsEpoch
-from tests.support import Noise, torchrun, write_script
+from tests.support import Counter, Noise, torchrun, write_script
 
 lightning = pytest.importorskip("lightning")
 CombinedLoader = lightning.pytorch.utilities.CombinedLoader
@@ -152,10 +153,71 @@ def test_a_run_that_reached_max_steps_goes_on_as_a_longer_one(tmp_path, name, st
     assert first.seen + second.seen == whole.seen
 
 
-def test_a_stream_that_is_made_anew_for_each_epoch_is_told_which():
-    model = Model(lambda: DataLoader(Stateless(30), 30, seed=0))
+class Fails(Model):
+    """Raises in the step that follows `steps` others."""
+
+    def __init__(self, make_loader, steps):
+        super().__init__(make_loader)
+        self.steps = steps
+
+    def training_step(self, batch, batch_idx):
+        if len(self.seen) == self.steps:
+            raise KeyError("on purpose")
+        return super().training_step(batch, batch_idx)
+
+
+class SavesLast(lightning.Callback):
+    def __init__(self, path, hook):
+        setattr(self, hook, lambda trainer, *rest: trainer.save_checkpoint(path))
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_exception"])
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}], ids=str)
+@pytest.mark.parametrize("name", ["shuffled", "stream", "cycling"])
+def test_a_run_that_fails_again_and_again_gives_each_batch_once(tmp_path, name, limit, hook):
+    whole, path = Model(LOADERS[name]), tmp_path / "last.ckpt"
+    trainer_with(**limit).fit(whole)
+    for lengths in ([3, 1, 1], [2, 3], [5, 1], [0, 1] if hook == "on_exception" else [1]):
+        seen = []
+        path.unlink(missing_ok=True)
+        for steps in [*lengths, None]:
+            model = Fails(LOADERS[name], steps)
+            with contextlib.suppress(KeyError):
+                trainer_with(SavesLast(path, hook), **limit).fit(model, ckpt_path=path if path.exists() else None)
+            seen += model.seen
+        assert seen == whole.seen, lengths
+
+
+def test_a_stop_within_an_epoch_that_lightning_counts_as_done_gets_a_warning(tmp_path):
+    trainer = trainer_with(max_steps=2)
+    trainer.fit(Model(LOADERS["shuffled"]))
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    with pytest.warns(BatchwellWarning, match="stopped after 2 batches.*the rest is left out"):
+        trainer_with(max_epochs=2).fit(Model(LOADERS["shuffled"]), ckpt_path=tmp_path / "last.ckpt")
+
+
+@pytest.mark.parametrize("kind", [Stateless, ToldItsEpoch])
+def test_a_stream_that_is_set_up_for_each_epoch_resumes_and_skips_no_epoch(tmp_path, kind):
+    def make():
+        return DataLoader(kind(6), 2, seed=0)
+
+    check_every_checkpoint(tmp_path, make, max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    model, plain_loop = Model(make), make()
     trainer_with(max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model)
-    assert len(set(map(tuple, model.seen))) == 3
+    assert model.seen == as_lists([*plain_loop, *plain_loop, *plain_loop])
+
+
+def test_a_checkpoint_of_version_1_from_an_epochs_end_loses_no_batch_of_a_stream(tmp_path):
+    def make():
+        return DataLoader(Counter(6), 2, seed=0)
+
+    whole, saver, resumed = Model(make), SavesEverywhere(tmp_path), Model(make)
+    trainer_with(saver, max_epochs=2).fit(whole)
+    checkpoint = torch.load(tmp_path / "epoch-3.ckpt")
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"][0].update(version=1, streams=[])
+    torch.save(checkpoint, tmp_path / "old.ckpt")
+    trainer_with(max_epochs=2).fit(resumed, ckpt_path=tmp_path / "old.ckpt")
+    assert resumed.seen == whole.seen[3:]
 
 
 class Writer(lightning.pytorch.callbacks.BasePredictionWriter):

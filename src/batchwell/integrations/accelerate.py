@@ -8,10 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils import data
 
+from batchwell.base.errors import warn
 from batchwell.integrations.accelerate_batches import DealtBatches
-from batchwell.integrations.accelerate_loader import LookAhead, Prepared, Skipping, mix_into
+from batchwell.integrations.accelerate_loader import LookAhead, Prepared, SkippedByWrapper, Skipping, mix_into
 from batchwell.integrations.stock import from_torch
 from batchwell.loader.dataloader import DataLoader, is_batchwell_loader
 from batchwell.order.ranks import InBlocks
@@ -51,10 +53,18 @@ def skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batche
     ours = getattr(dataloader, "base_dataloader", None)
     if not is_batchwell_loader(ours):
         return original(dataloader, num_batches)
+    batches_in_a_step = 1
+    if not getattr(dataloader, "split_batches", True):  # a dispatcher then takes one for each rank
+        batches_in_a_step = dataloader.state.num_processes
+    batches_to_skip = num_batches * batches_in_a_step
     wrapper = original(dataloader, 0)
-    takes_one_for_each_rank = not getattr(dataloader, "split_batches", True)
-    batches_in_a_step = dataloader.state.num_processes if takes_one_for_each_rank else 1
-    wrapper.base_dataloader = _skipping(ours, num_batches * batches_in_a_step)
+    if not isinstance(ours.dataset, data.IterableDataset) and batches_to_skip < len(ours):
+        wrapper.base_dataloader = _skipping(ours, batches_to_skip)
+        return wrapper
+    # A dispatcher fails on a loader that gives nothing, so the wrapper reads these batches and drops them.
+    wrapper.skip_batches, wrapper.base_dataloader = num_batches, copy.copy(ours)
+    mix_into(wrapper.base_dataloader, SkippedByWrapper)
+    vars(wrapper.base_dataloader)["_least_batches"] = batches_to_skip - batches_in_a_step + 1
     return wrapper
 
 
@@ -103,7 +113,8 @@ def _make_seedable(loader: DataLoader[Any]) -> None:
     if type(sampler) is not data.RandomSampler or type(batches) is not data.BatchSampler:
         return
     kind = sys.modules["accelerate.data_loader"].SeedableRandomSampler
-    seedable = kind(sampler.data_source, sampler.replacement, sampler._num_samples, sampler.generator)
+    generator = sampler.generator or torch.Generator()  # or it would appear only with the first pass
+    seedable = kind(sampler.data_source, sampler.replacement, sampler._num_samples, generator)
     batches = data.BatchSampler(seedable, batches.batch_size, batches.drop_last)
     vars(loader).update(sampler=seedable, batch_sampler=batches, _replaced_sampler=sampler)
     loader._epochs.lead(seedable)
@@ -118,6 +129,12 @@ def _skipping(loader: DataLoader[Any], steps: int) -> DataLoader[Any]:
 
 def _with_ours_inside(wrapper: Any, loader: DataLoader[Any]) -> Any:
     """Accelerate splits the batches between the ranks itself, and our loader makes them."""
+    if wrapper.use_stateful_dataloader:
+        wrapper.use_stateful_dataloader = False
+        warn(
+            "Accelerate's wrapper cannot save a loader that it splits between ranks, so save_state leaves "
+            "this one out. Resume it with set_epoch and skip_first_batches."
+        )
     stock = wrapper.base_dataloader
     is_same_data = stock.dataset is loader.dataset
     wrapper.base_dataloader = loader if is_same_data else from_torch(stock, **loader._options.as_keywords())

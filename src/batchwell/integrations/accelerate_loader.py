@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from batchwell.base.errors import warn
 from batchwell.integrations.accelerate_batches import DealtBatches
 from batchwell.loader import saved_state
 from batchwell.loader.dataloader import DataLoader
 from batchwell.order import own_state
-from batchwell.progress.place import BatchInfo
+from batchwell.progress.place import TOO_FEW_TO_SKIP, BatchInfo
 
 
 @dataclass(slots=True)
@@ -29,7 +29,28 @@ class LookAhead:
     """It holds until the user chooses another place."""
 
 
-class Skipping(DataLoader[Any]):
+class _Mixin(DataLoader[Any]):
+    """`mix_into` makes a class of it that pickle cannot find by name."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, type(self).__bases__, self.__getstate__()
+
+
+class SkippedByWrapper(_Mixin):
+    """Within a wrapper of Accelerate's that drops its first batches. Warns if it has too few for that."""
+
+    _least_batches = 0
+
+    def __iter__(self) -> Any:
+        count = 0
+        for batch in super().__iter__():
+            count += 1
+            yield batch
+        if count < self._least_batches:
+            warn(TOO_FEW_TO_SKIP)
+
+
+class Skipping(_Mixin):
     """Begins each pass after its first steps, which are not read if they can be passed over."""
 
     _steps_to_skip = 0
@@ -38,6 +59,8 @@ class Skipping(DataLoader[Any]):
         return max(super().__len__() - self._steps_to_skip, 0)
 
     def __iter__(self) -> Any:
+        if self._is_skipped_epoch_over():
+            return iter(())
         upcoming = self._progress.upcoming
         is_there_already = upcoming.is_loaded and upcoming.step == self._steps_to_skip
         if self._steps_to_skip and not is_there_already:
@@ -45,8 +68,14 @@ class Skipping(DataLoader[Any]):
             self._progress.state_loaded(start._replace(steps_to_skip=self._steps_to_skip))
         return super().__iter__()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, type(self).__bases__, self.__getstate__()
+    def _is_skipped_epoch_over(self) -> bool:
+        """State from an epoch's last batch has loaded as the start of the next."""
+        loaded = self._progress.now.loaded
+        if not self._steps_to_skip or loaded is None or not loaded.is_loaded:
+            return False
+        if loaded.step or not loaded.epoch:
+            return False
+        return isinstance(self.dataset, IterableDataset) or self._steps_to_skip >= super().__len__()
 
 
 class Prepared(Skipping):

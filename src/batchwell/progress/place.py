@@ -9,6 +9,11 @@ from batchwell.order.bookmark import Bookmark
 from batchwell.order.own_state import CopyState
 from batchwell.order.position import Position
 
+TOO_FEW_TO_SKIP = (
+    "The epoch ended before all the batches that were to be skipped. If the run had come further than one "
+    "pass over this stream, it now repeats what it had seen since."
+)
+
 
 class History(NamedTuple):
     """What earlier epochs have left behind that bears on later ones."""
