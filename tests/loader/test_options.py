@@ -121,6 +121,23 @@ def test_asking_for_the_length_changes_no_epoch():
     assert plain(asked) == plain(make())
 
 
+def test_asking_for_the_length_does_not_hide_the_epoch_from_a_sampler():
+    class Shuffles(data.Sampler):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(random.Random(self.epoch).sample(range(20), 20))
+
+    loader = DataLoader(range(20), sampler=Shuffles(), sizes=[1] * 20, batch_budget=20)
+    for epoch in range(3):
+        len(loader)
+        loader.set_epoch(epoch)
+        assert plain(loader) == [random.Random(epoch).sample(range(20), 20)]
+
+
 @pytest.mark.filterwarnings("ignore::batchwell.BatchwellWarning")
 def test_a_batch_with_a_skipped_sample_is_freed_at_once(no_cycle_collector):
     batch = next(iter(DataLoader(Noise(4, [1], "raise"), 4, on_error="skip")))

@@ -30,6 +30,8 @@ class _Drawn(NamedTuple):
     epoch: int
     start: Position
     indices: Indices
+    sampler_epoch: int | None = None
+    """As the drawing left it. If it has changed before a pass begins, the user has chosen another."""
 
 
 @dataclass(eq=False)
@@ -64,8 +66,9 @@ class BudgetedOrder(Order):
         return Walk(position, steps, lambda index: self._no_larger(packing, index))
 
     def resting(self, epoch: int) -> Position:
-        if self._drawn is not None and self._drawn.epoch == epoch:  # for `len`, before any pass
-            return self._drawn.start._replace(checksum=0)
+        drawn = self._drawn_already(epoch, Position())
+        if drawn is not None:  # for `len`, before any pass
+            return drawn.start._replace(checksum=0)
         return super().resting(epoch)
 
     def restore(self, epoch: int, position: Position) -> None:
@@ -104,13 +107,21 @@ class BudgetedOrder(Order):
     def _kind(self) -> str:
         return f"{super()._kind()} with sizes {self.budget.identity:08x}"
 
+    def _drawn_already(self, epoch: int, position: Position) -> _Drawn | None:
+        drawn = self._drawn
+        if drawn is None or drawn.epoch != epoch:
+            return None
+        if not position.has_begun and drawn.sampler_epoch != sampler_chain.epoch_of(self.sampler):
+            return None
+        return drawn
+
     def _draw(self, epoch: int, position: Position) -> _Drawn:
-        if self._drawn is None or self._drawn.epoch != epoch:
-            self._packed = None
-            self._drawn = (
-                self._draw_all(epoch) if self.sampler is None else self._draw_sampler(epoch, position)
-            )
-        return self._drawn
+        drawn = self._drawn_already(epoch, position)
+        if drawn is not None:
+            return drawn
+        drawn = self._draw_all(epoch) if self.sampler is None else self._draw_sampler(epoch, position)
+        self._drawn, self._packed = drawn, None
+        return drawn
 
     def _draw_all(self, epoch: int) -> _Drawn:
         indices = np.arange(len(self.dataset))
@@ -128,7 +139,7 @@ class BudgetedOrder(Order):
             parts.append(np.array(run.take(_DRAWN_AT_ONCE), np.int64))
         indices = np.concatenate(parts)
         checksum = None if self.is_sharded_by_others else zlib.crc32(indices.astype("<i8").data)
-        return _Drawn(epoch, start._replace(checksum=checksum), indices)
+        return _Drawn(epoch, start._replace(checksum=checksum), indices, sampler_chain.epoch_of(self.sampler))
 
     def _packing(self, epoch: int, position: Position, limits: Limits) -> Packing:
         indices = self._draw(epoch, position).indices
