@@ -119,3 +119,32 @@ class ShowsWorkersSeed(Noise):
 
 def test_persistent_workers_resume_with_the_seed_of_their_first_epoch():
     check_every_stop(lambda: DataLoader(ShowsWorkersSeed(4), 2, seed=0, **WORKERS["persistent"]), [2, 3], 6)
+
+
+def cannot_save(self):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_cannot_give_its_state_is_read_with_a_warning(workers):
+    kind = type("Unsaved", (CountsReads,), {"state_dict": cannot_save})
+    loader = DataLoader(kind(), 2, num_workers=workers)
+    with pytest.warns(BatchwellWarning, match="Unsaved.state_dict.* NotImplementedError"):
+        batches = plain(loader)
+        loader.state_dict()
+    assert batches == plain(data.DataLoader(kind(), 2))
+
+
+def test_a_sampler_that_cannot_give_its_state_is_used_with_a_warning():
+    kind = type("Unsaved", (CountingSampler,), {"state_dict": cannot_save})
+    with pytest.warns(BatchwellWarning, match="Unsaved.state_dict.* NotImplementedError"):
+        batches = check_every_stop(lambda: DataLoader(range(10), 2, sampler=kind(), seed=0), [2], 5)
+    assert batches == plain(data.DataLoader(range(10), 2, sampler=kind()))
+
+
+def test_workers_that_follow_a_close_begin_from_the_trainers_copy():
+    with DataLoader(CountsReads(), 2, **WORKERS["persistent"]) as loader:
+        list(loader)
+        loader.close()
+        loader.dataset.reads = 70
+        assert plain(loader) == plain(data.DataLoader(loader.dataset, 2, num_workers=2))

@@ -1,7 +1,9 @@
 """A stream recovers and resumes exactly, or the user is told that it does not."""
 
+import collections
 import itertools
 import os
+import pathlib
 import signal
 import warnings
 
@@ -10,8 +12,18 @@ import torch
 from torch.utils import data
 
 from batchwell import BatchwellWarning, DataLoader, Mix, WorkerCrashed
-from tests.resumable import STREAMS, Buffered, Complete, Stateless, ToldItsEpoch, endless, plain, stored
-from tests.support import first_time, misbehave
+from tests.resumable import (
+    STREAMS,
+    Buffered,
+    Complete,
+    CountsPasses,
+    Stateless,
+    ToldItsEpoch,
+    endless,
+    plain,
+    stored,
+)
+from tests.support import first_time, misbehave, torchrun, write_script
 
 pytestmark = pytest.mark.filterwarnings("error::batchwell.BatchwellWarning", "ignore:Worker . .* died")
 WORKERS = {
@@ -271,3 +283,155 @@ def test_a_mix_keeps_the_place_of_its_streams_when_it_is_closed(workers):
         seen += [batch.tolist() for _, batch in mix]
         mix.close()
     assert seen == [batch.tolist() for _, batch in make(16)]
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+def frame(samples):
+    return pytest.importorskip("pandas").DataFrame({"n": samples})
+
+
+def table(samples):
+    return pytest.importorskip("pyarrow").table({"n": samples})
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        frame,
+        table,
+        Slotted,
+        set,
+        lambda samples: [pathlib.PurePath(str(each)) for each in samples],
+        lambda samples: [{"n": each} for each in samples] * 1365,
+        lambda samples: torch.tensor(samples).to_sparse(),
+    ],
+    ids=["frame", "table", "slots", "set", "paths", "many dicts", "sparse"],
+)
+def test_a_state_that_leaves_out_a_buffer_is_noticed_in_any_kind_of_batch(collate):
+    def shown(batches):
+        return [repr(getattr(batch, "value", batch)) for batch in batches]
+
+    check_every_stop(lambda: DataLoader(Buffered(40), 3, collate_fn=collate, seed=0), [6], 12, shown)
+
+
+def test_a_batch_may_be_a_mapping_that_iterates_over_its_rows():
+    class LikeATensorDict(collections.UserDict):
+        def __iter__(self):
+            raise TypeError("iteration over a 0-d batch")
+
+        def items(self):
+            return self.data.items()
+
+    loader = DataLoader(Complete(4), 4, collate_fn=lambda samples: LikeATensorDict(n=samples))
+    assert [sorted(batch["n"]) for batch in loader] == [[0, 1, 2, 3]]
+
+
+class Flaky(Stateless):
+    fails_at = None
+
+    def values(self):
+        for number, value in enumerate(super().values()):
+            if number == self.fails_at:
+                self.fails_at = None
+                raise ConnectionError("the server is away")
+            yield value
+
+
+@pytest.mark.parametrize("fails_at", [3, 4])
+def test_an_error_in_a_replay_is_raised_and_the_next_call_replays_anew(fails_at):
+    loader, resumed = DataLoader(Flaky(), 3, seed=0), DataLoader(Flaky(), 3, seed=0)
+    batches = iter(loader)
+    list(itertools.islice(batches, 3))
+    resumed.load_state_dict(loader.state_dict())
+    resumed.dataset.fails_at, resumed_batches = fails_at, iter(resumed)
+    with pytest.raises(ConnectionError):
+        next(resumed_batches)
+    assert plain(resumed_batches) == plain(batches)
+
+
+def test_errors_that_the_loop_caught_do_not_stand_in_the_way_of_a_resume():
+    loader, resumed = DataLoader(GoesOnAfterErrors(), 3, seed=0), DataLoader(GoesOnAfterErrors(), 3, seed=0)
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(ValueError, match="bad"):
+        next(batches)
+    assert next(batches).tolist() == [5, 6, 7]
+    resumed.load_state_dict(loader.state_dict())
+    batches = iter(resumed)
+    with pytest.raises(ValueError, match="bad") as caught:
+        next(batches)
+    assert "sample 6" in str(caught.value).lower()
+    assert plain(batches) == [[9, 10, 11]]
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_seeded_epoch_that_is_chosen_again_has_the_same_draws(workers):
+    with DataLoader(Stateless(), 3, seed=0, **WORKERS[workers]) as loader:
+        first = plain(loader)
+        loader.set_epoch(0)
+        assert plain(loader) == first
+
+
+@pytest.mark.parametrize("kind", [Complete, Unrepeatable])
+def test_workers_that_follow_a_close_begin_from_the_trainers_copy(kind):
+    with DataLoader(kind(), 3, seed=0, **WORKERS["persistent"]) as loader:
+        list(loader)
+        loader.close()
+        loader.dataset.epoch = 7
+        batches = plain(loader)
+    if kind is Complete:
+        assert batches == plain(data.DataLoader(loader.dataset, 3, num_workers=2))
+
+
+def test_a_copy_with_other_options_goes_on_with_the_same_stream():
+    loader, calm = DataLoader(CountsPasses(), 3, seed=0), DataLoader(CountsPasses(), 3, seed=0)
+    assert [plain(loader), plain(loader.with_options(retries=0))] == [plain(calm), plain(calm)]
+
+
+def test_a_stream_that_was_swapped_behind_torchs_guard_is_the_one_that_is_read():
+    loader = DataLoader(Complete(4), 4)
+    vars(loader)["dataset"] = Complete(2)
+    assert plain(loader) == plain(data.DataLoader(Complete(2), 4))
+
+
+def test_workers_that_do_not_persist_may_change_in_number_between_epochs():
+    loader, resumed = (DataLoader(Complete(), 3, seed=0, num_workers=count) for count in (1, 2))
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert plain(resumed) == plain(data.DataLoader(Complete(), 3, num_workers=2))
+
+
+def test_ranks_that_share_rank_0s_state_do_not_hang_and_a_peek_gets_a_warning(tmp_path):
+    code = """
+        import datetime, warnings, torch, torch.distributed as dist, batchwell
+        from torch.utils.data.datapipes.iter import IterableWrapper
+        from tests.resumable import ToldItsEpoch, plain
+
+        def make():
+            return batchwell.DataLoader(IterableWrapper(range(24)).shuffle().sharding_filter(), 2)
+
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=30))
+        loader, resumed = make(), make()
+        batches = iter(loader)
+        next(batches)
+        states = [loader.state_dict()]
+        dist.broadcast_object_list(states, src=0)
+        resumed.load_state_dict(states[0])
+        assert plain(resumed) == plain(batches)
+        dist.barrier()
+
+        loader = batchwell.DataLoader(ToldItsEpoch(), 2, seed=0)
+        if dist.get_rank() == 0:
+            next(iter(loader))
+        with warnings.catch_warnings(record=True) as caught:
+            list(loader)
+        assert ["looked at a batch" in str(each.message) for each in caught] == [True] * (1 - dist.get_rank())
+        dist.barrier()
+    """
+    torchrun(write_script(tmp_path, code))

@@ -13,13 +13,14 @@ from torch.utils import data
 from batchwell.base.errors import warn
 from batchwell.libraries import torch_private
 from batchwell.loader import first_release, hooks, order_choice, samplers, saved_state
-from batchwell.loader.epochs import Epochs, watch_stream
+from batchwell.loader.epochs import Epochs
 from batchwell.loader.iterator import LoaderIterator
 from batchwell.loader.option_attributes import OptionAttributes
 from batchwell.loader.options import NAMES, Options
-from batchwell.loader.order_watch import OrderWatch
+from batchwell.loader.order_watch import OrderWatch, warn_of_peek_at_stream
 from batchwell.loader.settings import TORCH_ATTRIBUTES, Settings, resolve_workers
 from batchwell.loader.stats import Stats, Tally
+from batchwell.order import stream_epoch
 from batchwell.order.budgeted import BudgetedOrder
 from batchwell.order.order import Order
 from batchwell.progress.place import BatchInfo
@@ -63,6 +64,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
 
     __module__ = "batchwell"
     _own_order: Order | None = None  # also for a subclass that never calls `__init__`, as torchdata's
+    _stream_copy: StreamCopy | None = None  # copies of the loader share it, as they share the stream
 
     def __init__(
         self,
@@ -231,7 +233,6 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         self._adopt_options(options)
         self._epochs, self._tally = Epochs(), Tally()
         self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
-        self._stream_copy = StreamCopy(self.dataset)
         self._own_order = order_choice.own_order(self, options)
         if self._own_order is not None:
             self._watch = OrderWatch(self._own_order)
@@ -240,7 +241,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
             self._own_order.make_epochs_equal()
         order = self._current_order()
         if order is None:
-            watch_stream(self.dataset)
+            stream_epoch.watch(self.dataset)
         else:
             self._epochs.lead(order.sampler)
         hooks.loader_made(self)
@@ -269,11 +270,15 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         settings.check()
         if self._own_order is not None:
             self._watch.before_pass(self._progress.now, is_in_use=settings.order is self._own_order)
+        if settings.order is None and settings.seed is not None:
+            warn_of_peek_at_stream(self.dataset, self._progress.now)
         return settings
 
     def _new_iterator(self) -> LoaderIterator:
         if self.num_workers:
             self.check_worker_number_rationality()
+        if self._stream_copy is None or self._stream_copy.dataset is not self.dataset:
+            self._stream_copy = StreamCopy(self.dataset)
         iterator = LoaderIterator(self, self._epochs, self._tally, self._stream_copy)
         self._iterators.add(iterator)
         return iterator
@@ -281,7 +286,9 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
     def _state_before(self, steps: int) -> dict[str, Any]:
         """The state as it was before the last `steps` batches, which a framework has fetched but not used."""
         settings = self._current_settings()
-        return saved_state.save(settings, self._progress.place(steps), saved_state.state_of_dataset(settings))
+        was_read_here = self.last_batch is not None and not self.num_workers
+        dataset_state = saved_state.state_of_dataset(settings, was_read_here)
+        return saved_state.save(settings, self._progress.place(steps), dataset_state)
 
 
 def is_batchwell_loader(candidate: object) -> TypeGuard[DataLoader[Any]]:

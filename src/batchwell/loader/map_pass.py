@@ -131,7 +131,7 @@ class MapPass:
         settings = self._settings
         if not settings.tracks_copies:
             return place._replace(copies=(), turn=0)
-        do_copies_live_on = settings.persistent_workers or place.step > 0
+        do_copies_live_on = place.step > 0 or self._seeding.do_workers_live_on(place)
         if do_copies_live_on and len(place.copies) == settings.num_workers:
             return place
         return place._replace(copies=(CopyState(),) * settings.num_workers)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from typing import Any
 
 from batchwell.base.errors import warn
 from batchwell.libraries import torch_private
+from batchwell.order import stream_epoch
 from batchwell.order.budgeted import BudgetedOrder
 from batchwell.order.order import Order
 from batchwell.order.ranks import group_ranks
@@ -69,3 +71,14 @@ class OrderWatch:
         key = type(self._order.dataset).__name__, event
         _sharded_loaders[key] += 1
         return _sharded_loaders[key]
+
+
+def warn_of_peek_at_stream(stream: Any, now: Moment) -> None:
+    """Ranks leave streams early as a rule, so only a pass of a single batch counts as a look."""
+    was_peek = now.unfinished is not None and now.unfinished.step == 1 and not now.is_epoch_chosen
+    if was_peek and group_ranks()[1] > 1 and stream_epoch.is_ours_to_set(stream):
+        warn(
+            f"The last pass stopped after one batch, so the stream is now given epoch {now.next_epoch}. If "
+            "only some ranks looked at a batch, they now shuffle differently from the others. Call "
+            "loader.set_epoch(epoch) before each pass."
+        )

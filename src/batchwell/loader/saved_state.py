@@ -27,9 +27,16 @@ def identity_of(settings: Settings) -> dict[str, Any]:
     return settings.order.identity()
 
 
-def state_of_dataset(settings: Settings) -> bytes | None:
-    """Of the training process's copy of a map-style dataset."""
-    return None if settings.order is None else own_state.ask_if_ready(settings.dataset)
+def state_of_dataset(settings: Settings, was_read_here: bool = False) -> bytes | None:
+    """Of the training process's copy of a map-style dataset. One that was never read may have none yet."""
+    if settings.order is None or not own_state.is_stateful(settings.dataset):
+        return None
+    try:
+        return own_state.ask(settings.dataset)
+    except Exception as error:
+        if was_read_here:
+            warn(own_state.notice_of_failure(settings.dataset, error))
+        return None
 
 
 def save(settings: Settings, place: Place, dataset_state: bytes | None) -> dict[str, Any]:
@@ -146,14 +153,10 @@ def _place_in_stream(settings: Settings, saved: Saved) -> Place:
     saved_rank, saved_world_size = saved.ranks or (rank, world_size)
     has_same_workers = len(place.bookmarks) == max(settings.num_workers, 1)
     if not place.step:
-        is_ours = has_same_workers and (saved_rank, saved_world_size) == (rank, world_size)
-        if (
-            not is_ours
-            and own_state.is_stateful(settings.dataset)
-            and any(each.earlier for each in place.bookmarks)
-        ):
-            warn("The stream's own state was saved by other workers or ranks, so it begins without it.")
-        return place if is_ours else place._replace(bookmarks=())
+        if has_same_workers and (saved_rank, saved_world_size) == (rank, world_size):
+            return place
+        _warn_of_unused_stream_state(settings, place)
+        return place._replace(bookmarks=())
     if saved_world_size != world_size:
         raise ValueError(f"the state has world size {saved_world_size}, but this loader has {world_size}")
     if not has_same_workers:
@@ -167,6 +170,14 @@ def _place_in_stream(settings: Settings, saved: Saved) -> Place:
     return place
 
 
+def _warn_of_unused_stream_state(settings: Settings, place: Place) -> None:
+    if settings.num_workers and not settings.persistent_workers:
+        return  # such workers begin every epoch from the trainer's copy
+    if own_state.is_stateful(settings.dataset) and any(each.earlier for each in place.bookmarks):
+        warn("The stream's own state was saved by other workers or ranks, so it begins without it.")
+
+
 def _by_count(place: Place, reason: str) -> Place:
     warn(f"{reason}. So the first {place.step:,} batches are read again and dropped, unchecked.")
+    place = place._replace(shared_seed=place.known_shared_seed)
     return place._replace(step=0, errors=0, bookmarks=(), turn=0, steps_to_skip=place.step)

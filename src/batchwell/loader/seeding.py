@@ -37,6 +37,11 @@ class Seeding:
     def starts_workers(self, place: Place) -> bool:
         return self.settings.num_workers > 0 and self._kept_seed(place) is None
 
+    def do_workers_live_on(self, place: Place) -> bool:
+        """Whether they are those of the last pass, or stand in for them after a resume. `close` ends that."""
+        has_earlier_workers = self.running_workers_seed is not None or place.is_loaded
+        return self.settings.persistent_workers and has_earlier_workers
+
     def settle(self, place: Place) -> Place:
         """`place` with the seeds that have to be remembered."""
         if self.settings.seed is None and place.base_seed is None:
@@ -44,8 +49,7 @@ class Seeding:
         if not self.settings.persistent_workers:
             return place
         history = place.history
-        are_workers_new = self.running_workers_seed is None and not place.is_loaded
-        if are_workers_new or history.workers_epoch is None:
+        if not self.do_workers_live_on(place) or history.workers_epoch is None:
             history = history._replace(workers_epoch=place.epoch)
         return place._replace(history=history._replace(workers_seed=place.base_seed))
 

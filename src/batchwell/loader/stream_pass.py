@@ -10,9 +10,9 @@ from torch.utils.data import IterDataPipe
 
 from batchwell.base.scope import derive_seed
 from batchwell.libraries import torch_private
-from batchwell.loader import epochs
 from batchwell.loader.seeding import Seeding
 from batchwell.loader.settings import Settings
+from batchwell.order import stream_epoch
 from batchwell.order.bookmark import Bookmark, Seeds
 from batchwell.order.ranks import group_ranks
 from batchwell.progress.place import BatchInfo, Place
@@ -30,13 +30,13 @@ class StreamPass:
         rank, world_size = group_ranks()
         if torch_private.is_datapipe(settings.dataset) and not settings.num_workers:
             torch_private.shard_datapipe(settings.dataset, world_size, rank)
-        place = place._replace(bookmarks=self._bookmarks_at(place))
+        place = place._replace(bookmarks=self._bookmarks_at(place, seeding))
         if place.base_seed is None:
             place = seeding.marked(place)
-        shared_seed = self._shared_seed(place, seeding)
+        place = place._replace(shared_seed=self._shared_seed(place, seeding))
         self.start = place = seeding.settle(place)
         self.workers_seed = seeding.workers_seed(place, rank)
-        seeds = Seeds((*seeding.key(place), rank), seeding.base_seed(place, rank), shared_seed)
+        seeds = Seeds((*seeding.key(place), rank), seeding.base_seed(place, rank), place.shared_seed)
         self.opening = Opening(seeds, self._epoch_for_stream(place), self._rules(), Bookmark())
 
     def after(self, place: Place, job: Job) -> Place:
@@ -64,13 +64,12 @@ class StreamPass:
             notice += " Each worker gives the whole stream, unless __iter__ shards it by get_worker_info()."
         return notice
 
-    def _bookmarks_at(self, place: Place) -> tuple[Bookmark, ...]:
+    def _bookmarks_at(self, place: Place, seeding: Seeding) -> tuple[Bookmark, ...]:
         settings = self._settings
         count = max(settings.num_workers, 1)
         if len(place.bookmarks) != count:
             return (Bookmark(),) * count
-        do_copies_live_on = settings.persistent_workers or not settings.num_workers
-        if do_copies_live_on:
+        if not settings.num_workers or seeding.do_workers_live_on(place):
             return place.bookmarks
         return tuple(bookmark._replace(earlier=None) for bookmark in place.bookmarks)
 
@@ -78,9 +77,8 @@ class StreamPass:
         """A DataPipe shuffles alike in all workers of all ranks."""
         if not isinstance(self._settings.dataset, IterDataPipe):
             return None
-        for bookmark in place.bookmarks:
-            if bookmark.start is not None:
-                return bookmark.start.seeds.shared_seed
+        if place.known_shared_seed is not None:
+            return place.known_shared_seed  # the other ranks may not be at a broadcast
         if self._settings.seed is not None:
             return derive_seed(self._settings.seed, place.epoch) >> 66
         shared = [seeding.draw()]
@@ -93,7 +91,10 @@ class StreamPass:
         began_in_version_1 = any(bookmark.fingerprint is None for bookmark in place.bookmarks)
         if self._settings.seed is None or began_in_version_1:
             return None
-        return place.epoch if epochs.pass_on_to_stream(self._settings.dataset, place.epoch) else None
+        if not stream_epoch.is_ours_to_set(self._settings.dataset):
+            return None
+        stream_epoch.set_by_us(self._settings.dataset, place.epoch)
+        return place.epoch
 
     def _rules(self) -> StreamRules:
         settings, options = self._settings, self._settings.options

@@ -57,6 +57,14 @@ def ask_if_ready(holder: Any) -> bytes | None:
         return None
 
 
+def notice_of_failure(holder: Any, error: Exception) -> str:
+    """A warning and not an error, since a program that never resumes has no need of the state."""
+    return (
+        f"Saving {type(holder).__name__}.state_dict() failed with {error!r}. The loader's state leaves it "
+        "out, so a resume or a new worker goes on without it."
+    )
+
+
 def give(holder: Any, state: bytes | None) -> None:
     if state is not None and is_stateful(holder):
         holder.load_state_dict(pickle.loads(state))  # our own pickle, made by `ask`

@@ -95,7 +95,7 @@ class SampledOrder(Order):
             if length is not None and self._is_nothing_left(length - source.units_taken):
                 # Samplers count their epochs after their last index, and saved state must hold that.
                 ends_sampler = source.ends_within(length - source.units_taken)
-            state = None if source.has_read_ahead else source.run.state()
+            state = None if source.has_read_ahead else source.run.state_or_warning()
             yield step._replace(sampler_state=state, ends_sampler=ends_sampler)
         if source.has_jumped and length not in (None, source.units_taken):
             warn(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
+from batchwell.base.errors import warn
 from batchwell.base.generators import GeneratorStates, seed_generators
 from batchwell.base.scope import derive_seed
 from batchwell.order import held_generators, own_state, sampler_chain
@@ -41,6 +42,7 @@ class SamplerRun:
         self._before_first_item: Callable[[], None] | None = None
         self._ahead: Iterator[Any] = iter(())
         self._has_ended = False
+        self._gives_state = True
 
     @classmethod
     def seeded(cls, sampler: Any, *key: int) -> SamplerRun:
@@ -106,6 +108,15 @@ class SamplerRun:
     def state(self) -> OwnState:
         """The sampler's own state and its iterator's, after the items that have been taken."""
         return self._isolated(self._state)
+
+    def state_or_warning(self) -> OwnState | None:
+        """None from the first time that it fails."""
+        try:
+            return self.state() if self._gives_state else None
+        except Exception as error:
+            self._gives_state = False
+            warn(own_state.notice_of_failure(self._sampler, error))
+            return None
 
     def is_in(self, state: OwnState) -> bool:
         return self.state().matches(state)

@@ -32,6 +32,8 @@ class Place(NamedTuple):
     """Samples that were skipped or replaced in this epoch."""
     base_seed: int | None = None
     """What a pass without a seed drew for its workers."""
+    shared_seed: int | None = None
+    """What a pass over a DataPipe drew for all ranks. In saved state, the bookmarks hold it."""
     position: Position = Position()
     """For a map-style dataset."""
     bookmarks: tuple[Bookmark, ...] = ()
@@ -49,6 +51,11 @@ class Place(NamedTuple):
     @property
     def stream_samples(self) -> int:
         return sum(bookmark.samples for bookmark in self.bookmarks)
+
+    @property
+    def known_shared_seed(self) -> int | None:
+        starts = (each.start for each in self.bookmarks if each.start is not None)
+        return next((start.seeds.shared_seed for start in starts), self.shared_seed)
 
     def start_of(self, epoch: int) -> Place:
         """The start of a new pass, with what a pass that stops here hands on."""

@@ -17,15 +17,21 @@ class StatefulReader:
         self._dataset = recipe.dataset
         self._snapshot_every = recipe.snapshot_every
         self._copy = CopyState()
+        self._gives_state = True
 
     def read(self, task: Task, allocate: Allocate | None = None) -> Result:
         try:
             if task.copy_state is not None:
                 self._restore(task.copy_state)
-            result = self._reader.read(task, allocate)
-            result.copy_state = self._copy = self._after(task)
-        except Exception as error:  # of the dataset's state_dict or load_state_dict
+        except Exception as error:  # of the dataset's load_state_dict
             return Result(failures=[Failure("exception", READING_BATCH, error=error)])
+        result = self._reader.read(task, allocate)
+        try:
+            if self._gives_state:
+                result.copy_state = self._copy = self._after(task)
+        except Exception as error:
+            result.notice = own_state.notice_of_failure(self._dataset, error)
+            self._gives_state = not result.has_batch  # a notice reaches the user only with a batch
         return result
 
     def _restore(self, copy: CopyState) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from batchwell.order import held_generators, own_state
+from batchwell.order import held_generators, own_state, stream_epoch
 from batchwell.order.own_state import OwnState
 
 
@@ -22,6 +22,7 @@ class StreamCopy:
         self.echo: bytes | None = None
         """Its state one sample after a loaded one. Hugging Face's streams begin every later pass there."""
         self._was_given_state = False
+        self._epoch_when_read = 0
 
     def state(self, may_be_early: bool = False) -> OwnState:
         state = None
@@ -41,6 +42,18 @@ class StreamCopy:
         held = self._generators()
         if len(held) == len(own.generators):  # some are made only by the first pass
             held_generators.from_texts(held, own.generators)
+
+    def note_epoch(self) -> None:
+        """Call it after reading, which may move the stream's epoch on."""
+        self._epoch_when_read = self._epoch()
+
+    def epoch_chosen_by_user(self) -> int | None:
+        """If its epoch has changed since it was last read."""
+        epoch = self._epoch()
+        return None if epoch == self._epoch_when_read else epoch
+
+    def _epoch(self) -> int:
+        return max([0, *stream_epoch.epochs_in(self.dataset)])
 
     def _generators(self) -> list[held_generators.Generator]:
         return held_generators.private(held_generators.held_by([self.dataset]))

@@ -6,7 +6,7 @@ import contextlib
 
 from batchwell.base.generators import generators_put_back
 from batchwell.libraries import torch_private
-from batchwell.order.bookmark import Mark, Snapshot, Start
+from batchwell.order.bookmark import Bookmark, Mark, Snapshot, Start
 from batchwell.transport.collation import Allocate
 from batchwell.workers.processes.status import Status
 from batchwell.workers.streams import rewinding
@@ -27,30 +27,31 @@ class StreamReader:
         self._batches = 0
         self._notice: str | None = None
         self._lost_place: str | None = None
+        self._not_reached: Opening | None = None
+        """Set while it goes to a bookmark. If an error stops that, the next pull tries again."""
 
     def open(self, opening: Opening) -> None:
         """Begin a pass, or go on with one from its bookmark."""
         self._cursor = Cursor(self._copy, self._recipe, self._status, self._worker, opening.rules)
         self._batches, self.unreported_start = 0, None
-        bookmark = opening.bookmark
+        bookmark, self._not_reached = opening.bookmark, opening
         if opening.epoch is not None:
             self._copy.dataset.set_epoch(opening.epoch)
-        is_reliving = bookmark.earlier is not None and not self._copy.is_in_step
-        self._copy.is_in_step = True
+        missed_pass = None if self._copy.is_in_step else bookmark.earlier
         if bookmark.has_begun:
             self._rewind(opening)
-            return
-        if is_reliving:
-            self._relive(opening)
-        self._begin(
-            opening, after_load=is_reliving and bookmark.earlier is not None and bookmark.earlier.ended
-        )
+        elif missed_pass is not None:
+            self._relive(missed_pass, opening.epoch)
+        self._copy.is_in_step, self._not_reached = True, None
+        if not bookmark.has_begun:
+            self._begin(opening, after_load=missed_pass is not None and missed_pass.ended)
 
     def read(self, pull: Pull, allocate: Allocate | None = None) -> Result:
         self._status.enter(0)
         try:
-            if pull.opening is not None:
-                self.open(pull.opening)
+            opening = pull.opening or self._not_reached
+            if opening is not None:
+                self.open(opening)
             result = self._cursor.read(self._cursor.rules.batch_size, allocate)
             if all(failure.is_tolerated for failure in result.failures):
                 result.mark = self._mark()
@@ -71,6 +72,12 @@ class StreamReader:
         if self._cursor.owns_generators and opening.seeds.base_seed != self._base_seed:
             self._base_seed = opening.seeds.base_seed
             torch_private.seed_as_worker(self._base_seed, self._worker or 0)
+        self._forget_seeding()
+
+    def _forget_seeding(self) -> None:
+        """With a seed, every pass begins from seeded generators, also one that repeats an epoch."""
+        if self._recipe.seeded:
+            self._base_seed = None
 
     def _rewind(self, opening: Opening) -> None:
         self._seed(opening)
@@ -91,10 +98,14 @@ class StreamReader:
         self._base_seed = None
         self._begin(opening, after_load=False)
 
-    def _relive(self, opening: Opening) -> None:
-        assert opening.bookmark.earlier is not None
+    def _relive(self, missed_pass: Bookmark, epoch: int | None) -> None:
+        if epoch is None and self._worker is None:
+            epoch = self._copy.epoch_chosen_by_user()
         with self._trainers_generators_kept():
-            shortfall = rewinding.relive(self._cursor, opening.bookmark.earlier)
+            shortfall = rewinding.relive(self._cursor, missed_pass)
+        self._forget_seeding()
+        if epoch is not None:  # the stream's own state may have brought the last pass's back
+            self._copy.dataset.set_epoch(epoch)
         if shortfall is not None:
             self._notice = f"{self._describe(shortfall)} One batch of it was dropped to find that out."
 
@@ -109,6 +120,8 @@ class StreamReader:
         cursor, start = self._cursor, self.unreported_start
         self._batches += 1
         size = cursor.rules.batch_size
+        if self._worker is None and (self._batches == 1 or cursor.ended):  # where streams count epochs
+            self._copy.note_epoch()
         if start is not None:
             start = start._replace(
                 first_size=size, first_samples=cursor.samples, first_fingerprint=cursor.fingerprint

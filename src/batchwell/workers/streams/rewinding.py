@@ -14,6 +14,7 @@ from batchwell.order.own_state import OwnState
 from batchwell.workers.streams.cursor import Cursor
 
 _SECONDS_BEFORE_BAR = 2
+_MOST_FRUITLESS_READS = 100  # in a row; by then the stream would never get further
 
 
 class Shortfall(NamedTuple):
@@ -145,20 +146,32 @@ def _repeats(cursor: Cursor, bookmark: Bookmark) -> bool:
 
 
 def _read_up_to(cursor: Cursor, bookmark: Bookmark, fingerprints: dict[int, int | None]) -> bool:
-    """Read batches and drop them. Stops with False at the first one that has not its known fingerprint."""
-    total = bookmark.samples - cursor.samples
-    with _Bar(
-        desc="batchwell: replaying a stream", total=total, unit=" samples", delay=_SECONDS_BEFORE_BAR
-    ) as bar:
-        while cursor.samples < bookmark.samples and not cursor.ended:
+    """Read batches and drop them. Stops with False at the first one that has not its known fingerprint.
+
+    An error is passed over, since the training loop may have caught it too. It is raised if the bookmark is
+    then not reached, as it is the likely cause.
+    """
+    error, is_faithful, fruitless_reads = None, True, 0
+    with _progress_bar(bookmark.samples - cursor.samples) as bar:
+        while is_faithful and cursor.samples < bookmark.samples and not cursor.ended:
             before = cursor.samples
             result = cursor.read(bookmark.batch_size_at(before))
-            if cursor.samples == before and result.failures:
-                raise result.failures[-1].error  # it would never get further
-            if fingerprints.get(cursor.samples, cursor.fingerprint) != cursor.fingerprint:
-                return False
+            error = next((each.error for each in result.failures if not each.is_tolerated), error)
+            fruitless_reads = fruitless_reads + 1 if cursor.samples == before else 0
+            if fruitless_reads > _MOST_FRUITLESS_READS:
+                break
+            if result.has_batch or cursor.samples >= bookmark.samples:
+                is_faithful = fingerprints.get(cursor.samples, cursor.fingerprint) == cursor.fingerprint
             bar.update(cursor.samples - before)
-    return True
+    if error is not None and not (is_faithful and cursor.samples == bookmark.samples):
+        raise error
+    return is_faithful
+
+
+def _progress_bar(samples: int) -> _Bar:
+    return _Bar(
+        desc="batchwell: replaying a stream", total=samples, unit=" samples", delay=_SECONDS_BEFORE_BAR
+    )
 
 
 class _Bar(tqdm):
