@@ -121,6 +121,21 @@ def test_persistent_workers_resume_with_the_seed_of_their_first_epoch():
     check_every_stop(lambda: DataLoader(ShowsWorkersSeed(4), 2, seed=0, **WORKERS["persistent"]), [2, 3], 6)
 
 
+def torchdatas_distributed_sampler():
+    samplers = pytest.importorskip("torchdata.stateful_dataloader.sampler")
+    return samplers.StatefulDistributedSampler(range(10), 1, 0)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+@pytest.mark.parametrize("kind", [PositionSampler, torchdatas_distributed_sampler])
+def test_a_samplers_state_resumes_after_an_epoch_that_was_left_early(kind, steps):
+    loader, resumed = (DataLoader(range(10), 3, sampler=kind(), seed=0) for _ in range(2))
+    list(itertools.islice(loader, steps))
+    loader.set_epoch(1)
+    resumed.load_state_dict(stored(loader.state_dict()))
+    assert plain(resumed) == plain(loader)
+
+
 def cannot_save(self):
     raise NotImplementedError
 

@@ -18,6 +18,7 @@ from tests.resumable import (
     Complete,
     CountsPasses,
     Stateless,
+    StateOnlyOnceBegun,
     ToldItsEpoch,
     endless,
     plain,
@@ -407,11 +408,11 @@ def test_workers_that_do_not_persist_may_change_in_number_between_epochs():
     assert plain(resumed) == plain(data.DataLoader(Complete(), 3, num_workers=2))
 
 
-def test_ranks_that_share_rank_0s_state_do_not_hang_and_a_peek_gets_a_warning(tmp_path):
+def test_ranks_neither_hang_nor_drift_apart_in_silence(tmp_path):
     code = """
         import datetime, warnings, torch, torch.distributed as dist, batchwell
         from torch.utils.data.datapipes.iter import IterableWrapper
-        from tests.resumable import ToldItsEpoch, plain
+        from tests.resumable import Complete, ToldItsEpoch, plain
 
         def make():
             return batchwell.DataLoader(IterableWrapper(range(24)).shuffle().sharding_filter(), 2)
@@ -433,5 +434,23 @@ def test_ranks_that_share_rank_0s_state_do_not_hang_and_a_peek_gets_a_warning(tm
             list(loader)
         assert ["looked at a batch" in str(each.message) for each in caught] == [True] * (1 - dist.get_rank())
         dist.barrier()
+
+        # As version 1 comes out of torch.distributed.checkpoint: one rank's, without the key that says whose.
+        loader = batchwell.DataLoader(Complete(), 2, seed=0)
+        stream = {"samples": 2, "ended": False, "dataset": {"epoch": 9, "position": 2}}
+        with warnings.catch_warnings(record=True) as caught:
+            loader.load_state_dict({**loader.state_dict(), "version": 1, "step": 1, "streams": [stream]})
+        assert "does not tell whose" in str(caught[0].message)
+        assert plain(loader) == plain(torch.utils.data.DataLoader(Complete(), 2))[1:]
     """
     torchrun(write_script(tmp_path, code))
+
+
+@pytest.mark.parametrize(("steps", "every"), [(1, 1), (2, 1), (2, 2), (3, 0)])
+@pytest.mark.parametrize("kind", [Complete, StateOnlyOnceBegun])
+def test_the_epoch_after_one_that_was_left_early_resumes_exactly(kind, steps, every):
+    loader, resumed = (DataLoader(kind(), 3, seed=0, snapshot_every_n_steps=every) for _ in range(2))
+    list(itertools.islice(loader, steps))
+    loader.set_epoch(1)
+    resumed.load_state_dict(stored(loader.state_dict()))
+    assert plain(resumed) == plain(loader)

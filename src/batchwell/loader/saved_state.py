@@ -163,6 +163,8 @@ def _place_in_stream(settings: Settings, saved: Saved) -> Place:
         raise ValueError(
             f"the state has num_workers {len(place.bookmarks)}, but this loader has {settings.num_workers}"
         )
+    if saved.ranks is None and world_size > 1:  # version 1, through torch.distributed.checkpoint
+        return _by_count(place, "The state does not tell whose it is, and each rank has a stream of its own")
     if saved_rank != rank:
         return _by_count(place, f"The state is rank {saved_rank}'s, and each rank has a stream of its own")
     if any(each.has_begun and each.start is None and not each.snapshots for each in place.bookmarks):

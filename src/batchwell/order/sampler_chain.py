@@ -76,20 +76,26 @@ def load_before_pass(sampler: Any, state: OwnState) -> None:
 def _continues_old_pass(sampler: Any, holder: Any, state: bytes | None) -> bool:
     """Whether loading makes the next `iter()` go on with the saved pass, where others begin a new one.
 
-    Many samplers are written so, for torchdata. Then that `iter()` must be spent.
+    Many samplers are written so, for torchdata. Then that `iter()` must be spent. To find out, this compares
+    two passes of one item each with one pass of two items.
     """
     own_state.give(holder, state)
     after_one = _begin_pass(sampler, holder, 1)
     if after_one is None:
-        return True
-    after_one_more = _begin_pass(sampler, holder, 1)
+        return True  # the saved pass was at its end
+    after_one_and_one = _begin_pass(sampler, holder, 1)
+    if after_one_and_one is None:
+        return False  # each of its passes goes on where the last one stopped, loaded or not
     own_state.give(holder, state)
     after_two = _begin_pass(sampler, holder, 2)
-    counts_draws = not own_state.is_same(after_one, after_two)
-    return counts_draws and not own_state.is_same(after_one_more, after_two)
+    if after_two is None:
+        return True  # the saved pass had one item left
+    state_counts_items = not own_state.is_same(after_one, after_two)
+    second_pass_began_anew = not own_state.is_same(after_one_and_one, after_two)
+    return state_counts_items and second_pass_began_anew
 
 
 def _begin_pass(sampler: Any, holder: Any, count: int) -> bytes | None:
-    """Take `count` items of a new pass. Returns the state after them, or None if the pass was empty."""
+    """Take `count` items of a new pass. Returns the state after them, or None if the pass had fewer."""
     taken = list(itertools.islice(sampler, count))
-    return own_state.ask(holder) if taken else None
+    return own_state.ask(holder) if len(taken) == count else None

@@ -107,7 +107,7 @@ class StreamReader:
         if epoch is not None:  # the stream's own state may have brought the last pass's back
             self._copy.dataset.set_epoch(epoch)
         if shortfall is not None:
-            self._notice = f"{self._describe(shortfall)} One batch of it was dropped to find that out."
+            self._notice = f"{self._describe(shortfall)} What it gave in that check was dropped."
 
     def _describe(self, shortfall: Shortfall) -> str:
         where = "" if self._worker is None else f" in worker {self._worker}"

@@ -51,16 +51,25 @@ def relive(cursor: Cursor, earlier: Bookmark) -> Shortfall | None:
     if earlier.start is None:
         return None  # that pass was resumed from version 1 state
     newest = earlier.snapshots[-1] if earlier.snapshots else None
-    if newest is None or newest.own.holder is None:
+    if not cursor.copy.is_stateful:
         return _relive_without_state(cursor, earlier.start, newest)
-    if earlier.ended or cursor.rules.trust_stream_state:
+    if newest is not None and (earlier.ended or cursor.rules.trust_stream_state):
         cursor.load(newest)
-    else:
-        # Read its last batches again: a loaded state alone would make the next pass go on with that one.
-        cursor.jump_to(earlier.start.seeds, earlier.snapshots[0])
+        _count_pass(cursor, earlier)
+        return None
+    return _relive_unfinished(cursor, earlier.start, earlier)
+
+
+def _relive_unfinished(cursor: Cursor, start: Start, earlier: Bookmark) -> Shortfall | None:
+    """Its last batches are read again. A loaded state alone would make the next pass go on with that one."""
+    older = [each for each in earlier.snapshots if each.samples < earlier.samples]
+    if older:
+        cursor.jump_to(start.seeds, older[0])
         _read_up_to(cursor, earlier, {})
-        for _ in range(cursor.rules.batches_ahead):
-            cursor.read(earlier.batch_size_at(earlier.samples))
+    elif (shortfall := rewind(cursor, start.seeds, earlier)) is not None:
+        return shortfall
+    for _ in range(cursor.rules.batches_ahead):
+        cursor.read(earlier.batch_size_at(earlier.samples))
     _count_pass(cursor, earlier)
     return None
 
