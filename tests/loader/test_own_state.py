@@ -136,6 +136,23 @@ def test_a_samplers_state_resumes_after_an_epoch_that_was_left_early(kind, steps
     assert plain(resumed) == plain(loader)
 
 
+@pytest.mark.parametrize(("every", "asks"), [(1, 10), (4, 3), (0, 1)])
+def test_a_sampler_is_asked_for_its_state_only_as_often_as_the_option_says(every, asks):
+    asked_at = set()
+
+    class Watched(PositionSampler):
+        def state_dict(self):
+            asked_at.add((self.epoch, self.position))
+            return super().state_dict()
+
+    def make():
+        return DataLoader(range(10), sampler=Watched(), seed=0, snapshot_every_n_steps=every)
+
+    list(make())
+    assert len(asked_at - {(0, 0)}) == asks
+    check_every_stop(make, range(12), 14)
+
+
 def cannot_save(self):
     raise NotImplementedError
 

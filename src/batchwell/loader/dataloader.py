@@ -56,8 +56,8 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         batch_transform: called on each batch in the training process, after the move to `device`.
         transform_on: where `augment`'s pipelines decode and run: "cpu", "gpu" for `device`, or "auto" for
             `device` as far as they can.
-        snapshot_every_n_steps: how often workers ask a dataset for its own `state_dict`. A resume reads the
-            batches since then again. 0 or None: never.
+        snapshot_every_n_steps: how often a dataset or sampler is asked for its own `state_dict`. A resume
+            goes through the steps since then again. 0 or None: never within an epoch.
         max_replay: the most samples of one worker's stream that are read again to get back to a place.
         trust_stream_state: go on from a stream's own state without checking that it gives the same batches.
     """

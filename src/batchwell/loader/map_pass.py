@@ -12,6 +12,7 @@ from batchwell.loader.settings import Settings
 from batchwell.order import sampler_chain
 from batchwell.order.order import NotRepeated, Order, Walk
 from batchwell.order.own_state import CopyState
+from batchwell.order.position import Position
 from batchwell.order.ranks import group_ranks
 from batchwell.order.sampler_steps import checksum_of
 from batchwell.order.shard import Step
@@ -109,18 +110,21 @@ class MapPass:
                 sampler.lap = place.epoch
         is_drawn_already = self._settings.seed is not None or "next" in (place.position.snapshots or ())
         if is_drawn_already:
-            return seeding.settle(place), order.walk(place.epoch, place.position)
+            return seeding.settle(place), self._walk_at(place.epoch, place.position)
         place = seeding.marked(place)
         if would_repeat_an_epoch(place, order.sampler):
             place = seeding.settle(place)
             snapshots = {"next": unspent_snapshot(place, order.sampler)}
-            return place, order.walk(place.epoch, order.resting(place.epoch)._replace(snapshots=snapshots))
+            return place, self._walk_at(place.epoch, order.resting(place.epoch)._replace(snapshots=snapshots))
         # torch's sequence: iter(sampler), the base seed, and iter(sampler) again if it starts workers.
-        walk = order.walk(place.epoch, place.position)
+        walk = self._walk_at(place.epoch, place.position)
         settled = seeding.settle(place)
         if seeding.starts_workers(place):
-            walk = order.walk(place.epoch, place.position)
+            walk = self._walk_at(place.epoch, place.position)
         return settled, walk
+
+    def _walk_at(self, epoch: int, position: Position) -> Walk | None:
+        return self._order.walk(epoch, position, self._settings.options.snapshot_every_n_steps or 0)
 
     def _past_skipped_steps(self, place: Place) -> Place:
         for step in itertools.islice(self._walk.steps, place.steps_to_skip):

@@ -51,7 +51,7 @@ class BudgetedOrder(Order):
         left = len(self._remaining_batches(epoch, position))
         return left == 0 or (self.dealing.drop_last and left < self.dealing.shard.world_size)
 
-    def walk(self, epoch: int, position: Position) -> Walk | None:
+    def walk(self, epoch: int, position: Position, snapshot_every: int = 1) -> Walk | None:
         start = self._draw(epoch, position).start
         if position.done and position.checksum and start.checksum not in (None, position.checksum):
             raise NotRepeated

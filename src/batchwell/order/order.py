@@ -84,8 +84,11 @@ class Order(ABC):
         """Whether the last step has been delivered, as far as can be known without drawing."""
 
     @abstractmethod
-    def walk(self, epoch: int, position: Position) -> Walk | None:
-        """The steps from `position` on, or None if it is the epoch's end. May raise `NotRepeated`."""
+    def walk(self, epoch: int, position: Position, snapshot_every: int = 1) -> Walk | None:
+        """The steps from `position` on, or None if it is the epoch's end. May raise `NotRepeated`.
+
+        Every `snapshot_every`-th step holds the sampler's own state, and so does the last. 0 means only that.
+        """
 
     def resting(self, epoch: int) -> Position:
         """The start of an epoch that no pass has begun."""

@@ -25,7 +25,7 @@ class PermutedOrder(Order):
     def is_complete(self, epoch: int, position: Position) -> bool:
         return bool(position.done) and self._is_nothing_left(len(self.dataset) - position.done.count)
 
-    def walk(self, epoch: int, position: Position) -> Walk | None:
+    def walk(self, epoch: int, position: Position, snapshot_every: int = 1) -> Walk | None:
         if self.is_complete(epoch, position):
             return None
         length = len(self.dataset)

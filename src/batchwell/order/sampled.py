@@ -32,7 +32,7 @@ class SampledOrder(Order):
         length = self._length()
         return length is not None and self._is_nothing_left(length - self._units_done(position))
 
-    def walk(self, epoch: int, position: Position) -> Walk | None:
+    def walk(self, epoch: int, position: Position, snapshot_every: int = 1) -> Walk | None:
         if position.done or "next" in (position.snapshots or ()):
             self._back_to_start(position)
         else:
@@ -45,7 +45,7 @@ class SampledOrder(Order):
         source = SamplerSteps(self._run(epoch, position), self._indices_per_batch(), self.dealing.shard)
         if position.done.is_prefix:
             position = self._pass_over_done(position, source, holds_position)
-        steps = self._with_own_state(source.steps(position.done), source, length)
+        steps = self._with_own_state(source.steps(position.done), source, length, snapshot_every)
         if position.done:
             first = list(itertools.islice(steps, 1))
             if not source.has_more:
@@ -85,9 +85,9 @@ class SampledOrder(Order):
         return position
 
     def _with_own_state(
-        self, steps: Iterator[Step], source: SamplerSteps, length: int | None
+        self, steps: Iterator[Step], source: SamplerSteps, length: int | None, snapshot_every: int
     ) -> Iterator[Step]:
-        for step in steps:
+        for count, step in enumerate(steps, 1):
             if not source.run.has_state:
                 yield step
                 continue
@@ -95,7 +95,8 @@ class SampledOrder(Order):
             if length is not None and self._is_nothing_left(length - source.units_taken):
                 # Samplers count their epochs after their last index, and saved state must hold that.
                 ends_sampler = source.ends_within(length - source.units_taken)
-            state = None if source.has_read_ahead else source.run.state_or_warning()
+            is_due = ends_sampler or (snapshot_every > 0 and count % snapshot_every == 0)
+            state = source.run.state_or_warning() if is_due and not source.has_read_ahead else None
             yield step._replace(sampler_state=state, ends_sampler=ends_sampler)
         if source.has_jumped and length not in (None, source.units_taken):
             warn(
