@@ -20,7 +20,7 @@ from batchwell.workers.task import Recipe
 
 
 class Crew:
-    """Owns the pool, and keeps it for the next pass as long as its workers would do as new ones would."""
+    """Owns the pool, and keeps it for the next pass unless new workers would give other batches."""
 
     def __init__(self, tally: Tally, stream_copy: StreamCopy) -> None:
         self.pool: Pool | None = None
@@ -47,11 +47,10 @@ class Crew:
             this_pass.workers_seed,
             offload,
         )
-        has_state_in_workers = settings.order is None or settings.tracks_copies
-        are_workers_elsewhere = has_state_in_workers and this_pass.start.is_loaded
-        if self.pool is not None and (
-            are_workers_elsewhere or terms != self._pool_terms or not self.pool.is_sound
-        ):
+        have_workers_state = settings.order is None or settings.tracks_copies
+        is_their_state_outdated = have_workers_state and this_pass.start.is_loaded
+        is_pool_broken = self.pool is not None and not self.pool.is_sound
+        if is_their_state_outdated or is_pool_broken or terms != self._pool_terms:
             self.close()
         if self.pool is not None:
             self.pool.cancel_all()
@@ -87,43 +86,34 @@ class Crew:
         return InlineStreamDriver(self.recipe, opening, self._stream_copy)
 
     def _pool_driver(self, pool: Pool, settings: Settings, this_pass: MapPass | StreamPass) -> Driver:
-        options, start = settings.options, this_pass.start
-        scheduler: Scheduler | StreamScheduler
-        if isinstance(this_pass, StreamPass):
-            scheduler = StreamScheduler(
-                this_pass.opening,
-                start.bookmarks,
-                start.turn,
-                settings.prefetch,
-                settings.in_order,
-                options.retries,
-            )
-        else:
-            assert settings.order is not None
-            in_order = (
-                settings.in_order or settings.order.dealing.shard.world_size > 1
-            )  # or ranks' states differ
-            turn = start.turn if start.copies else start.step  # datasets can see which worker reads a batch
-            scheduler = Scheduler(
-                this_pass.jobs(),
-                settings.num_workers,
-                settings.prefetch,
-                in_order,
-                this_pass.policy,
-                turn,
-            )
-            scheduler.know_copies(start.copies)
+        options = settings.options
         if options.max_memory not in self._allowances:
             self._allowances[options.max_memory] = Allowance(options.max_memory)
         return PoolDriver(
             pool,
-            scheduler,
+            _scheduler(settings, this_pass),
             self._allowances[options.max_memory],
             settings.dataset,
             options.retries,
             settings.timeout,
             self._tally.count_restart,
         )
+
+
+def _scheduler(settings: Settings, this_pass: MapPass | StreamPass) -> Scheduler | StreamScheduler:
+    start, prefetch = this_pass.start, settings.prefetch
+    if isinstance(this_pass, StreamPass):
+        retries = settings.options.retries
+        return StreamScheduler(
+            this_pass.opening, start.bookmarks, start.turn, prefetch, settings.in_order, retries
+        )
+    assert settings.order is not None
+    is_sharded = settings.order.dealing.shard.world_size > 1
+    in_order = settings.in_order or is_sharded  # otherwise the ranks' states would differ
+    turn = start.turn if start.copies else start.step  # datasets can see which worker reads a batch
+    scheduler = Scheduler(this_pass.jobs(), settings.num_workers, prefetch, in_order, this_pass.policy, turn)
+    scheduler.know_copies(start.copies)
+    return scheduler
 
 
 def _recipe(settings: Settings, base_seed: int, offload: Offload | None) -> Recipe:

@@ -140,19 +140,6 @@ class Mix:
         chosen = bisect.bisect(self._bounds, draw / 2**53 * self._bounds[-1])
         return self._names[min(chosen, len(self._names) - 1)]
 
-    def _take(self) -> tuple[str, Any]:
-        name = self._name_at(self.step)
-        loader, recent_names = self.loaders[name], (name, *self._recent_names[:1])
-        for _ in range(3):  # the rest of a resumed epoch may be empty; a whole one may not
-            if name not in self._iterators:
-                self._iterators[name] = iter(loader)
-            for batch in self._iterators[name]:  # unlike next(), this leaves Ctrl-C no gap before the count
-                self.step, self._recent_names = self.step + 1, recent_names
-                return name, batch
-            loader.set_epoch(loader.next_epoch)  # reaches a user's sampler too
-            del self._iterators[name]
-        raise ValueError(f"loader {name!r} of this Mix gives no batches")
-
     def _check(self) -> None:
         if not self.loaders:
             raise ValueError("a Mix needs at least one loader")
@@ -202,7 +189,18 @@ class _MixPass(Iterator[tuple[str, Any]]):
             self._end = math.inf if mix.steps is None else (mix.step // mix.steps + 1) * mix.steps
         if mix.step >= self._end:
             raise StopIteration
-        return mix._take()
+        name = mix._name_at(mix.step)
+        loader, recent_names = mix.loaders[name], (name, *mix._recent_names[:1])
+        for _ in range(3):  # the rest of a resumed epoch may be empty; a whole one may not
+            if name not in mix._iterators:
+                mix._iterators[name] = iter(loader)
+            # Ctrl-C may be raised after any call, so none lies between the batch and the return.
+            for batch in mix._iterators[name]:
+                mix.step, mix._recent_names = mix.step + 1, recent_names
+                return name, batch
+            loader.set_epoch(loader.next_epoch)  # reaches a user's sampler too
+            del mix._iterators[name]
+        raise ValueError(f"loader {name!r} of this Mix gives no batches")
 
 
 def _load(loader: DataLoader[Any], saved: Mapping[str, Any]) -> None:

@@ -125,13 +125,19 @@ def _place_in_order(settings: Settings, order: Order, saved: Saved) -> Place:
             raise ValueError(f"the saved generators do not fit this sampler ({error!r})") from None
     if saved.ranks != group_ranks():
         _warn_of_another_ranks_state(order, saved)
-    do_copies_matter = own_state.is_stateful(settings.dataset) and (place.step or settings.persistent_workers)
-    if do_copies_matter and (place.step or place.copies) and len(place.copies) != settings.num_workers:
+    if own_state.is_stateful(settings.dataset):
+        _warn_of_other_workers(settings, place)
+    return place
+
+
+def _warn_of_other_workers(settings: Settings, place: Place) -> None:
+    do_copies_matter = place.step > 0 or (settings.persistent_workers and bool(place.copies))
+    if do_copies_matter and len(place.copies) != settings.num_workers:
         warn(
             f"The state of {type(settings.dataset).__name__} was saved for {len(place.copies)} workers, and "
-            f"this loader has {settings.num_workers}. The order goes on exactly, but the dataset's state not."
+            f"this loader has {settings.num_workers}. The order goes on exactly, but the dataset's state "
+            "does not."
         )
-    return place
 
 
 def _warn_of_another_ranks_state(order: Order, saved: Saved) -> None:

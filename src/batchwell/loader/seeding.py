@@ -1,4 +1,8 @@
-"""Where a pass's randomness comes from: the seed, or else the generators that torch's loader draws from."""
+"""Where a pass's randomness comes from: the seed, or else the generators that torch's loader draws from.
+
+Without a seed, a resumed script may bring the global generators into states that earlier epochs began from.
+A *mark* is a hash of such a state. Marks are saved as *spent*, so that no epoch is drawn twice.
+"""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ def ask(holder: Any) -> bytes:
 
 
 def ask_if_ready(holder: Any) -> bytes | None:
-    """Before its first item, when an object may have no state yet. A real fault shows at the next `ask`."""
+    """Before its first item, when an object may have no state yet. A real fault shows at a later `ask`."""
     try:
         return ask(holder) if is_stateful(holder) else None
     except Exception:

@@ -108,6 +108,7 @@ class Progress:
         self._now = moment
 
     def _with_epoch_used_up(self, ticket: Ticket, place: Place) -> Moment:
+        """A pass uses up its epoch once, and not at all if another beginning has been set since."""
         now = self._now
         if ticket.beginnings != now.beginnings:
             return now

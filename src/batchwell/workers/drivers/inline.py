@@ -57,9 +57,8 @@ class InlineStreamDriver(OneJobAtATime):
         self._next_pull = Pull(opening)
         self.opened_at = opening.bookmark
         """From where the pass can be begun again."""
-        if (
-            not opening.bookmark.has_begun
-        ):  # torch calls iter(dataset) now; a replay can wait until it is needed
+        # torch calls iter(dataset) now. A replay can wait until its batch is needed.
+        if not opening.bookmark.has_begun:
             self._isolated(lambda: self._reader.open(opening))
             self._next_pull, self.opened_at = Pull(), Bookmark(start=self._reader.unreported_start)
 

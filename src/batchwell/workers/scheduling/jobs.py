@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,7 +52,8 @@ class Job:
     is_stand_in: bool = False
     ticket: Any = None
     """The device stage's, once it has started on the batch."""
-    _strikes: Counter[Any] | None = None
+    _attempts: dict[tuple[str, int | None], int] = field(default_factory=dict)
+    """By kind, "death" or "substitute", and position."""
 
     @property
     def is_finished(self) -> bool:
@@ -89,10 +89,11 @@ class Job:
         if failure.cursor == READING_BATCH and not task.probe:
             self.task = task._replace(probe=True)  # finding the sample is not an attempt at it
             return
-        place = task.positions[failure.cursor] if 0 <= failure.cursor < len(task.positions) else None
-        failure.attempts = self._strike(("death", place))
+        is_in_a_sample = 0 <= failure.cursor < len(task.positions)
+        position = task.positions[failure.cursor] if is_in_a_sample else None
+        failure.attempts = self._count_attempt("death", position)
         if failure.attempts > policy.retries:
-            self._strikes[("death", place)] = 0  # type: ignore[index]  # a substitute starts afresh
+            del self._attempts["death", position]  # a substitute starts afresh
             self._blame([failure], policy)
 
     def _blame(self, failures: list[Failure], policy: Policy) -> None:
@@ -105,29 +106,41 @@ class Job:
             self.fatal = failures[-1]
             return
         self.tolerated += failures
+        bad_rows = {failure.cursor for failure in failures}
         if policy.max_errors is not None and len(self.tolerated) > policy.max_errors:
             self.result = Result()  # the loader raises when it counts them
-            return
-        bad_rows = {failure.cursor for failure in failures}
-        positions: Sequence[int] = task.positions
-        if policy.on_error == "skip":
-            rows = [row for row in range(len(indices)) if row not in bad_rows]
-            self.is_stand_in |= not rows and policy.keep_steps
-            if not rows and not policy.keep_steps:
-                self.result = Result()
-                return
-            positions = [positions[row] for row in rows or [0]]
-            indices, bad_rows = [indices[row] for row in rows or [0]], set() if rows else {0}
+        elif policy.on_error == "skip":
+            self._skip(bad_rows, policy)
+        else:
+            self._substitute(bad_rows, policy)
+
+    def _skip(self, bad_rows: set[int], policy: Policy) -> None:
+        good_rows = [row for row in range(len(self.task.positions)) if row not in bad_rows]
+        if good_rows:
+            self._keep_rows(good_rows)
+        elif policy.keep_steps:
+            self.is_stand_in = True
+            self._keep_rows([0])
+            self._substitute({0}, policy)
+        else:
+            self.result = Result()
+
+    def _keep_rows(self, rows: list[int]) -> None:
+        positions, indices = self.task.positions, list(self.task.indices)
+        self.task = self.task._replace(
+            positions=[positions[row] for row in rows], indices=[indices[row] for row in rows]
+        )
+
+    def _substitute(self, bad_rows: set[int], policy: Policy) -> None:
+        positions, indices = self.task.positions, list(self.task.indices)
         for row in sorted(bad_rows):
-            attempt = self._strike(("substitute", positions[row]))
+            attempt = self._count_attempt("substitute", positions[row])
             indices[row] = policy.substitute(positions[row], attempt, indices[row])
             if indices[row] is None or attempt > _MOST_SUBSTITUTES:
-                self.fatal = failures[-1]
+                self.fatal = self.tolerated[-1]
                 return
-        self.task = task._replace(positions=positions, indices=indices)
+        self.task = self.task._replace(indices=indices)
 
-    def _strike(self, against: Any) -> int:
-        if self._strikes is None:
-            self._strikes = Counter()
-        self._strikes[against] += 1
-        return self._strikes[against]
+    def _count_attempt(self, kind: str, position: int | None) -> int:
+        count = self._attempts[kind, position] = self._attempts.get((kind, position), 0) + 1
+        return count
