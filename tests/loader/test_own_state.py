@@ -119,3 +119,64 @@ class ShowsWorkersSeed(Noise):
 
 def test_persistent_workers_resume_with_the_seed_of_their_first_epoch():
     check_every_stop(lambda: DataLoader(ShowsWorkersSeed(4), 2, seed=0, **WORKERS["persistent"]), [2, 3], 6)
+
+
+def torchdatas_distributed_sampler():
+    samplers = pytest.importorskip("torchdata.stateful_dataloader.sampler")
+    return samplers.StatefulDistributedSampler(range(10), 1, 0)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+@pytest.mark.parametrize("kind", [PositionSampler, torchdatas_distributed_sampler])
+def test_a_samplers_state_resumes_after_an_epoch_that_was_left_early(kind, steps):
+    loader, resumed = (DataLoader(range(10), 3, sampler=kind(), seed=0) for _ in range(2))
+    list(itertools.islice(loader, steps))
+    loader.set_epoch(1)
+    resumed.load_state_dict(stored(loader.state_dict()))
+    assert plain(resumed) == plain(loader)
+
+
+@pytest.mark.parametrize(("every", "asks"), [(1, 10), (4, 3), (0, 1)])
+def test_a_sampler_is_asked_for_its_state_only_as_often_as_the_option_says(every, asks):
+    asked_at = set()
+
+    class Watched(PositionSampler):
+        def state_dict(self):
+            asked_at.add((self.epoch, self.position))
+            return super().state_dict()
+
+    def make():
+        return DataLoader(range(10), sampler=Watched(), seed=0, snapshot_every_n_steps=every)
+
+    list(make())
+    assert len(asked_at - {(0, 0)}) == asks
+    check_every_stop(make, range(12), 14)
+
+
+def cannot_save(self):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_cannot_give_its_state_is_read_with_a_warning(workers):
+    kind = type("Unsaved", (CountsReads,), {"state_dict": cannot_save})
+    loader = DataLoader(kind(), 2, num_workers=workers)
+    with pytest.warns(BatchwellWarning, match="Unsaved.state_dict.* NotImplementedError"):
+        batches = plain(loader)
+        loader.state_dict()
+    assert batches == plain(data.DataLoader(kind(), 2))
+
+
+def test_a_sampler_that_cannot_give_its_state_is_used_with_a_warning():
+    kind = type("Unsaved", (CountingSampler,), {"state_dict": cannot_save})
+    with pytest.warns(BatchwellWarning, match="Unsaved.state_dict.* NotImplementedError"):
+        batches = check_every_stop(lambda: DataLoader(range(10), 2, sampler=kind(), seed=0), [2], 5)
+    assert batches == plain(data.DataLoader(range(10), 2, sampler=kind()))
+
+
+def test_workers_that_follow_a_close_begin_from_the_trainers_copy():
+    with DataLoader(CountsReads(), 2, **WORKERS["persistent"]) as loader:
+        list(loader)
+        loader.close()
+        loader.dataset.reads = 70
+        assert plain(loader) == plain(data.DataLoader(loader.dataset, 2, num_workers=2))

@@ -27,9 +27,16 @@ def identity_of(settings: Settings) -> dict[str, Any]:
     return settings.order.identity()
 
 
-def state_of_dataset(settings: Settings) -> bytes | None:
-    """Of the training process's copy of a map-style dataset."""
-    return None if settings.order is None else own_state.ask_if_ready(settings.dataset)
+def state_of_dataset(settings: Settings, was_read_here: bool = False) -> bytes | None:
+    """Of the training process's copy of a map-style dataset. One that was never read may have none yet."""
+    if settings.order is None or not own_state.is_stateful(settings.dataset):
+        return None
+    try:
+        return own_state.ask(settings.dataset)
+    except Exception as error:
+        if was_read_here:
+            warn(own_state.notice_of_failure(settings.dataset, error))
+        return None
 
 
 def save(settings: Settings, place: Place, dataset_state: bytes | None) -> dict[str, Any]:
@@ -118,13 +125,19 @@ def _place_in_order(settings: Settings, order: Order, saved: Saved) -> Place:
             raise ValueError(f"the saved generators do not fit this sampler ({error!r})") from None
     if saved.ranks != group_ranks():
         _warn_of_another_ranks_state(order, saved)
-    do_copies_matter = own_state.is_stateful(settings.dataset) and (place.step or settings.persistent_workers)
-    if do_copies_matter and (place.step or place.copies) and len(place.copies) != settings.num_workers:
+    if own_state.is_stateful(settings.dataset):
+        _warn_of_other_workers(settings, place)
+    return place
+
+
+def _warn_of_other_workers(settings: Settings, place: Place) -> None:
+    do_copies_matter = place.step > 0 or (settings.persistent_workers and bool(place.copies))
+    if do_copies_matter and len(place.copies) != settings.num_workers:
         warn(
             f"The state of {type(settings.dataset).__name__} was saved for {len(place.copies)} workers, and "
-            f"this loader has {settings.num_workers}. The order goes on exactly, but the dataset's state not."
+            f"this loader has {settings.num_workers}. The order goes on exactly, but the dataset's state "
+            "does not."
         )
-    return place
 
 
 def _warn_of_another_ranks_state(order: Order, saved: Saved) -> None:
@@ -146,20 +159,18 @@ def _place_in_stream(settings: Settings, saved: Saved) -> Place:
     saved_rank, saved_world_size = saved.ranks or (rank, world_size)
     has_same_workers = len(place.bookmarks) == max(settings.num_workers, 1)
     if not place.step:
-        is_ours = has_same_workers and (saved_rank, saved_world_size) == (rank, world_size)
-        if (
-            not is_ours
-            and own_state.is_stateful(settings.dataset)
-            and any(each.earlier for each in place.bookmarks)
-        ):
-            warn("The stream's own state was saved by other workers or ranks, so it begins without it.")
-        return place if is_ours else place._replace(bookmarks=())
+        if has_same_workers and (saved_rank, saved_world_size) == (rank, world_size):
+            return place
+        _warn_of_unused_stream_state(settings, place)
+        return place._replace(bookmarks=())
     if saved_world_size != world_size:
         raise ValueError(f"the state has world size {saved_world_size}, but this loader has {world_size}")
     if not has_same_workers:
         raise ValueError(
             f"the state has num_workers {len(place.bookmarks)}, but this loader has {settings.num_workers}"
         )
+    if saved.ranks is None and world_size > 1:  # version 1, through torch.distributed.checkpoint
+        return _by_count(place, "The state does not tell whose it is, and each rank has a stream of its own")
     if saved_rank != rank:
         return _by_count(place, f"The state is rank {saved_rank}'s, and each rank has a stream of its own")
     if any(each.has_begun and each.start is None and not each.snapshots for each in place.bookmarks):
@@ -167,6 +178,14 @@ def _place_in_stream(settings: Settings, saved: Saved) -> Place:
     return place
 
 
+def _warn_of_unused_stream_state(settings: Settings, place: Place) -> None:
+    if settings.num_workers and not settings.persistent_workers:
+        return  # such workers begin every epoch from the trainer's copy
+    if own_state.is_stateful(settings.dataset) and any(each.earlier for each in place.bookmarks):
+        warn("The stream's own state was saved by other workers or ranks, so it begins without it.")
+
+
 def _by_count(place: Place, reason: str) -> Place:
     warn(f"{reason}. So the first {place.step:,} batches are read again and dropped, unchecked.")
+    place = place._replace(shared_seed=place.known_shared_seed)
     return place._replace(step=0, errors=0, bookmarks=(), turn=0, steps_to_skip=place.step)

@@ -50,11 +50,19 @@ def ask(holder: Any) -> bytes:
 
 
 def ask_if_ready(holder: Any) -> bytes | None:
-    """Before its first item, when an object may have no state yet. A real fault shows at the next `ask`."""
+    """Before its first item, when an object may have no state yet. A real fault shows at a later `ask`."""
     try:
         return ask(holder) if is_stateful(holder) else None
     except Exception:
         return None
+
+
+def notice_of_failure(holder: Any, error: Exception) -> str:
+    """A warning and not an error, since a program that never resumes has no need of the state."""
+    return (
+        f"Saving {type(holder).__name__}.state_dict() failed with {error!r}. The loader's state leaves it "
+        "out, so a resume or a new worker goes on without it."
+    )
 
 
 def give(holder: Any, state: bytes | None) -> None:
