@@ -183,7 +183,9 @@ def test_a_run_that_fails_again_and_again_gives_each_batch_once(tmp_path, name, 
         for steps in [*lengths, None]:
             model = Fails(LOADERS[name], steps)
             with contextlib.suppress(KeyError):
-                trainer_with(SavesLast(path, hook), **limit).fit(model, ckpt_path=path if path.exists() else None)
+                trainer_with(SavesLast(path, hook), **limit).fit(
+                    model, ckpt_path=path if path.exists() else None
+                )
             seen += model.seen
         assert seen == whole.seen, lengths
 

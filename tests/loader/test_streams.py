@@ -454,3 +454,31 @@ def test_the_epoch_after_one_that_was_left_early_resumes_exactly(kind, steps, ev
     loader.set_epoch(1)
     resumed.load_state_dict(stored(loader.state_dict()))
     assert plain(resumed) == plain(loader)
+
+
+def joined_hugging_face_stream(how):
+    datasets = pytest.importorskip("datasets")
+    first, second = (
+        datasets.Dataset.from_dict({"n": numbers}).to_iterable_dataset(4)
+        for numbers in (range(80), range(80, 100))
+    )
+    if "shuffled" in how:
+        second = second.shuffle(seed=0, buffer_size=8)
+    if "concatenated" in how:
+        return datasets.concatenate_datasets([first, second])
+    return datasets.interleave_datasets([first, second], [0.9, 0.1], seed=0)
+
+
+@pytest.mark.parametrize(("workers", "seed"), [("none", 0), ("two", 0), ("persistent", None)])
+@pytest.mark.parametrize(
+    "how", ["concatenated", "interleaved", "concatenated, shuffled", "interleaved, shuffled"]
+)
+def test_joined_hugging_face_streams_resume_exactly(how, workers, seed):
+    def make():
+        return DataLoader(joined_hugging_face_stream(how), 2, seed=seed, **WORKERS[workers])
+
+    check_every_stop(make, range(1, 52, 4) if workers == "none" else [1, 30, 51], 56, numbers)
+
+
+def test_without_a_seed_or_workers_a_stream_that_counts_its_passes_repeats_no_epoch():
+    check_every_stop(lambda: DataLoader(CountsPasses(), 3), [5, 7, 10], 15)

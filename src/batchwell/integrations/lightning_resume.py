@@ -84,7 +84,7 @@ class Resume:
         return list(zip(loaders, self.states, strict=True))
 
     def _begin_epoch(self, trainer: Any, epoch: int) -> None:
-        if self._batches_done and not self._was_at_epoch_end:
+        if self._was_stopped_early(trainer):
             warn(
                 f"The run was stopped after {self._batches_done} batches of an epoch, and Lightning begins a "
                 "new one, so the rest is left out. A checkpoint from the end of a batch resumes exactly: use "
@@ -97,6 +97,14 @@ class Resume:
                 _leave_saved_pass(loader)
                 loop.tell_samplers(loader, epoch)
         _restart_fetcher(trainer)
+
+    def _was_stopped_early(self, trainer: Any) -> bool:
+        if self._was_at_epoch_end or not 0 < self._batches_done < trainer.num_training_batches:
+            return False
+        have_ended = [own["step"] == 0 for loader, own in self._pairs(trainer) if is_batchwell_loader(loader)]
+        if trainer.fit_loop._combined_loader._mode == "min_size":
+            return not any(have_ended)
+        return not all(have_ended)
 
     def _mark_finished_loaders(self, combined: Any, step: int) -> None:
         """Of several loaders, a shorter one may have ended in this epoch already."""

@@ -10,7 +10,7 @@ from batchwell.loader import handover
 from batchwell.loader.error_book import ErrorBook
 from batchwell.loader.map_pass import MapPass
 from batchwell.loader.stream_pass import StreamPass
-from batchwell.progress.place import BatchInfo, Place
+from batchwell.progress.place import TOO_FEW_TO_SKIP, BatchInfo, Place
 from batchwell.workers.drivers.driver import Driver, NoJobs
 from batchwell.workers.drivers.inline import InlineStreamDriver
 from batchwell.workers.processes.status import clock
@@ -70,6 +70,8 @@ class Supply:
             self.newest = Outcome(place, error=self._errors.error_of_halt(halt, place), is_last=True)
             return
         if job is None:
+            if place.steps_to_skip:
+                self.notices.append(TOO_FEW_TO_SKIP)
             self.newest = Outcome(place, error=self._pass.sampler_error or StopIteration(), is_last=True)
             return
         self._is_halfway = True

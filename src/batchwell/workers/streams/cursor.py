@@ -67,7 +67,7 @@ class Cursor:
 
     def load(self, snapshot: Snapshot) -> None:
         """Give the copy and the generators their states, for the next `begin`."""
-        self.copy.load(snapshot.own)
+        self.copy.load_for_new_pass(snapshot.own)
         self.load_generators(snapshot)
 
     def load_generators(self, snapshot: Snapshot) -> None:
@@ -189,7 +189,7 @@ class Cursor:
             return sample
         self._first_sample_anew(start)
         is_stuck = self._is_at_echo()  # otherwise it stood there by chance
-        self.copy.load(OwnState(self.copy.untouched) if is_stuck else start.own)
+        self.copy.load_for_new_pass(OwnState(self.copy.untouched) if is_stuck else start.own)
         return self._first_sample_anew(start)
 
     def _is_at_echo(self) -> bool:
@@ -204,15 +204,15 @@ class Cursor:
         if sample is _END:
             sample = self._first_sample_anew(start)
         if sample is _END and self.copy.untouched is not None:
-            self.copy.load(OwnState(self.copy.untouched))
+            self.copy.load_for_new_pass(OwnState(self.copy.untouched))
             sample = self._first_sample_anew(start)
         return sample
 
     def _without_loaded_state(self, start: Snapshot, error: Exception) -> Any:
-        """Hugging Face's shuffled streams raise on the state of one of several workers."""
+        """A stream round one of Hugging Face's may raise on the state of one of several workers."""
         if self.copy.untouched is None or own_state.is_same(start.own.holder, self.copy.untouched):
             raise error
-        self.copy.load(OwnState(self.copy.untouched))
+        self.copy.load_for_new_pass(OwnState(self.copy.untouched))
         sample = self._first_sample_anew(start)
         self._notice = (
             f"{type(self.copy.dataset).__name__} raised {error!r} after it was given its own state, "

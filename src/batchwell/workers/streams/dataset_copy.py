@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from batchwell.libraries import hugging_face_streams
 from batchwell.order import held_generators, own_state, stream_epoch
+from batchwell.order.bookmark import Start
 from batchwell.order.own_state import OwnState
 
 
@@ -21,7 +24,9 @@ class StreamCopy:
         """Its own state before it was first given one."""
         self.echo: bytes | None = None
         """Its state one sample after a loaded one. Hugging Face's streams begin every later pass there."""
-        self._was_given_state = False
+        self.unfinished_start: Start | None = None
+        """Of the pass that it stands in the middle of."""
+        self._unload: Callable[[], None] | None = None
         self._epoch_when_read = 0
 
     def state(self, may_be_early: bool = False) -> OwnState:
@@ -32,11 +37,20 @@ class StreamCopy:
 
     def load(self, own: OwnState) -> None:
         if own.holder is not None:
-            if not self._was_given_state:
-                self.untouched, self._was_given_state = own_state.ask_if_ready(self.dataset), True
+            if self._unload is None:
+                self.untouched = own_state.ask_if_ready(self.dataset)
+                self._unload = hugging_face_streams.prepare_unloading(self.dataset)
             self.echo = None
             own_state.give(self.dataset, own.holder)
         self.load_generators(own)
+
+    def load_for_new_pass(self, own: OwnState) -> None:
+        """`own` is from before a pass, and not from within one."""
+        self.load(own)
+        if own.holder is None or self._unload is None:
+            return
+        if hugging_face_streams.is_bare(self.dataset) or own_state.is_same(own.holder, self.untouched):
+            self._unload()
 
     def load_generators(self, own: OwnState) -> None:
         held = self._generators()

@@ -15,6 +15,11 @@ from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.streams.rewinding import Shortfall
 from batchwell.workers.task import Failure, Opening, Pull, Recipe, Result
 
+_HOW_TO_REPEAT = (
+    "Seed its shuffles (in WebDataset, use detshuffle), "
+    "or pass trust_stream_state=True to skip ahead unchecked."
+)
+
 
 class StreamReader:
     """Runs in a worker, or in the trainer when `worker` is None."""
@@ -40,8 +45,9 @@ class StreamReader:
         missed_pass = None if self._copy.is_in_step else bookmark.earlier
         if bookmark.has_begun:
             self._rewind(opening)
-        elif missed_pass is not None:
-            self._relive(missed_pass, opening.epoch)
+        elif not self._copy.is_in_step:
+            self._prepare_for_new_pass(missed_pass, opening.epoch)
+        self._copy.unfinished_start = bookmark.start
         self._copy.is_in_step, self._not_reached = True, None
         if not bookmark.has_begun:
             self._begin(opening, after_load=missed_pass is not None and missed_pass.ended)
@@ -94,18 +100,27 @@ class StreamReader:
             )
             return
         self._lost_place = problem
-        self._notice = f"{problem} It starts its epoch again. trust_stream_state=True skips ahead unchecked."
+        self._notice = f"{problem} It starts its epoch again. {_HOW_TO_REPEAT}"
         self._base_seed = None
         self._begin(opening, after_load=False)
 
-    def _relive(self, missed_pass: Bookmark, epoch: int | None) -> None:
+    def _prepare_for_new_pass(self, missed_pass: Bookmark | None, epoch: int | None) -> None:
+        """Put a copy that is out of step as the last pass left its own, or as it was before any pass."""
         if epoch is None and self._worker is None:
             epoch = self._copy.epoch_chosen_by_user()
+        if missed_pass is not None:
+            self._relive(missed_pass)
+        elif self._copy.unfinished_start is not None:
+            self._copy.load_for_new_pass(self._copy.unfinished_start.snapshot.own)
+        else:
+            return
+        if epoch is not None:  # the stream's own state may have brought the last pass's back
+            self._copy.dataset.set_epoch(epoch)
+
+    def _relive(self, missed_pass: Bookmark) -> None:
         with self._trainers_generators_kept():
             shortfall = rewinding.relive(self._cursor, missed_pass)
         self._forget_seeding()
-        if epoch is not None:  # the stream's own state may have brought the last pass's back
-            self._copy.dataset.set_epoch(epoch)
         if shortfall is not None:
             self._notice = f"{self._describe(shortfall)} What it gave in that check was dropped."
 
@@ -126,7 +141,9 @@ class StreamReader:
             start = start._replace(
                 first_size=size, first_samples=cursor.samples, first_fingerprint=cursor.fingerprint
             )
-            self.unreported_start = None
+            self.unreported_start, self._copy.unfinished_start = None, start
+        if cursor.ended:
+            self._copy.unfinished_start = None
         return Mark(cursor.samples, cursor.ended, cursor.fingerprint, size, self._snapshot_if_due(), start)
 
     def _snapshot_if_due(self) -> Snapshot | None:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from batchwell.base.generators import GeneratorStates
+from batchwell.libraries import hugging_face_streams
 from batchwell.order import own_state
 from batchwell.order.bookmark import Bookmark, Seeds, Snapshot, Start
 from batchwell.order.own_state import OwnState
@@ -31,7 +33,8 @@ def rewind(cursor: Cursor, seeds: Seeds, bookmark: Bookmark) -> Shortfall | None
     if bookmark.fingerprint is None or cursor.rules.trust_stream_state:
         return _go_unchecked(cursor, seeds, bookmark, snapshots)
     older = [each for each in snapshots if each.samples < bookmark.samples][-2:]
-    if older and _repeats_from(cursor, seeds, older[0], bookmark):
+    may_be_complete = not hugging_face_streams.has_shuffle_buffer(cursor.copy.dataset)
+    if older and may_be_complete and _repeats_from(cursor, seeds, older[0], bookmark):
         _count_pass(cursor, bookmark)
         return None
     most = cursor.rules.max_replay
@@ -50,6 +53,9 @@ def relive(cursor: Cursor, earlier: Bookmark) -> Shortfall | None:
     """Leave a copy that missed the last pass as that pass left its own, ready for the next `begin`."""
     if earlier.start is None:
         return None  # that pass was resumed from version 1 state
+    if hugging_face_streams.is_bare(cursor.copy.dataset):
+        cursor.load(earlier.start.snapshot)
+        return None
     newest = earlier.snapshots[-1] if earlier.snapshots else None
     if not cursor.copy.is_stateful:
         return _relive_without_state(cursor, earlier.start, newest)
@@ -77,9 +83,12 @@ def _relive_unfinished(cursor: Cursor, start: Start, earlier: Bookmark) -> Short
 def _relive_without_state(cursor: Cursor, start: Start, end: Snapshot | None) -> Shortfall | None:
     has_missed_passes = cursor.copy.passes <= start.earlier_passes
     is_repeated = True
-    if has_missed_passes and cursor.owns_generators and _may_count_passes(cursor):
+    if has_missed_passes and _may_count_passes(cursor):
+        before = GeneratorStates.capture().to_plain()
         first_batch = Bookmark(start.first_samples, fingerprint=start.first_fingerprint)
         is_repeated = _replay(cursor, start, first_batch._replace(batch_sizes=((0, start.first_size),)))
+        if not cursor.owns_generators and GeneratorStates.capture().to_plain() != before:
+            is_repeated = True  # it draws from the trainer's generators, which decide its next epoch too
     if end is not None:
         cursor.load_generators(end)
     cursor.copy.passes = start.earlier_passes + 1
@@ -133,7 +142,7 @@ def _begin_from(cursor: Cursor, start: Start, own: OwnState, spends_a_pass: bool
     if not copy.is_stateful and _may_count_passes(cursor):
         while copy.passes < start.earlier_passes:
             cursor.touch()
-    copy.load(own)
+    copy.load_for_new_pass(own)
     if spends_a_pass:
         cursor.touch()
     cursor.load_generators(start.snapshot)
