@@ -174,6 +174,16 @@ def test_a_queue_goes_on_from_its_own_state_with_a_warning_unless_that_is_truste
     assert warned == trusted == [[9, 10], [11, 12]]
 
 
+def test_a_trusted_stream_without_state_loses_nothing_to_a_check_between_epochs():
+    class TakesFour(data.IterableDataset):
+        def __iter__(self):
+            return itertools.islice(source, 4)
+
+    source = itertools.count()
+    resumed = resumed_after(9, TakesFour, trust_stream_state=True)
+    assert plain(resumed) == [[4, 5], [6, 7]]
+
+
 def test_a_long_replay_can_be_declined():
     with pytest.warns(BatchwellWarning, match="read 20 samples again, and max_replay is 10"):
         assert len(list(resumed_after(10, lambda: Stateless(40), max_replay=10))) == 20

@@ -77,7 +77,8 @@ def _relive_unfinished(cursor: Cursor, start: Start, earlier: Bookmark) -> Short
 def _relive_without_state(cursor: Cursor, start: Start, end: Snapshot | None) -> Shortfall | None:
     has_missed_passes = cursor.copy.passes <= start.earlier_passes
     is_repeated = True
-    if has_missed_passes and cursor.owns_generators and _may_count_passes(cursor):
+    may_be_repeated = cursor.owns_generators and not cursor.rules.trust_stream_state
+    if has_missed_passes and may_be_repeated and _may_count_passes(cursor):
         first_batch = Bookmark(start.first_samples, fingerprint=start.first_fingerprint)
         is_repeated = _replay(cursor, start, first_batch._replace(batch_sizes=((0, start.first_size),)))
     if end is not None:
