@@ -58,7 +58,7 @@ def _has_set_epoch(stream: Any) -> bool:
 
 
 def _held_by(stream: Any) -> list[Any]:
-    held = []
+    held: list[Any] = []
     for value in getattr(stream, "__dict__", {}).values():
         is_list_of_streams = type(value) in (list, tuple) and value and _has_set_epoch(value[0])
         held += value if is_list_of_streams else [value]
