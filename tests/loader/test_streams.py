@@ -336,8 +336,11 @@ def test_a_batch_may_be_a_mapping_that_iterates_over_its_rows():
         def __iter__(self):
             raise TypeError("iteration over a 0-d batch")
 
-        def items(self):
-            return self.data.items()
+        def keys(self):
+            return self.data.keys()
+
+        def values(self):
+            return self.data.values()
 
     loader = DataLoader(Complete(4), 4, collate_fn=lambda samples: LikeATensorDict(n=samples))
     assert [sorted(batch["n"]) for batch in loader] == [[0, 1, 2, 3]]

@@ -45,11 +45,10 @@ def _split(item: Any) -> tuple[bytes, Sequence[Any]]:
         if _SCALARS.issuperset(map(type, values)):
             return ascii(list(values)).encode(), ()
         return b"", _spaced(item, _MOST_OBJECTS)
+    if isinstance(item, Mapping):
+        return b"", [list(item.keys()), *item.values()]  # a TensorDict iterates over its rows, not its keys
     if isinstance(item, set | frozenset):  # their order differs from process to process
         return b"", [sorted(map(fingerprint_of, item))]
-    if isinstance(item, Mapping):
-        pairs = list(item.items())  # a TensorDict iterates over its rows, and not its keys
-        return b"", [[key for key, _ in pairs], *(value for _, value in pairs)]
     if hasattr(type(item), "__array_interface__"):  # NumPy's arrays and numbers, and Pillow's pictures
         values = _spaced(np.asarray(item).reshape(-1))
         return (b"", values.tolist()) if values.dtype.hasobject else (values.tobytes(), ())
