@@ -57,6 +57,19 @@ class CountsPasses(Stateless):
         return random.Random(self.passes).sample(share, len(share))
 
 
+class CountsAtItsEnd(Stateless):
+    """The same, but it counts only the passes that it has finished."""
+
+    def __init__(self):
+        super().__init__()
+        self.epoch = 0
+
+    def values(self):
+        share = share_of(self.length)
+        yield from random.Random(self.epoch).sample(share, len(share))
+        self.epoch += 1
+
+
 class ToldItsEpoch(Stateless):
     epoch = 0
 

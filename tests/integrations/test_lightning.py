@@ -110,7 +110,7 @@ LOADERS = {
 def check_every_checkpoint(folder, make_loader, estimates_steps=False, **options):
     whole, saver = Model(make_loader, estimates_steps), SavesEverywhere(folder)
     trainer_with(saver, **options).fit(whole)
-    assert len(whole.seen) >= 6
+    assert len(whole.seen) >= 5
     for path, steps in saver.steps_by_path.items():
         if steps < len(whole.seen) - 2:
             resumed = Model(make_loader, estimates_steps)
@@ -123,7 +123,7 @@ def test_every_checkpoint_resumes_exactly(tmp_path, name):
     check_every_checkpoint(tmp_path, LOADERS[name], max_epochs=3)
 
 
-@pytest.mark.parametrize("name", ["shuffled", "stream", "cycling"])
+@pytest.mark.parametrize("name", ["shuffled", "stream", "cycling", "mix"])
 @pytest.mark.parametrize(
     "options",
     [

@@ -16,6 +16,7 @@ from tests.resumable import (
     STREAMS,
     Buffered,
     Complete,
+    CountsAtItsEnd,
     CountsPasses,
     Stateless,
     StateOnlyOnceBegun,
@@ -174,6 +175,16 @@ def test_a_queue_goes_on_from_its_own_state_with_a_warning_unless_that_is_truste
     assert warned == trusted == [[9, 10], [11, 12]]
 
 
+def test_a_trusted_stream_without_state_loses_nothing_to_a_check_between_epochs():
+    class TakesFour(data.IterableDataset):
+        def __iter__(self):
+            return itertools.islice(source, 4)
+
+    source = itertools.count()
+    resumed = resumed_after(9, TakesFour, trust_stream_state=True)
+    assert plain(resumed) == [[4, 5], [6, 7]]
+
+
 def test_a_long_replay_can_be_declined():
     with pytest.warns(BatchwellWarning, match="read 20 samples again, and max_replay is 10"):
         assert len(list(resumed_after(10, lambda: Stateless(40), max_replay=10))) == 20
@@ -326,8 +337,11 @@ def test_a_batch_may_be_a_mapping_that_iterates_over_its_rows():
         def __iter__(self):
             raise TypeError("iteration over a 0-d batch")
 
-        def items(self):
-            return self.data.items()
+        def keys(self):
+            return self.data.keys()
+
+        def values(self):
+            return self.data.values()
 
     loader = DataLoader(Complete(4), 4, collate_fn=lambda samples: LikeATensorDict(n=samples))
     assert [sorted(batch["n"]) for batch in loader] == [[0, 1, 2, 3]]
@@ -482,3 +496,12 @@ def test_joined_hugging_face_streams_resume_exactly(how, workers, seed):
 
 def test_without_a_seed_or_workers_a_stream_that_counts_its_passes_repeats_no_epoch():
     check_every_stop(lambda: DataLoader(CountsPasses(), 3), [5, 7, 10], 15)
+
+
+@pytest.mark.parametrize("workers", ["none", "persistent"])
+def test_a_count_that_a_stream_raises_at_its_end_is_kept_between_epochs(workers):
+    loader, resumed = (DataLoader(CountsAtItsEnd(), 3, seed=0, **WORKERS[workers]) for _ in range(2))
+    with loader, resumed:
+        list(loader)
+        resumed.load_state_dict(stored(loader.state_dict()))
+        assert plain(resumed) == plain(loader)

@@ -113,6 +113,8 @@ class Resume:
             if not loop.has_state(loader):
                 continue
             own = next(states)
+            if isinstance(loader, mix.Mix) and loader.steps and own["step"] % loader.steps == 0:
+                iterator.iterators[number] = iter(())  # its pass ends here, and a new one would go on
             if not is_batchwell_loader(loader) or own["step"] >= step:
                 continue
             if combined._mode == "max_size_cycle":

@@ -57,14 +57,14 @@ class MapPass:
             self.sampler_error = error
 
     def after(self, place: Place, job: Job) -> Place:
+        """The place that `job` leads to. One that has lost all its samples is not counted as a step."""
         assert job.step is not None
-        place = place._replace(position=place.position.after(job.step), is_loaded=False)
-        if not place.copies:
-            return place
-        copies = list(place.copies)
-        if job.result is not None and job.result.copy_state is not None:
-            copies[job.worker] = job.result.copy_state
-        return place._replace(copies=tuple(copies), turn=job.worker + 1)
+        copies, turn = place.copies, place.turn
+        if copies:
+            turn = job.worker + 1
+        if copies and job.result is not None and job.result.copy_state is not None:
+            copies = (*copies[: job.worker], job.result.copy_state, *copies[turn:])
+        return place.moved(int(job.has_batch), place.position.after(job.step), (), copies, turn)
 
     def info(self, place: Place, job: Job) -> BatchInfo:
         step = job.step

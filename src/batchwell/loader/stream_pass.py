@@ -42,7 +42,7 @@ class StreamPass:
     def after(self, place: Place, job: Job) -> Place:
         bookmarks = list(place.bookmarks)
         bookmarks[job.worker] = job.bookmark or bookmarks[job.worker]
-        return place._replace(bookmarks=tuple(bookmarks), turn=job.worker + 1, is_loaded=False)
+        return place.moved(int(job.has_batch), place.position, tuple(bookmarks), (), job.worker + 1)
 
     def info(self, place: Place, job: Job) -> BatchInfo:
         return BatchInfo(place.epoch, place.step, None, None)

@@ -102,7 +102,7 @@ class Supply:
             return Outcome(self._pass.after(place, job))
         if place.steps_to_skip:
             after = self._pass.after(place, job)
-            return Outcome(after._replace(step=place.step + 1, steps_to_skip=place.steps_to_skip - 1))
+            return Outcome(after._replace(steps_to_skip=place.steps_to_skip - 1))
         outcome = self._with_batch(job, place, batch)
         self._tally.handover += clock() - start
         return outcome
@@ -116,7 +116,7 @@ class Supply:
                 batch = handover.transformed(batch, transform, settings.seed is not None, key, positions)
             except Exception as error:
                 return Outcome(place, error=_never_an_end(error, "batch_transform"))
-        after = self._pass.after(place, job)._replace(step=place.step + 1)
+        after = self._pass.after(place, job)
         self._tally.count_batch(job.result, job.step and job.step.indices)
         if isinstance(self._pass, StreamPass):
             self._notify(self._pass.length_notice(place, after))

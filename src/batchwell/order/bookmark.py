@@ -26,6 +26,8 @@ class Snapshot(NamedTuple):
     own: OwnState
     generators: dict[str, Any] | None
     """None where they are the trainer's."""
+    counters: tuple[tuple[str, int], ...] = ()
+    """Attributes in which a stream without state may count its passes."""
 
 
 class Start(NamedTuple):

@@ -17,6 +17,7 @@ from batchwell.libraries import torch_private
 _MOST_VALUES = 4096  # of one array or list; those of a longer one are evenly spaced
 _MOST_OBJECTS = 256  # of one list, so that the search gets down to their values
 _MOST_PARTS = 4096  # which also ends the search of an object that holds itself
+_COMMON_DTYPES = frozenset({torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool})
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
@@ -45,11 +46,10 @@ def _split(item: Any) -> tuple[bytes, Sequence[Any]]:
         if _SCALARS.issuperset(map(type, values)):
             return ascii(list(values)).encode(), ()
         return b"", _spaced(item, _MOST_OBJECTS)
+    if isinstance(item, Mapping):
+        return b"", [list(item.keys()), *item.values()]  # a TensorDict iterates over its rows, not its keys
     if isinstance(item, set | frozenset):  # their order differs from process to process
         return b"", [sorted(map(fingerprint_of, item))]
-    if isinstance(item, Mapping):
-        pairs = list(item.items())  # a TensorDict iterates over its rows, and not its keys
-        return b"", [[key for key, _ in pairs], *(value for _, value in pairs)]
     if hasattr(type(item), "__array_interface__"):  # NumPy's arrays and numbers, and Pillow's pictures
         values = _spaced(np.asarray(item).reshape(-1))
         return (b"", values.tolist()) if values.dtype.hasobject else (values.tobytes(), ())
@@ -73,6 +73,8 @@ def _as_pickle_sees(item: Any) -> list[Any]:
 def _split_tensor(tensor: torch.Tensor) -> tuple[bytes, Sequence[Any]]:
     if type(tensor) is not torch.Tensor and not torch_private.is_plain_subclass(type(tensor)):
         return b"", ()  # such as a picture that the GPU has yet to make
+    if _is_as_numpy_has_it(tensor):  # the same bytes as below, five times sooner
+        return _spaced(tensor.numpy().reshape(-1)).tobytes(), ()
     if tensor.is_sparse:
         merged = tensor.detach().coalesce()
         return b"", [merged.indices(), merged.values()]
@@ -81,6 +83,12 @@ def _split_tensor(tensor: torch.Tensor) -> tuple[bytes, Sequence[Any]]:
     values = _spaced(tensor.detach().as_subclass(torch.Tensor).reshape(-1))
     packed = torch.empty(len(values), dtype=values.dtype, device="cpu").copy_(values)
     return packed.view(torch.uint8).numpy().tobytes(), ()
+
+
+def _is_as_numpy_has_it(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    is_lazy = tensor.requires_grad or tensor.is_neg()
+    return is_plain and tensor.is_cpu and tensor.dtype in _COMMON_DTYPES and not is_lazy
 
 
 def _spaced(values: Any, most: int = _MOST_VALUES) -> Any:

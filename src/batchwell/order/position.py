@@ -35,10 +35,15 @@ class Position(NamedTuple):
         checksum = self.checksum
         if checksum is not None:
             checksum = (checksum + step.checksum) % CHECKSUM_MODULUS
-        return self._replace(
-            done=self.done.plus(step.covers),
-            sampler_batches=self.sampler_batches + len(step.covers),
-            checksum=checksum,
-            sampler_state=step.sampler_state,
-            sampler_ended=self.sampler_ended or step.ends_sampler,
+        return Position(  # three times faster than `_replace`, and this runs for each batch
+            self.done.plus(step.covers),
+            self.sampler_batches + len(step.covers),
+            checksum,
+            self.sampler_epoch,
+            self.snapshots,
+            self.packed_for,
+            self.sampler_start,
+            step.sampler_state,
+            self.sampler_ended or step.ends_sampler,
+            self.has_begun,
         )

@@ -62,6 +62,30 @@ class Place(NamedTuple):
         starts = (each.start for each in self.bookmarks if each.start is not None)
         return next((start.seeds.shared_seed for start in starts), self.shared_seed)
 
+    def moved(
+        self,
+        steps: int,
+        position: Position,
+        bookmarks: tuple[Bookmark, ...],
+        copies: tuple[CopyState, ...],
+        turn: int,
+    ) -> Place:
+        """Further on in the same pass. It runs for each batch, and is three times faster than `_replace`."""
+        return Place(
+            self.epoch,
+            self.step + steps,
+            self.errors,
+            self.base_seed,
+            self.shared_seed,
+            position,
+            bookmarks,
+            copies,
+            turn,
+            self.history,
+            False,
+            self.steps_to_skip,
+        )
+
     def start_of(self, epoch: int) -> Place:
         """The start of a new pass, with what a pass that stops here hands on."""
         return Place(

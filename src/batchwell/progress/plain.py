@@ -6,6 +6,7 @@ than `torch.load` was allowed to.
 
 from __future__ import annotations
 
+import operator
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -96,7 +97,13 @@ def bookmark_of_version_1(stream: Mapping[str, Any]) -> dict[str, Any]:
         own: dict[str, Any] = {"holder": {"dataset": stream["dataset"]}, "iterator": None, "generators": []}
         generators = stream.get("generators")
         snapshots = [
-            {"samples": stream["samples"], "fingerprint": None, "own": own, "generators": generators}
+            {
+                "samples": stream["samples"],
+                "fingerprint": None,
+                "own": own,
+                "generators": generators,
+                "counters": {},
+            }
         ]
     known = {"samples": stream["samples"], "ended": stream["ended"], "snapshots": snapshots}
     return {**from_bookmark(Bookmark(fingerprint=None)), **known}
@@ -128,13 +135,18 @@ def _to_start(plain: Mapping[str, Any]) -> Start:
 
 
 def _from_snapshot(snapshot: Snapshot) -> dict[str, Any]:
-    return {**snapshot._asdict(), "own": from_own_state(snapshot.own)}
+    return {**snapshot._asdict(), "own": from_own_state(snapshot.own), "counters": dict(snapshot.counters)}
 
 
 def _to_snapshot(plain: Mapping[str, Any]) -> Snapshot:
     if plain["generators"] is not None:
         GeneratorStates.from_plain(plain["generators"])  # damage shows now, and not in a worker
     own = to_own_state(plain["own"]) or OwnState()
+    counters = tuple((str(name), operator.index(count)) for name, count in plain["counters"].items())
     return Snapshot(
-        whole_number(plain["samples"]), optional_number(plain["fingerprint"]), own, plain["generators"]
+        whole_number(plain["samples"]),
+        optional_number(plain["fingerprint"]),
+        own,
+        plain["generators"],
+        counters,
     )

@@ -94,7 +94,18 @@ class Progress:
         now = self._with_epoch_used_up(ticket, place)
         if ticket.number == now.passes:
             before_steps = (now.current, *now.before_steps[: _STEPS_REMEMBERED - 1])
-            now = now._replace(current=place, before_steps=before_steps, last_batch=batch, unfinished=place)
+            now = Moment(  # three times faster than `_replace`
+                place,
+                now.next_epoch,
+                now.loaded,
+                before_steps,
+                batch,
+                place,
+                now.is_epoch_chosen,
+                now.passes,
+                now.beginnings,
+                now.choices,
+            )
         self._now = now
 
     def pass_ended(self, ticket: Ticket, place: Place) -> None:

@@ -133,7 +133,7 @@ class Cursor:
 
     def _snapshot(self, own: OwnState) -> Snapshot:
         generators = GeneratorStates.capture().to_plain() if self.owns_generators else None
-        return Snapshot(self.samples, self.fingerprint, own, generators)
+        return Snapshot(self.samples, self.fingerprint, own, generators, self.copy.counters())
 
     def _take(self, count: int, result: Result) -> list[Any]:
         samples: list[Any] = []
@@ -161,9 +161,10 @@ class Cursor:
         return samples
 
     def _next_sample(self) -> Any:
-        if self._take_first is None:
-            return self._take_one()
-        take_first, self._take_first = self._take_first, None
+        take_first = self._take_first
+        if take_first is None:
+            return next(self._items, _END)
+        self._take_first = None
         return take_first()
 
     def _take_one(self) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from batchwell.libraries import hugging_face_streams
 from batchwell.order import held_generators, own_state, stream_epoch
 from batchwell.order.bookmark import Start
 from batchwell.order.own_state import OwnState
+
+_COUNTER_NAME = re.compile("epoch|pass|iteration|round")
 
 
 class StreamCopy:
@@ -56,6 +59,17 @@ class StreamCopy:
         held = self._generators()
         if len(held) == len(own.generators):  # some are made only by the first pass
             held_generators.from_texts(held, own.generators)
+
+    def counters(self) -> tuple[tuple[str, int], ...]:
+        """The attributes in which a stream without state may count its passes."""
+        if self.is_stateful:
+            return ()
+        attributes = getattr(self.dataset, "__dict__", {}).items()
+        return tuple(each for each in attributes if type(each[1]) is int and _COUNTER_NAME.search(each[0]))
+
+    def load_counters(self, counters: dict[str, int]) -> None:
+        """Only for those that it has moved by itself; the others are the user's."""
+        vars(self.dataset).update(counters)
 
     def note_epoch(self) -> None:
         """Call it after reading, which may move the stream's epoch on."""

@@ -83,7 +83,7 @@ def _relive_unfinished(cursor: Cursor, start: Start, earlier: Bookmark) -> Short
 def _relive_without_state(cursor: Cursor, start: Start, end: Snapshot | None) -> Shortfall | None:
     has_missed_passes = cursor.copy.passes <= start.earlier_passes
     is_repeated = True
-    if has_missed_passes and _may_count_passes(cursor):
+    if has_missed_passes and not cursor.rules.trust_stream_state and _may_count_passes(cursor):
         before = GeneratorStates.capture().to_plain()
         first_batch = Bookmark(start.first_samples, fingerprint=start.first_fingerprint)
         is_repeated = _replay(cursor, start, first_batch._replace(batch_sizes=((0, start.first_size),)))
@@ -91,6 +91,7 @@ def _relive_without_state(cursor: Cursor, start: Start, end: Snapshot | None) ->
             is_repeated = True  # it draws from the trainer's generators, which decide its next epoch too
     if end is not None:
         cursor.load_generators(end)
+        cursor.copy.load_counters(dict(set(end.counters) - set(start.snapshot.counters)))
     cursor.copy.passes = start.earlier_passes + 1
     return None if is_repeated else Shortfall("it gave other batches when it was read again", False)
 
