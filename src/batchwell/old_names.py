@@ -27,6 +27,9 @@ MOVED = {
         "FlatArray": "memory.flat_arrays:FlatArray",
         "StringTable": "memory.flat_arrays:StringTable",
     },
+    "base.generators": {
+        "GeneratorStates": "libraries.generators:GeneratorStates",
+    },
     "hdf5.cache": {
         "CacheTicket": "storage.block_cache:CacheTicket",
         "cache_size": "storage.block_cache:cache_size",

@@ -15,8 +15,8 @@ from typing import Any
 from torch.utils import data
 
 from batchwell import DataError
-from batchwell.base import generators
 from batchwell.cli.factory import load_factory
+from batchwell.libraries import generators
 from batchwell.workers.failures.report import read_report
 from batchwell.workers.processes.child import become_worker
 from batchwell.workers.processes.status import Status

@@ -1,1 +1,1 @@
-"""How batchwell reaches other libraries: optional ones, compiled loops, and private names of torch."""
+"""How batchwell reaches other libraries: optional ones, compiled loops, generators and private names of torch."""

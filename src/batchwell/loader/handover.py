@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from batchwell.base import generators
 from batchwell.base.offload import Offload, PictureCounts
 from batchwell.base.scope import WHOLE_BATCH, BatchScope, derive_seed
 from batchwell.base.wrappers import unwrap
 from batchwell.device import cuda
 from batchwell.device.cuda_stage import CudaStage
 from batchwell.device.stage import PinningStage, PlainStage, Stage
-from batchwell.libraries import torch_private
+from batchwell.libraries import generators, torch_private
 from batchwell.loader.settings import Settings
 
 

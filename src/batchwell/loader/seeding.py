@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.base.generators import generators_put_back, seed_generators
 from batchwell.base.scope import derive_seed
+from batchwell.libraries.generators import generators_put_back, seed_generators
 from batchwell.loader.settings import Settings
 from batchwell.order.sampler_run import take_snapshot
 from batchwell.progress.place import History, Place

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from batchwell.base import generators
-from batchwell.base.generators import GeneratorStates
+from batchwell.libraries import generators
+from batchwell.libraries.generators import GeneratorStates
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 Answer = TypeVar("Answer")

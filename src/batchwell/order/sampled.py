@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils import data
 
 from batchwell.base.errors import warn
-from batchwell.base.generators import generators_put_back
+from batchwell.libraries.generators import generators_put_back
 from batchwell.order import sampler_chain
 from batchwell.order.order import NotRepeated, Order, Walk
 from batchwell.order.position import Position

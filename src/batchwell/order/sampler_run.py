@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from torch.utils import data
 
 from batchwell.base.errors import warn
-from batchwell.base.generators import GeneratorStates, seed_generators
 from batchwell.base.scope import derive_seed
+from batchwell.libraries.generators import GeneratorStates, seed_generators
 from batchwell.order import held_generators, own_state, sampler_chain
 from batchwell.order.held_generators import Isolation
 from batchwell.order.own_state import OwnState

@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from batchwell.base.generators import GeneratorStates
+from batchwell.libraries.generators import GeneratorStates
 from batchwell.memory.containers import pickle_compactly
 from batchwell.order.bookmark import Bookmark, Seeds, Snapshot, Start
 from batchwell.order.own_state import CopyState, OwnState

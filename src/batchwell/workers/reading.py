@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate
 
-from batchwell.base.generators import seed_generators
 from batchwell.base.offload import Deferral, PictureCounts
 from batchwell.base.scope import BatchScope, derive_seed, transforming
 from batchwell.base.source import BatchRequest, Source
 from batchwell.base.wrappers import Indexed, unwrap
+from batchwell.libraries.generators import seed_generators
 from batchwell.transport.collation import Allocate, collate_into
 from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.task import COLLATING, READING_BATCH, SEALING, Failure, Recipe, Result, Task

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from batchwell.base import generators
+from batchwell.libraries import generators
 from batchwell.order.bookmark import Bookmark
 from batchwell.order.held_generators import Isolation
 from batchwell.workers.drivers.driver import OneJobAtATime

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from batchwell.base import generators
-from batchwell.libraries import torch_private
+from batchwell.libraries import generators, torch_private
 from batchwell.memory.shared_file import SharedFile, has_memfd
 from batchwell.order.own_state import is_stateful
 from batchwell.transport.channel import Channel

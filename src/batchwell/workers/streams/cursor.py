@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchwell.base.generators import GeneratorStates
 from batchwell.base.scope import BatchScope, running_scope
 from batchwell.libraries import torch_private
+from batchwell.libraries.generators import GeneratorStates
 from batchwell.order import own_state
 from batchwell.order.bookmark import Seeds, Snapshot
 from batchwell.order.fingerprint import fingerprint_of

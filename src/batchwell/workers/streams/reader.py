@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
-from batchwell.base.generators import generators_put_back
 from batchwell.libraries import torch_private
+from batchwell.libraries.generators import generators_put_back
 from batchwell.order.bookmark import Bookmark, Mark, Snapshot, Start
 from batchwell.transport.collation import Allocate
 from batchwell.workers.processes.status import Status

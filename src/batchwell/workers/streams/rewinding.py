@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from batchwell.base.generators import GeneratorStates
 from batchwell.libraries import hugging_face_streams
+from batchwell.libraries.generators import GeneratorStates
 from batchwell.order import own_state
 from batchwell.order.bookmark import Bookmark, Seeds, Snapshot, Start
 from batchwell.order.own_state import OwnState
