@@ -1,1 +1,1 @@
-"""How batchwell reaches other libraries: optional ones, compiled loops, generators and private names of torch."""
+"""Other libraries as batchwell needs them: optional ones, compiled loops, generators, private names."""

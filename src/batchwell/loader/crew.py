@@ -32,11 +32,13 @@ class Crew:
 
     @property
     def workers_seed(self) -> int | None:
+        """The base seed of the running workers, if there are any."""
         return None if self.pool is None else self.recipe.base_seed
 
     def driver_for(
         self, settings: Settings, this_pass: MapPass | StreamPass, offload: Offload | None
     ) -> Driver:
+        """What runs the jobs of this pass. Workers are started if none that fit are running."""
         terms = (
             settings.num_workers,
             settings.collate_fn,
@@ -62,6 +64,7 @@ class Crew:
         return self._pool_driver(self.pool, settings, this_pass)
 
     def note_memory(self) -> None:
+        """Put the workers' memory into the statistics."""
         if self.pool is not None and self.pool.workers:
             self._tally.worker_memory = self.pool.memory()
 
@@ -73,6 +76,7 @@ class Crew:
             pool.close()
 
     def abort(self) -> None:
+        """Close without waiting for running samples."""
         if self.pool is not None:
             self.pool.abort()
         self.close()

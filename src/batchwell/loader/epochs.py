@@ -24,6 +24,7 @@ class Epochs:
         self._follower = next((each for each in layers if hasattr(each, "set_epoch")), None)
 
     def choose(self, epoch: int) -> None:
+        """Set the next pass's epoch, in the loader and in the sampler that follows it."""
         epoch = operator.index(epoch)
         if epoch < 0:
             raise ValueError(f"the epoch must not be negative, but is {epoch}")

@@ -40,10 +40,12 @@ class ErrorBook:
         return None
 
     def error_of_job(self, job: Job, place: Place) -> BaseException:
+        """For a batch that has failed. The pass can go on afterwards."""
         assert job.fatal is not None
         return self._error(job.fatal, job.task if isinstance(job.task, Task) else None, place)
 
     def error_of_halt(self, halt: Halt, place: Place) -> BaseException:
+        """For a failure that ends the pass."""
         return self._error(halt.failure, None, place, halt.advice)
 
     def _one_too_many(self, job: Job, failure: Failure, place: Place, count: int) -> BaseException:

@@ -49,6 +49,7 @@ def choose_offload(settings: Settings) -> Offload | None:
 
 
 def choose_stage(settings: Settings, offload: Offload | None) -> Stage:
+    """What takes batches to their device, or pins them."""
     has_workers = settings.num_workers > 0
     if settings.options.device is None:
         pins = settings.pin_memory and torch_private.can_pin()

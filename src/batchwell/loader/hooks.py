@@ -9,5 +9,6 @@ listeners: list[Callable[[Any], None]] = []
 
 
 def loader_made(loader: Any) -> None:
+    """Tell every listener."""
     for listener in listeners:
         listener(loader)

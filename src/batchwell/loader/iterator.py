@@ -25,6 +25,8 @@ from batchwell.workers.streams.dataset_copy import StreamCopy
 
 
 class _Loader(Protocol):
+    """What an iterator needs of its loader."""
+
     def _settings_for_pass(self) -> Settings: ...
 
 
@@ -57,6 +59,7 @@ class LoaderIterator(torch_private.IteratorBase):
         self._begin(place, None)
 
     def close(self) -> None:
+        """End the pass, and stop the workers."""
         self._is_open = False
         if self._stage is not None:
             self._stage.close()
@@ -65,6 +68,7 @@ class LoaderIterator(torch_private.IteratorBase):
 
     @property
     def is_running(self) -> bool:
+        """Whether it is the loader's newest, and has not ended."""
         return self._is_open and self._progress.is_newest(self._ticket)
 
     def __iter__(self) -> LoaderIterator:

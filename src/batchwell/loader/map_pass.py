@@ -38,6 +38,7 @@ class MapPass:
 
     @property
     def policy(self) -> Policy:
+        """What is done about bad samples in this pass."""
         options, walk, key = self._settings.options, self._walk, self._key
         is_sharded = self._order.dealing.shard.world_size > 1 or self._is_sharded_by_others
         return Policy(
@@ -49,6 +50,7 @@ class MapPass:
         )
 
     def jobs(self) -> Iterator[Job]:
+        """One for each step, drawn only when it is asked for."""
         on_error = self._settings.options.on_error
         try:
             for step in self._walk.steps:
@@ -67,6 +69,7 @@ class MapPass:
         return place.moved(int(job.has_batch), place.position.after(job.step), (), copies, turn)
 
     def info(self, place: Place, job: Job) -> BatchInfo:
+        """What `loader.last_batch` tells of this job."""
         step = job.step
         assert step is not None
         indices = list(job.task.indices)

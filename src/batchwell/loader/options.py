@@ -51,6 +51,7 @@ class Options:
         return {name: getattr(self, name) for name in NAMES}
 
     def changed(self, dataset: Any, **changes: Any) -> Options:
+        """A checked copy with these changes."""
         options = replace(self, **changes)
         options.check(dataset)
         return options

@@ -28,12 +28,14 @@ class OrderSampler(data.Sampler[Any]):
 
     @property
     def has_even_batches(self) -> bool:
+        """Whether torch's BatchSampler would cut its indices into the same batches."""
         return not self.order.gives_batches and not isinstance(self.order, BudgetedOrder)
 
     def set_epoch(self, epoch: int) -> None:
         self.epochs.choose(epoch)
 
     def batches(self) -> Iterator[list[Any]]:
+        """This rank's, for one epoch."""
         epoch = self.epoch
         if self.lap is not None:
             epoch, self.lap = self.lap, self.lap + 1
@@ -98,6 +100,7 @@ class OrderBatches(data.BatchSampler):
 
 
 def sampler_for(order: Order, epochs: Epochs) -> OrderSampler:
+    """The order, in the class by which frameworks know its kind."""
     if order.dealing.shard_option:
         return ShardedSampler(order, epochs)
     if order.sampler is not None:

@@ -40,6 +40,7 @@ def state_of_dataset(settings: Settings, was_read_here: bool = False) -> bytes |
 
 
 def save(settings: Settings, place: Place, dataset_state: bytes | None) -> dict[str, Any]:
+    """The state of a loader at `place`. An epoch's end is saved as the start of the next."""
     if _is_at_end(settings, place):
         place = place.start_of(place.epoch + 1)
     if settings.order is not None:

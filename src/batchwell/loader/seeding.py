@@ -39,6 +39,7 @@ class Seeding:
         return int(seed.item())
 
     def starts_workers(self, place: Place) -> bool:
+        """Whether torch's loader would start workers for this pass."""
         return self.settings.num_workers > 0 and self._kept_seed(place) is None
 
     def do_workers_live_on(self, place: Place) -> bool:
@@ -58,6 +59,7 @@ class Seeding:
         return place._replace(history=history._replace(workers_seed=place.base_seed))
 
     def base_seed(self, place: Place, rank: int) -> int:
+        """What a worker's generators are seeded from in this pass."""
         if self.settings.seed is not None:
             return derive_seed(self.settings.seed, place.epoch, "base", rank) >> 66
         assert place.base_seed is not None

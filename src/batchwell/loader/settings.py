@@ -67,6 +67,7 @@ class Settings:
 
     @property
     def prefetch(self) -> int:
+        """Batches for each worker."""
         return self.prefetch_factor or 2
 
     @property
@@ -89,6 +90,7 @@ class Settings:
             raise AssertionError("prefetch_factor must be greater than 0")
 
     def for_report(self) -> dict[str, Any]:
+        """The plain values that a failure report holds."""
         values = {name: getattr(self, name) for name in (*_REPORTED, "seed")}
         values |= {name: getattr(self.options, name) for name in _REPORTED_OPTIONS}
         return {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}

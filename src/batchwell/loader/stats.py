@@ -29,6 +29,8 @@ class SampleError(NamedTuple):
 
 
 class SlowSample(NamedTuple):
+    """A sample that took long to read."""
+
     index: Any
     name: str | None
     seconds: float
@@ -64,10 +66,12 @@ class Stats:
 
     @property
     def wait_fraction(self) -> float:
+        """The share of the loop's time that it waited for batches."""
         return self.wait_seconds / ((self.wait_seconds + self.loop_seconds) or 1)
 
     @property
     def advice(self) -> str:
+        """One sentence on what would make training faster."""
         if not self.batches:
             return "No batch has been loaded yet."
         if self.wait_fraction < _NEGLIGIBLE_WAIT:
@@ -153,6 +157,7 @@ class Tally:
         self.restarts += 1
 
     def count_batch(self, result: Result, indices: Any) -> None:
+        """Add a delivered batch."""
         self.batches += 1
         self.samples += result.samples
         self.read += result.read_seconds
@@ -167,6 +172,7 @@ class Tally:
             self._note_slow(result.slowest[0], list(indices)[result.slowest[1]])
 
     def summary(self, dataset: Any, num_workers: int) -> Stats:
+        """The totals as they stand."""
         slowest = [
             SlowSample(index, sample_name(dataset, index), seconds) for seconds, _, index in self._slowest
         ]

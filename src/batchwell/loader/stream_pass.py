@@ -40,11 +40,13 @@ class StreamPass:
         self.opening = Opening(seeds, self._epoch_for_stream(place), self._rules(), Bookmark())
 
     def after(self, place: Place, job: Job) -> Place:
+        """The place that `job` leads to."""
         bookmarks = list(place.bookmarks)
         bookmarks[job.worker] = job.bookmark or bookmarks[job.worker]
         return place.moved(int(job.has_batch), place.position, tuple(bookmarks), (), job.worker + 1)
 
     def info(self, place: Place, job: Job) -> BatchInfo:
+        """What `loader.last_batch` tells of this job."""
         return BatchInfo(place.epoch, place.step, None, None)
 
     def draw_inputs(self, place: Place, job: Job) -> tuple[tuple[int, ...], Sequence[int]]:

@@ -30,6 +30,7 @@ class Outcome(NamedTuple):
 
     @property
     def is_pending(self) -> bool:
+        """Whether it has yet to be handed over."""
         return self.info is not None or self.error is not None
 
 
@@ -52,6 +53,7 @@ class Supply:
         return self._driver.is_sound and not self._is_halfway
 
     def place_to_go_on_from(self) -> Place:
+        """After the newest outcome."""
         place = self.newest.place._replace(is_loaded=True)
         if isinstance(self._driver, InlineStreamDriver) and not place.bookmarks[0].has_begun:
             return place._replace(bookmarks=(self._driver.opened_at,))  # the user's own object has moved on

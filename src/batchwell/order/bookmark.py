@@ -75,6 +75,7 @@ class Bookmark(NamedTuple):
         return self.samples > 0 or self.ended or self.start is not None
 
     def after(self, mark: Mark) -> Bookmark:
+        """With a worker's next mark added."""
         base = self if mark.start is None else Bookmark(start=mark.start)
         snapshots, sizes = base.snapshots, base.batch_sizes
         if mark.snapshot is not None:
@@ -84,9 +85,11 @@ class Bookmark(NamedTuple):
         return Bookmark(mark.samples, mark.ended, mark.fingerprint, base.start, snapshots, sizes)
 
     def for_next_pass(self) -> Bookmark:
+        """An empty one, which remembers where this pass stopped."""
         return Bookmark(earlier=self) if self.has_begun else self
 
     def batch_size_at(self, samples: int) -> int:
+        """The size of the batch that began after so many samples."""
         return next((size for first, size in reversed(self.batch_sizes) if first <= samples), 1)
 
     def known_fingerprints(self) -> dict[int, int | None]:

@@ -27,6 +27,8 @@ _FULL_ENOUGH = 0.95
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """What an epoch is packed for."""
+
     budgets: tuple[float, ...]
     most_samples: int | None
     least_batches: int = 0
@@ -62,6 +64,7 @@ class Budget:
         return np.flatnonzero((self.sizes > np.array(self.limits.budgets)[:, None]).any(axis=0))
 
     def no_larger_than(self, index: int) -> Indices:
+        """The samples that are no larger than this one in any size."""
         return np.flatnonzero((self.sizes <= self.sizes[:, [index]]).all(axis=0))
 
     def pack(self, indices: Indices, limits: Limits, key: tuple[int, ...] | None) -> Packing:
@@ -202,6 +205,7 @@ class Packing:
         return spans
 
     def steps(self, batches: list[tuple[int, int]], shard: Shard) -> Iterator[Step]:
+        """This rank's steps through these batches."""
         for first in range(0, len(batches), shard.world_size):
             covers = tuple(batches[first : first + shard.world_size])
             if len(covers) < shard.world_size and shard.drop_last:

@@ -79,6 +79,7 @@ class BudgetedOrder(Order):
                 self._draw(epoch, position)  # which leaves the sampler as it was within that epoch
 
     def largest_batch(self, epoch: int) -> list[int]:
+        """The indices of the batch that comes closest to the budget."""
         return self.budget.fullest(self._packing(epoch, Position(), self.budget.limits))
 
     def make_epochs_equal(self) -> None:

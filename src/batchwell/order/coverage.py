@@ -27,6 +27,7 @@ class Coverage:
         return len(self.spans) == 1 and self.spans[0][0] == 0
 
     def plus(self, spans: Iterable[tuple[int, int]]) -> Coverage:
+        """With these spans added."""
         merged: list[tuple[int, int]] = []
         for start, stop in sorted((*self.spans, *spans)):
             if merged and start <= merged[-1][1]:

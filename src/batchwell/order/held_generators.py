@@ -25,6 +25,7 @@ class Isolation:
         self._states = self._capture()
 
     def run(self, function: Callable[[], Answer]) -> Answer:
+        """Call `function`, going on from the states that the last call left."""
         outer = self._capture()
         try:
             self._restore(self._states)
@@ -60,6 +61,7 @@ def private(held: Iterable[Generator]) -> list[Generator]:
 
 
 def reseed(generator: Generator, seed: int) -> None:
+    """Seed a generator of any kind from 128 bits."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed >> 65)
     elif isinstance(generator, np.random.Generator):
@@ -69,10 +71,12 @@ def reseed(generator: Generator, seed: int) -> None:
 
 
 def to_texts(held: Iterable[Generator]) -> tuple[str, ...]:
+    """Their states, for saved state."""
     return tuple(_to_text(_get_state(each)) for each in held)
 
 
 def from_texts(held: Iterable[Generator], texts: Iterable[str]) -> None:
+    """Give them the states that `to_texts` took."""
     for generator, text in zip(held, texts, strict=True):
         if isinstance(generator, torch.Generator):
             generator.set_state(generators.torch_state_from_text(text))

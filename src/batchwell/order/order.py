@@ -113,12 +113,14 @@ class Order(ABC):
         return {"order": self._kind(), "seed": self.seed, "dataset length": length}
 
     def whole_epoch(self, epoch: int) -> Iterator[Step]:
+        """This rank's steps from the epoch's start."""
         walk = self.walk(epoch, Position())
         assert walk is not None  # only a position after the start can be the end
         return walk.steps
 
     @property
     def distributed_sampler(self) -> data.DistributedSampler[Any] | None:
+        """The DistributedSampler within the sampler, if there is one."""
         layers = sampler_chain.layers_of(self.sampler)
         return next((each for each in layers if isinstance(each, data.DistributedSampler)), None)
 

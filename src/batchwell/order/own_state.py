@@ -46,6 +46,7 @@ def is_stateful(holder: Any) -> bool:
 
 
 def ask(holder: Any) -> bytes:
+    """Its `state_dict()`, pickled."""
     return pickle_compactly(holder.state_dict())
 
 
@@ -66,6 +67,7 @@ def notice_of_failure(holder: Any, error: Exception) -> str:
 
 
 def give(holder: Any, state: bytes | None) -> None:
+    """Load what `ask` gave. None loads nothing."""
     if state is not None and is_stateful(holder):
         holder.load_state_dict(pickle.loads(state))  # our own pickle, made by `ask`
 

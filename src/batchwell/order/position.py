@@ -32,6 +32,7 @@ class Position(NamedTuple):
     has_begun: bool = False
 
     def after(self, step: Step) -> Position:
+        """With this step delivered."""
         checksum = self.checksum
         if checksum is not None:
             checksum = (checksum + step.checksum) % CHECKSUM_MODULUS

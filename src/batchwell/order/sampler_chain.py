@@ -27,11 +27,13 @@ def layers_of(sampler: Any) -> list[Any]:
 
 
 def epoch_of(sampler: Any) -> int | None:
+    """The `epoch` of the outermost layer that has one."""
     epochs = (getattr(each, "epoch", None) for each in layers_of(sampler))
     return next((epoch for epoch in epochs if type(epoch) is int and epoch >= 0), None)
 
 
 def put_epoch(sampler: Any, epoch: int) -> None:
+    """Set the epoch of the outermost layer that has one."""
     for each in layers_of(sampler):
         if callable(getattr(each, "set_epoch", None)):
             each.set_epoch(epoch)
@@ -42,6 +44,7 @@ def put_epoch(sampler: Any, epoch: int) -> None:
 
 
 def generators_of(sampler: Any) -> list[Generator]:
+    """Those that its layers hold as attributes."""
     return held_generators.held_by(layers_of(sampler))
 
 

@@ -50,9 +50,11 @@ class SamplerSteps:
 
     @property
     def has_read_ahead(self) -> bool:
+        """Whether the sampler has given items that no step holds yet."""
         return bool(self._ahead)
 
     def steps(self, done: Coverage) -> Iterator[Step]:
+        """Those that `done` does not cover."""
         if self._batch_size is None:
             return self._of_batches(done)
         return self._of_indices(done, self._batch_size)

@@ -37,6 +37,7 @@ def is_ours_to_set(stream: Any) -> bool:
 
 
 def set_by_us(stream: Any, epoch: int) -> None:
+    """Call its `set_epoch`, and remember that it was we who did."""
     stream.set_epoch(epoch)
     _left_by_us[id(stream)] = epochs_in(stream)
 

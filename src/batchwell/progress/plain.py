@@ -20,12 +20,14 @@ _LARGEST = 1 << 63
 
 
 def whole_number(value: Any) -> int:
+    """`value`, or a ValueError if it is no int from 0 up."""
     if type(value) is not int or not 0 <= value < _LARGEST:
         raise ValueError(f"{value!r} is not a whole number")
     return value
 
 
 def optional_number(value: Any) -> int | None:
+    """The same, or None."""
     return None if value is None else whole_number(value)
 
 
@@ -35,10 +37,12 @@ def from_pickle(state: bytes | None) -> dict[str, Any] | None:
 
 
 def to_pickle(plain: Mapping[str, Any] | None) -> bytes | None:
+    """The inverse of `from_pickle`."""
     return None if plain is None else pickle_compactly(plain["dataset"])
 
 
 def from_own_state(own: OwnState | None) -> dict[str, Any] | None:
+    """As plain values."""
     if own is None:
         return None
     return {
@@ -49,21 +53,25 @@ def from_own_state(own: OwnState | None) -> dict[str, Any] | None:
 
 
 def to_own_state(plain: Mapping[str, Any] | None) -> OwnState | None:
+    """The inverse of `from_own_state`."""
     if plain is None:
         return None
     return OwnState(to_pickle(plain["holder"]), to_pickle(plain["iterator"]), tuple(plain["generators"]))
 
 
 def from_copy_state(copy: CopyState) -> dict[str, Any]:
+    """As plain values."""
     return {"state": from_pickle(copy.state), "since": [list(map(list, each)) for each in copy.batches_since]}
 
 
 def to_copy_state(plain: Mapping[str, Any]) -> CopyState:
+    """The inverse of `from_copy_state`."""
     since = tuple((tuple(key), list(positions), list(indices)) for key, positions, indices in plain["since"])
     return CopyState(to_pickle(plain["state"]), since)
 
 
 def from_bookmark(bookmark: Bookmark) -> dict[str, Any]:
+    """As plain values."""
     return {
         "samples": bookmark.samples,
         "ended": bookmark.ended,
@@ -76,6 +84,7 @@ def from_bookmark(bookmark: Bookmark) -> dict[str, Any]:
 
 
 def to_bookmark(plain: Mapping[str, Any]) -> Bookmark:
+    """The inverse of `from_bookmark`. Raises if it is damaged."""
     sizes = tuple((whole_number(first), whole_number(size)) for first, size in plain["batch_sizes"])
     if not all(size for _, size in sizes):
         raise ValueError("a batch size is 0")

@@ -46,6 +46,7 @@ class Progress:
 
     @property
     def now(self) -> Moment:
+        """All of it, for reading or for `undo`."""
         return self._now
 
     @property
@@ -58,6 +59,7 @@ class Progress:
         return (self._now.current, *self._now.before_steps)[min(steps_back, len(self._now.before_steps))]
 
     def is_newest(self, ticket: Ticket) -> bool:
+        """Whether no pass has begun since this one."""
         return ticket.number == self._now.passes
 
     def was_used_up(self, ticket: Ticket) -> bool:
@@ -78,6 +80,7 @@ class Progress:
         self._now = now
 
     def state_loaded(self, place: Place) -> None:
+        """The next pass begins at `place`."""
         self._now = _redirected(
             self._now._replace(is_epoch_chosen=True, unfinished=None), place, loaded=place
         )
@@ -91,6 +94,7 @@ class Progress:
         return Ticket(number, now.beginnings, now.choices)
 
     def batch_delivered(self, ticket: Ticket, place: Place, batch: BatchInfo) -> None:
+        """`place` is the one after that batch."""
         now = self._with_epoch_used_up(ticket, place)
         if ticket.number == now.passes:
             before_steps = (now.current, *now.before_steps[: _STEPS_REMEMBERED - 1])
@@ -109,6 +113,7 @@ class Progress:
         self._now = now
 
     def pass_ended(self, ticket: Ticket, place: Place) -> None:
+        """The pass has given its last batch."""
         now = self._with_epoch_used_up(ticket, place)
         if ticket.number == now.passes:
             now = now._replace(current=now.loaded or place.start_of(now.next_epoch), unfinished=None)

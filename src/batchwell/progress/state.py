@@ -35,6 +35,7 @@ class Saved(NamedTuple):
 
 
 def encode(saved: Saved) -> dict[str, Any]:
+    """As the newest version."""
     place, position = saved.place, saved.place.position
     limits = position.packed_for
     additions = {
@@ -85,6 +86,7 @@ def decode(state: Any, rank: int) -> Saved:
 
 
 def check_format(state: Any, name: str, newest: int) -> None:
+    """Raises ValueError unless it is a state of this format that this release can read."""
     if not isinstance(state, Mapping) or state.get("format") != name:
         raise ValueError(f"this is not the state of a {name.replace('-', ' ')}")
     version = state.get("version")

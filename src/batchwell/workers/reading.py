@@ -28,6 +28,8 @@ class Cancelled(BaseException):
 
 
 class BatchReader:
+    """Makes the batches of a map-style dataset, in a worker or in the trainer."""
+
     def __init__(self, recipe: Recipe, status: Status, generators: Collection[str]) -> None:
         """`generators` names the global generators to seed for each batch."""
         self._recipe = recipe
@@ -40,6 +42,7 @@ class BatchReader:
         self.generators = generators if not ours or self._leaf.runs_user_code else ()
 
     def read(self, task: Task, allocate: Allocate | None = None) -> Result:
+        """The batch, or the failures that kept it from being made. `allocate` gives shared memory."""
         offload = self._recipe.offload
         if offload is None:
             return self._attempt(task, allocate, None)
@@ -147,6 +150,7 @@ class BatchReader:
 
 
 def collate(recipe: Recipe, status: Status, samples: Any, allocate: Allocate | None, result: Result) -> None:
+    """Put the batch into `result`, or the failure of `collate_fn`."""
     status.enter(COLLATING)
     try:
         result.batch = collate_into(allocate, recipe.collate_fn, samples)
@@ -179,6 +183,7 @@ def seal(scope: BatchScope, status: Status, allocate: Allocate | None, result: R
 
 
 def batch_seed(task: Task) -> int:
+    """What the global generators are seeded with for this task."""
     return derive_seed(*task.key, "globals", *task.positions[:1], *task.positions[-1:], len(task.positions))
 
 

@@ -140,6 +140,7 @@ class Result:
         return Result, _RESULT_FIELDS(self)  # three times faster than the default for slots
 
     def take_batch(self) -> Any:
+        """The batch, which this result then no longer keeps alive."""
         batch, self.batch = self.batch, None
         return batch
 

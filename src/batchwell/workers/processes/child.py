@@ -43,6 +43,7 @@ class Ties(NamedTuple):
 
 
 def run_worker(worker: int, ties: Ties, signals: tuple[int, ...], get_recipe: Callable[[], Recipe]) -> None:
+    """A worker process's whole life."""
     status = Status(ties.status_file)
     status.pid[0] = os.getpid()
     settling.outlive_job_signals(signals)

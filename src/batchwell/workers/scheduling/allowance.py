@@ -18,12 +18,15 @@ class Allowance:
         self._batch_bytes = 0.0
 
     def observe(self, size: int) -> None:
+        """Note the bytes of a batch that has arrived."""
         self._batch_bytes = max(size, _FORGETTING * self._batch_bytes)
 
     def fits(self, batches: int) -> bool:
+        """Whether there is memory for so many."""
         return batches * self._batch_bytes <= self._bytes()
 
     def most_in_flight(self, window: int) -> int:
+        """At least one."""
         if not self._batch_bytes:
             return 1 if self._given else window
         return max(int(self._bytes() // self._batch_bytes), 1)

@@ -59,6 +59,7 @@ class Scheduler:
         return assigned
 
     def answered(self, worker: int, result: Result) -> None:
+        """The worker has answered its oldest task."""
         job = self.running[worker].popleft()
         if result.copy_state is not None:
             self._copy_states[worker] = result.copy_state
@@ -86,6 +87,7 @@ class Scheduler:
         return [job for job in itertools.islice(upcoming, count) if job.is_finished]
 
     def deliver(self, job: Job) -> None:
+        """Forget the job that `peek` gave."""
         self._undelivered.remove(job)
         self._arrived.remove(job)
 

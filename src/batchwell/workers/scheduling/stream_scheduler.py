@@ -69,6 +69,7 @@ class StreamScheduler:
         return assigned
 
     def answered(self, worker: int, result: Result) -> None:
+        """The worker has answered its oldest pull."""
         job, lane = self.running[worker].popleft(), self._lanes[worker]
         if result.declined or lane.bookmark.ended:
             return
@@ -107,6 +108,7 @@ class StreamScheduler:
         return [lane.arrived[0] for lane in lanes if lane.arrived]
 
     def deliver(self, job: Job) -> None:
+        """Forget the job that `peek` gave, and move on to the next worker."""
         self._lanes[job.worker].arrived.popleft()
         self._turn = job.worker + 1
 

@@ -51,6 +51,7 @@ class Cursor:
 
     @property
     def has_state(self) -> bool:
+        """Whether the stream or its iterator has a `state_dict`."""
         return self.copy.is_stateful or self._is_iterator_stateful
 
     def begin(self, seeds: Seeds, after_load: bool = False) -> Snapshot:
@@ -71,6 +72,7 @@ class Cursor:
         self.load_generators(snapshot)
 
     def load_generators(self, snapshot: Snapshot) -> None:
+        """Those that the stream holds, and the global ones unless they are the trainer's."""
         self.copy.load_generators(snapshot.own)
         if snapshot.generators is not None and self.owns_generators:
             GeneratorStates.from_plain(snapshot.generators).restore()
@@ -92,6 +94,7 @@ class Cursor:
         self.copy.passes += 1
 
     def snapshot(self) -> Snapshot:
+        """Of the place after the last batch."""
         iterator = own_state.ask(self._items) if self._is_iterator_stateful else None
         return self._snapshot(self.copy.state(may_be_early=not self.samples)._replace(iterator=iterator))
 

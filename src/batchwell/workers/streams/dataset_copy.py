@@ -33,12 +33,14 @@ class StreamCopy:
         self._epoch_when_read = 0
 
     def state(self, may_be_early: bool = False) -> OwnState:
+        """If it `may_be_early`, before the first sample, the stream need not have one yet."""
         state = None
         if self.is_stateful:
             state = own_state.ask_if_ready(self.dataset) if may_be_early else own_state.ask(self.dataset)
         return OwnState(state, generators=held_generators.to_texts(self._generators()))
 
     def load(self, own: OwnState) -> None:
+        """Give it its own state and its generators."""
         if own.holder is not None:
             if self._unload is None:
                 self.untouched = own_state.ask_if_ready(self.dataset)

@@ -53,6 +53,7 @@ class StreamReader:
             self._begin(opening, after_load=missed_pass is not None and missed_pass.ended)
 
     def read(self, pull: Pull, allocate: Allocate | None = None) -> Result:
+        """The next batch with its mark, or a failure."""
         self._status.enter(0)
         try:
             opening = pull.opening or self._not_reached
