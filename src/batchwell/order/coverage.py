@@ -36,6 +36,12 @@ class Coverage:
                 merged.append((start, stop))
         return Coverage(tuple(merged))
 
+    def after(self, spans: Spans) -> Coverage:
+        """The same for one step's spans, and quicker in the usual case that they extend a prefix."""
+        if len(self.spans) == len(spans) == 1 and self.spans[0][1] == spans[0][0]:
+            return Coverage(((self.spans[0][0], spans[0][1]),))
+        return self.plus(spans)
+
     def holds(self, position: int) -> bool:
         return any(start <= position < stop for start, stop in self.spans)
 

@@ -40,8 +40,8 @@ class Permutation:
         low_bits, high_bits = bits // 2, bits - bits // 2
         high, low = values >> np.uint64(low_bits), values & np.uint64((1 << low_bits) - 1)
         for first, second in zip(self._keys[::2], self._keys[1::2], strict=True):
-            high ^= _mix(low + first) >> np.uint64(64 - high_bits)
-            low ^= _mix(high + second) >> np.uint64(64 - low_bits)
+            high ^= _mix_top(low + first) >> np.uint64(64 - high_bits)
+            low ^= _mix_top(high + second) >> np.uint64(64 - low_bits)
         return high << np.uint64(low_bits) | low
 
 
@@ -53,9 +53,15 @@ def random_words(count: int, *key: int | str) -> npt.NDArray[np.uint64]:
 
 def _mix(words: Any) -> npt.NDArray[np.uint64]:
     """SplitMix64's finalizer, in place."""
+    words = _mix_top(words)
+    words ^= words >> np.uint64(31)
+    return words  # type: ignore[no-any-return]
+
+
+def _mix_top(words: Any) -> npt.NDArray[np.uint64]:
+    """The same but for its last step, which leaves the top 31 bits as they are."""
     words ^= words >> np.uint64(30)
     words *= np.uint64(0xBF58476D1CE4E5B9)
     words ^= words >> np.uint64(27)
     words *= np.uint64(0x94D049BB133111EB)
-    words ^= words >> np.uint64(31)
     return words  # type: ignore[no-any-return]

@@ -37,7 +37,7 @@ class Position(NamedTuple):
         if checksum is not None:
             checksum = (checksum + step.checksum) % CHECKSUM_MODULUS
         return Position(  # three times faster than `_replace`, and this runs for each batch
-            self.done.plus(step.covers),
+            self.done.after(step.covers),
             self.sampler_batches + len(step.covers),
             checksum,
             self.sampler_epoch,
