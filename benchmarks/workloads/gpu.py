@@ -110,7 +110,7 @@ def picture_row(name, rand_augment, cores):
             torch_pinned, partial(images.TorchvisionPhotos, rand_augment), workers
         ),
     }
-    if images.has_dali() and not is_rehearsal():
+    if images.has_dali() and torch.cuda.device_count():  # DALI has no stand-in
         for share in ENGINE_SHARES:
             contenders[f"dali/{share} on the engines"] = partial(
                 dali_pictures, rand_augment, workers + 1, share
