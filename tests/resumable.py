@@ -81,14 +81,13 @@ class ToldItsEpoch(Stateless):
         return random.Random(self.epoch).sample(share, len(share))
 
 
-class Complete(Stateless):
-    """Its state holds all, also the count of its epochs."""
+class KeepsItsPosition:
+    """Shuffles by its own count of epochs. A loaded state makes the next pass go on from its position."""
 
     epoch = position = 0
 
-    def values(self):
-        share = share_of(self.length)
-        order = random.Random(self.epoch).sample(share, len(share))
+    def rest_of_epoch(self, values):
+        order = random.Random(self.epoch).sample(values, len(values))
         while self.position < len(order):
             self.position += 1
             yield order[self.position - 1]
@@ -99,6 +98,13 @@ class Complete(Stateless):
 
     def load_state_dict(self, state):
         self.epoch, self.position = state["epoch"], state["position"]
+
+
+class Complete(KeepsItsPosition, Stateless):
+    """Its state holds all, also the count of its epochs."""
+
+    def values(self):
+        yield from self.rest_of_epoch(share_of(self.length))
 
 
 class Buffered(Complete):
@@ -152,26 +158,14 @@ class CountingSampler(data.Sampler):
         self.passes = state["passes"]
 
 
-class PositionSampler(data.Sampler):
-    """Written for torchdata: a loaded state makes the next `iter()` go on."""
-
-    epoch = position = 0
+class PositionSampler(KeepsItsPosition, data.Sampler):
+    """As samplers are written for torchdata."""
 
     def __len__(self):
         return 10
 
     def __iter__(self):
-        order = random.Random(self.epoch).sample(range(10), 10)
-        while self.position < 10:
-            self.position += 1
-            yield order[self.position - 1]
-        self.epoch, self.position = self.epoch + 1, 0
-
-    def state_dict(self):
-        return {"epoch": self.epoch, "position": self.position}
-
-    def load_state_dict(self, state):
-        self.epoch, self.position = state["epoch"], state["position"]
+        yield from self.rest_of_epoch(range(10))
 
 
 class CountsReads(data.Dataset):

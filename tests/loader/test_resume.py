@@ -320,16 +320,20 @@ def damage(value, choices):
     return value
 
 
+def check_runs_or_refuses(loader, state):
+    try:
+        loader.load_state_dict(state)
+        assert len(list(loader)) <= 50
+        loader.state_dict()
+    except ValueError as error:
+        assert "Cannot resume" in str(error)
+
+
 def load_damaged_states(choices, rounds):
     states = json.loads((FORMATS / "state-v1.json").read_text())
     for _ in range(rounds):
         name, loader = choices.choice(list(stoppable().items()))
-        try:
-            loader.load_state_dict(damage(states[name]["state"], choices))
-            assert len(list(loader)) <= 50
-            loader.state_dict()
-        except ValueError as error:
-            assert "Cannot resume" in str(error)
+        check_runs_or_refuses(loader, damage(states[name]["state"], choices))
 
 
 @pytest.mark.filterwarnings("ignore::batchwell.BatchwellWarning")

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from batchwell import DataLoader
-from tests.loader.test_resume import FORMATS, as_lists, damage, stoppable
+from tests.loader.test_resume import FORMATS, as_lists, check_runs_or_refuses, damage, stoppable
 from tests.resumable import Buffered, Complete, CountsReads, PositionSampler, Stateless
 
 STORED = json.loads((FORMATS / "state-v2.json").read_text())
@@ -41,10 +41,4 @@ def test_damage_gives_only_clear_errors():
         name = choices.choice(
             [name for name in LOADERS if name not in ("stream in workers", "stateful dataset")]
         )
-        loader = LOADERS[name]()
-        try:
-            loader.load_state_dict(damage(STORED[name]["state"], choices))
-            assert len(list(loader)) <= 50
-            loader.state_dict()
-        except ValueError as error:
-            assert "Cannot resume" in str(error)
+        check_runs_or_refuses(LOADERS[name](), damage(STORED[name]["state"], choices))

@@ -67,12 +67,12 @@ class Resume:
         step = fit_loop.epoch_loop.batch_progress.current.ready
         if not step:
             self._begin_epoch(trainer, epoch)
-        elif self._choices_after_loading != _choices(trainer):
+            return True
+        if self._choices_after_loading != _choices(trainer):
             for loader, own in self._pairs(trainer):
                 loader.load_state_dict(own)
             _restart_fetcher(trainer)
-        if step:
-            self._mark_finished_loaders(fit_loop._combined_loader, step)
+        self._mark_finished_loaders(fit_loop._combined_loader, step)
         return True
 
     def _pairs(self, trainer: Any) -> list[tuple[Any, Any]]:

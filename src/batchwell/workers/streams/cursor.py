@@ -230,7 +230,7 @@ class Cursor:
         assert scope is not None
         scope.rewind()
         self._open(self._seeds)
-        return next(self._items, _END)
+        return self._take_one()
 
 
 def _has_ended_a_generator(error: Exception) -> bool:
