@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import operator
-import struct
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import Subset, default_collate
 
 from batchwell.base.offload import Deferral, PictureCounts
 from batchwell.base.scope import BatchScope, derive_seed, transforming
-from batchwell.base.source import BatchRequest, Source
-from batchwell.base.wrappers import Indexed, unwrap
+from batchwell.base.wrappers import unwrap
 from batchwell.libraries.generators import seed_generators
 from batchwell.transport.collation import Allocate, collate_into
+from batchwell.workers.filling import Filler
 from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.task import COLLATING, READING_BATCH, SEALING, Failure, Recipe, Result, Task
 
 _SIGN_OF_LIFE_EVERY = 0.001
-
-
-class Cancelled(BaseException):
-    """The trainer no longer wants the batch that is being made."""
 
 
 class BatchReader:
@@ -34,12 +26,10 @@ class BatchReader:
         """`generators` names the global generators to seed for each batch."""
         self._recipe = recipe
         self.status = status
-        self._layers, self._leaf = unwrap(recipe.dataset)
-        self._has_getitems = recipe.batched and bool(getattr(self._leaf, "__getitems__", None))
-        ours = _is_unchanged_source(self._leaf) and recipe.collate_fn is default_collate
-        self._fills_batches = ours and recipe.batched
-        self._has_getitems &= not ours
-        self.generators = generators if not ours or self._leaf.runs_user_code else ()
+        self._filler = Filler.of(recipe)
+        has_getitems = bool(getattr(unwrap(recipe.dataset)[1], "__getitems__", None))
+        self._has_getitems = recipe.batched and has_getitems and self._filler is None
+        self.generators = generators if self._filler is None or self._filler.runs_user_code else ()
 
     def read(self, task: Task, allocate: Allocate | None = None) -> Result:
         """The batch, or the failures that kept it from being made. `allocate` gives shared memory."""
@@ -70,8 +60,8 @@ class BatchReader:
         self._seed(task, scope)
         self.status.enter(READING_BATCH)
         try:
-            if self._fills_batches and (batch := self._fill(task, allocate, result)) is not None:
-                result.batch, result.has_batch = batch, True
+            filler = self._filler if self._recipe.batched else None
+            if filler is not None and filler.fill(task.indices, self.status, allocate, result):
                 return
             samples: Any = self._recipe.dataset.__getitems__(task.indices) if self._has_getitems else None
         except Exception as error:
@@ -111,29 +101,10 @@ class BatchReader:
                 longest, slowest_row = now - before, cursor[0]
             if now > next_sign:
                 status.since[0], next_sign = now, now + _SIGN_OF_LIFE_EVERY
-                _raise_if_cancelled(status)
+                status.raise_if_cancelled()
             before = now
         result.slowest = (longest, slowest_row) if longest >= 0 else None
         return samples
-
-    def _fill(self, task: Task, allocate: Allocate | None, result: Result) -> Any:
-        indices = _as_indices(task.indices)
-        inner, index_columns = task.indices, []
-        for layer in self._layers if indices is not None else ():
-            if isinstance(layer, Indexed):
-                index_columns.append(inner)
-            else:
-                inner = _through(layer, inner)
-        indices = indices if inner is task.indices else _as_indices(inner)
-        if indices is None or np.maximum.reduce(indices.view(np.uint64)) >= len(self._leaf):  # or negative
-            return None  # __getitem__ knows what to make of it
-        marker = _Marker(self.status)
-        batch = self._leaf.read_batch(BatchRequest(indices, allocate or np.empty, marker))
-        if batch is not None:
-            result.slowest = _slowest(marker.times)
-            for column in reversed(index_columns):
-                batch = [batch, default_collate(list(column))]
-        return batch
 
     def _try_singly(self, task: Task, scope: BatchScope) -> list[Failure]:
         self._seed(task, scope)
@@ -185,59 +156,3 @@ def seal(scope: BatchScope, status: Status, allocate: Allocate | None, result: R
 def batch_seed(task: Task) -> int:
     """What the global generators are seeded with for this task."""
     return derive_seed(*task.key, "globals", *task.positions[:1], *task.positions[-1:], len(task.positions))
-
-
-class _Marker:
-    """A cursor for `BatchRequest.samples`, which also keeps the time."""
-
-    def __init__(self, status: Status) -> None:
-        self._status = status
-        self.times: list[float] = []
-
-    def __getitem__(self, _: int) -> int:
-        return int(self._status.cursor[0])
-
-    def __setitem__(self, _: int, row: int) -> None:
-        _raise_if_cancelled(self._status)
-        self._status.enter(row)
-        if row == 0:
-            self.times.clear()
-        self.times.append(self._status.since[0])
-
-
-def _raise_if_cancelled(status: Status) -> None:
-    if status.cancelled_below[0] > status.serial[0]:
-        raise Cancelled
-
-
-def _is_unchanged_source(dataset: Any) -> bool:
-    """Whether `read_batch` still stands for the way that samples are read: no subclass has changed that."""
-    if not isinstance(dataset, Source):
-        return False
-    for kind in type(dataset).__mro__:
-        if "read_batch" in vars(kind):
-            return kind is not Source
-        if "__getitem__" in vars(kind) or "__getitems__" in vars(kind):
-            return False
-    return False
-
-
-def _as_indices(indices: Any) -> Any:
-    """An int64 array, or None if they are not all integers or there are none."""
-    try:
-        packed = bytearray(struct.pack(f"{len(indices)}q", *indices))  # twice as fast as NumPy's own ways
-    except (TypeError, struct.error):
-        return None
-    return np.frombuffer(packed, np.int64) if packed else None
-
-
-def _through(subset: Subset[Any], indices: Any) -> Any:
-    chosen: Any = subset.indices
-    if isinstance(chosen, np.ndarray | torch.Tensor):
-        return chosen[list(indices)]
-    return [chosen[index] for index in indices]
-
-
-def _slowest(times: list[float]) -> tuple[float, int] | None:
-    durations = list(map(operator.sub, times[1:], times))
-    return (longest := max(durations), durations.index(longest)) if durations else None

@@ -24,8 +24,8 @@ from batchwell.transport.packer import Packer
 from batchwell.workers.dataset_state import StatefulReader
 from batchwell.workers.failures.exceptions import format_stack, pack_error
 from batchwell.workers.processes import settling
-from batchwell.workers.processes.status import DUMP_SIGNAL, Status, clock, resident_bytes
-from batchwell.workers.reading import BatchReader, Cancelled
+from batchwell.workers.processes.status import DUMP_SIGNAL, Cancelled, Status, clock, resident_bytes
+from batchwell.workers.reading import BatchReader
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.streams.reader import StreamReader
 from batchwell.workers.task import SENDING, STARTING, Failure, Recipe, Result

@@ -24,6 +24,10 @@ _DUMP_PATIENCE = 0.5
 _STATE_FIELD, _RESIDENT_PAGES_FIELD = 0, 21  # in /proc/PID/stat, counted from after the name
 
 
+class Cancelled(BaseException):
+    """The trainer no longer wants the batch that is being made."""
+
+
 class Status:
     """Each attribute is one shared word, read and written as `word[0]`. With no file it is private."""
 
@@ -62,6 +66,11 @@ class Status:
         """The worker begins a row or a phase."""
         self.since[0] = clock()
         self.cursor[0] = cursor
+
+    def raise_if_cancelled(self) -> None:
+        """Called between samples, so that an unwanted batch is not finished."""
+        if self.cancelled_below[0] > self.serial[0]:
+            raise Cancelled
 
     def rest(self) -> None:
         """The worker has no task."""
