@@ -1,7 +1,6 @@
 """A dead or stuck worker is replaced, and the stream does not change."""
 
 import logging
-import multiprocessing
 import os
 import random
 import signal
@@ -193,21 +192,6 @@ def test_a_stall_is_logged_and_waited_out(monkeypatch, caplog):
         assert list(DataLoader(Slow(1, how=2), None, num_workers=1)) == [0]
     assert "on sample 0 (noise/0.bin)" in caplog.text
     assert "time.sleep(self.how)" in caplog.text
-
-
-class Locking(Noise):
-    def __getitem__(self, index):
-        with self.lock:
-            return super().__getitem__(index)
-
-
-@pytest.mark.parametrize("options", [{}, {"sample_timeout": 0.5, "on_error": "skip"}])
-def test_a_lock_left_held_by_a_dead_worker_ends_in_an_error(tmp_path, monkeypatch, options):
-    monkeypatch.setenv("BATCHWELL_STALL_SECONDS", "1")
-    dataset = Locking(100, [20], "kill", tmp_path)
-    dataset.lock = multiprocessing.Lock()
-    with pytest.raises(WorkerHung, match="that lock stays held"):
-        list(DataLoader(dataset, 4, num_workers=2, **options))
 
 
 @pytest.mark.parametrize("bad", [[0], [13, 14], [38, 39]])

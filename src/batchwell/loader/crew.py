@@ -17,6 +17,7 @@ from batchwell.workers.scheduling.scheduler import Scheduler
 from batchwell.workers.scheduling.stream_scheduler import StreamScheduler
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.task import Recipe
+from batchwell.workers.watch import Watch
 
 
 class Crew:
@@ -44,7 +45,6 @@ class Crew:
             settings.collate_fn,
             settings.worker_init_fn,
             settings.multiprocessing_context,
-            settings.options.sample_timeout,
             settings.snapshot_every,
             this_pass.workers_seed,
             offload,
@@ -60,7 +60,7 @@ class Crew:
         self.recipe, self._pool_terms = _recipe(settings, this_pass.workers_seed, offload), terms
         if not settings.num_workers:
             return self._inline_driver(this_pass)
-        self.pool = Pool(self.recipe, settings.multiprocessing_context, settings.options.sample_timeout)
+        self.pool = Pool(self.recipe, settings.multiprocessing_context)
         return self._pool_driver(self.pool, settings, this_pass)
 
     def note_memory(self) -> None:
@@ -93,13 +93,14 @@ class Crew:
         options = settings.options
         if options.max_memory not in self._allowances:
             self._allowances[options.max_memory] = Allowance(options.max_memory)
+        scheduler = _scheduler(settings, this_pass)
         return PoolDriver(
             pool,
-            _scheduler(settings, this_pass),
+            scheduler,
             self._allowances[options.max_memory],
             settings.dataset,
             options.retries,
-            settings.timeout,
+            Watch(pool, scheduler, settings.dataset, options.sample_timeout, settings.timeout),
             self._tally.count_restart,
         )
 

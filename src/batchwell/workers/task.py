@@ -104,7 +104,8 @@ class Failure:
     memory: int = 0
     oom_killed: bool | None = None
     seconds: float = 0.0
-    after_restart: bool = False
+    restarts_before: int = 0
+    """For a hang: how many workers the pool had replaced by then."""
     attempts: int = 1
     index: Any = None
     position: int = 0

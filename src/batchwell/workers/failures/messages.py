@@ -11,14 +11,19 @@ from typing import Any
 from batchwell.base.errors import WorkerCrashed, WorkerHung
 from batchwell.base.wrappers import sample_name
 from batchwell.workers.failures.exceptions import PackedError, add_to_message, summarize, unpack_error
-from batchwell.workers.failures.stacks import readable_stack, waits_for_lock
+from batchwell.workers.failures.stacks import readable_stack
 from batchwell.workers.processes.launchers import UNGUARDED_MAIN
 from batchwell.workers.processes.status import KILL_SIGNAL
 from batchwell.workers.task import PHASES, STARTING, Failure
 
+_REPLACE_LOCK = "remove the lock, or use one that the system releases, such as fcntl.flock."
 HELD_LOCK = (
-    "A worker was killed earlier in this run. If it held a lock that this code waits for, that lock stays "
-    "held for ever: remove the lock, or use one that the system releases, such as fcntl.flock."
+    "It waits for a multiprocessing lock that a worker held when it died, and that lock stays held for ever: "
+    + _REPLACE_LOCK
+)
+MAYBE_HELD_LOCK = (
+    "One possible cause: a worker died earlier in this run. If it held a lock that this code waits for, that "
+    "lock stays held for ever: " + _REPLACE_LOCK
 )
 _ADD_GUARD = 'Put that code under `if __name__ == "__main__":`.'
 _ADVICE_BY_SYMPTOM = {
@@ -137,9 +142,9 @@ def main_script_line() -> str:
 
 def _next_steps(failure: Failure, indices: Any, report: str | None, advice: str) -> list[str]:
     lines = []
-    hung_after_restart = failure.kind == "hang" and failure.after_restart
-    if hung_after_restart and advice != HELD_LOCK and waits_for_lock(failure.stack):
-        lines.append(HELD_LOCK)
+    follows_another_death = failure.restarts_before >= failure.attempts  # one that was not this sample's
+    if follows_another_death and not advice:
+        lines.append(MAYBE_HELD_LOCK)
     if advice:
         lines.append(advice)
     if report is not None:

@@ -8,8 +8,6 @@ import re
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _OUR_WORKER_CODE = os.path.dirname(os.path.dirname(__file__))
-_LOCK_WORDS = re.compile(r"(?<![bcBC])lock|acquire|synchronize\.py|semaphore", re.IGNORECASE)
-_FOLDER_AND_FUNCTION = re.compile(r'File ".*[/\\]|, in .*')
 _NEXT_THREAD = "\nAnother thread:\n"
 
 
@@ -17,13 +15,6 @@ def readable_stack(dump: str) -> str:
     """The user's frames, outermost first and with their source lines, for each thread that has any."""
     threads = [_users_frames(section) for section in reversed(dump.split("\n\n"))]
     return _NEXT_THREAD.join(thread for thread in threads if thread)
-
-
-def waits_for_lock(dump: str) -> bool:
-    """Whether the file or the line at which the main thread stands speaks of a lock, not a block or clock."""
-    main_thread = readable_stack(dump).partition(_NEXT_THREAD)[0]
-    innermost = main_thread.splitlines()[-2:]
-    return any(_LOCK_WORDS.search(_FOLDER_AND_FUNCTION.sub("", line)) for line in innermost)
 
 
 def _users_frames(section: str) -> str:

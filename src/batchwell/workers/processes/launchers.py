@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from batchwell.memory.shared_file import SharedFile, family_file, join_family
 from batchwell.transport.channel import Channel
-from batchwell.workers.processes import settling
+from batchwell.workers.processes import locks, settling
 from batchwell.workers.processes.child import Ties, run_worker
 from batchwell.workers.processes.inherited_files import OpenFile, reopen, survey_open_files
 from batchwell.workers.processes.status import Status, clock
@@ -271,6 +271,7 @@ def _run_spawned(
         join_family(family)
         recipe: Recipe = delivery.open()
         settling.use_one_thread()
+        Status(ties.status_file).tell_lock_addresses(locks.lock_addresses())
         return recipe
 
     run_worker(worker, ties, signals, unpack)

@@ -17,6 +17,7 @@ from batchwell.memory.limits import oom_kills
 from batchwell.transport.channel import Channel
 from batchwell.transport.unpacker import Unpacker
 from batchwell.workers.failures.messages import dead_fork_server, main_script_line
+from batchwell.workers.processes import locks
 from batchwell.workers.processes.child import Ties
 from batchwell.workers.processes.launchers import (
     ForkServerEnded,
@@ -24,11 +25,10 @@ from batchwell.workers.processes.launchers import (
     make_launcher,
     private_socket_pair,
 )
-from batchwell.workers.processes.status import KILL_SIGNAL, Status, clock, is_stopped, resident_bytes
-from batchwell.workers.task import IDLE, STARTING, Failure, Recipe, Result
+from batchwell.workers.processes.status import KILL_SIGNAL, Status, resident_bytes
+from batchwell.workers.task import Failure, Recipe, Result
 
 _CLOSING_PATIENCE = 5.0  # for the running sample to end, as it may be writing something
-_STARTUP_TIMEOUT = 300.0  # imports and worker_init_fn are not samples
 _WRITING_RETRY = 0.002
 _EVERYTHING = 1 << 62  # above any serial
 
@@ -46,10 +46,8 @@ class Worker:
         self.unpacker = Unpacker()
         self.unanswered: deque[int] = deque()
         """The serials of the tasks that it has been sent, oldest first."""
-        self.heard = clock()
-        """When it was last given a reason to work, or showed that it does."""
-        self.has_answered = False
-        self.is_replacement = False
+        self.partial_reads = 0
+        """Goes up while a long message arrives, which is a sign of life."""
         assert self.status.file is not None
         with theirs, lifeline:
             launcher.start(number, Ties(theirs, lifeline, self.status.file))
@@ -59,24 +57,15 @@ class Worker:
         """0 until the process exists."""
         return int(self.status.pid[0])
 
-    def stuck_for(self, now: float) -> float:
-        """For how many seconds it has had work and shown no progress."""
-        if not self.unanswered:
-            return 0.0
-        since: float = self.status.since[0]
-        return now - max(since, self.heard)
-
-    def snapshot(self, kind: Literal["crash", "hang"], stack: str) -> Failure:
+    def snapshot(self, kind: Literal["crash", "hang"]) -> Failure:
         """A failure at the place where it stands now."""
         return Failure(
             kind,
             self.status.cursor[0],
-            stack,
             worker=self.number,
             pid=self.pid,
             serial=self.status.serial[0],
             memory=self.status.memory[0],
-            seconds=self.stuck_for(clock()),
         )
 
     def release(self) -> None:
@@ -91,7 +80,7 @@ class Worker:
 class Pool:
     """Owns the processes and does all their I/O. What to do about a failure is for its caller to decide."""
 
-    def __init__(self, recipe: Recipe, context: BaseContext | None, sample_timeout: float | None) -> None:
+    def __init__(self, recipe: Recipe, context: BaseContext | None) -> None:
         self.notices: list[str] = []
         """Warnings for the user, which the caller takes out."""
         self.workers: list[Worker] = []
@@ -100,7 +89,6 @@ class Pool:
         """False after an interruption in the middle of a message, when the pool must not be used again."""
         self.origin = main_script_line()
         """The line of the user's script that started the pool."""
-        self._sample_timeout = sample_timeout
         self._serial = 0
         self._oom_kills = oom_kills()
         self._launcher = make_launcher(recipe, context, self.notices)
@@ -123,8 +111,6 @@ class Pool:
         self._serial += 1
         request = (self._serial, most_bytes, task)
         message = pickle.dumps(request) if _has_plain_indices(task) else pickle_compactly(request)
-        if not worker.unanswered:
-            worker.heard = clock()
         worker.unanswered.append(self._serial)
         worker.channel.send(message)
         return self._serial
@@ -137,12 +123,6 @@ class Pool:
 
     def wait(self, seconds: float) -> list[Worker]:
         """The workers that have something to say, as soon as there is one. Safe to interrupt."""
-        if self._sample_timeout is not None:
-            now = clock()
-            longest = max(worker.stuck_for(now) for worker in self.workers)
-            until_timeout = self._sample_timeout - longest
-            least = self._sample_timeout / 20  # a worker that is starting may be past the timeout for long
-            seconds = min(seconds, max(until_timeout, least))
         by_socket = {worker.channel.socket: worker for worker in self.workers}
         writing = [worker.channel.socket for worker in self.workers if worker.channel.has_unsent]
         ready = _ready(list(by_socket), writing, max(seconds, 0))
@@ -155,21 +135,23 @@ class Pool:
             channel = worker.channel
             channel.flush()
             while channel.read() and not channel.messages:
-                worker.heard = clock()  # a long message is on its way
+                worker.partial_reads += 1
             while channel.messages:
                 if (result := self._receive(worker)) is not None:
                     events.append((worker.number, result))
             if channel.ended:
                 events.append((worker.number, self._examine_dead(worker)))
-        if self._sample_timeout is not None:
-            hung = [worker for worker in self.workers if worker not in ready and self._is_hung(worker)]
-            events += [(worker.number, self._kill_hung(worker)) for worker in hung]
         return events
 
+    def kill(self, worker: Worker) -> None:
+        """It is gone, until `replace` is called."""
+        self._launcher.end(worker.number, kill=True)
+        worker.release()
+        locks.note_death()
+
     def replace(self, number: int) -> None:
-        """Start a worker in the place of one that `collect` has reported gone."""
+        """Start a worker in the place of one that is gone."""
         self.workers[number] = Worker(number, self._launcher)
-        self.workers[number].is_replacement = True
         self.restarts += 1
 
     def close(self) -> None:
@@ -199,7 +181,6 @@ class Pool:
             if content is not None:
                 parcel = parcel._replace(content=content)
             result.batch = worker.unpacker.receive(parcel, worker.channel.take_fd)
-        worker.has_answered = True
         if not worker.unanswered or worker.unanswered[0] != serial:
             return None
         worker.unanswered.popleft()
@@ -207,34 +188,17 @@ class Pool:
             failure.worker, failure.pid = worker.number, worker.pid
         return result
 
-    def _is_hung(self, worker: Worker) -> bool:
-        assert self._sample_timeout is not None
-        stuck = worker.stuck_for(clock())
-        if stuck < self._sample_timeout:
-            return False
-        if worker.status.cursor[0] in (STARTING, IDLE):  # on a busy machine it may just be waiting its turn
-            return stuck > _STARTUP_TIMEOUT or is_stopped(worker.pid)
-        return True
-
-    def _kill_hung(self, worker: Worker) -> Failure:
-        failure = worker.snapshot("hang", "")
-        failure.stack = worker.status.dump_stack()
-        self._launcher.end(worker.number, kill=True)
-        return self._release(worker, failure)
-
     def _examine_dead(self, worker: Worker) -> Failure:
         exit_code = self._launcher.end(worker.number, kill=False)
-        failure = worker.snapshot("crash", worker.status.take_stack())
+        failure = worker.snapshot("crash")
+        failure.stack = worker.status.take_stack()
         failure.exit_code = exit_code
         if exit_code == -KILL_SIGNAL:
             before, self._oom_kills = self._oom_kills, oom_kills()
             if before is not None:
                 failure.oom_killed = self._oom_kills != before
-        return self._release(worker, failure)
-
-    def _release(self, worker: Worker, failure: Failure) -> Failure:
-        failure.after_restart = self.restarts > 0
         worker.release()
+        locks.note_death()
         return failure
 
 

@@ -18,7 +18,7 @@ clock = time.perf_counter  # the same clock in every process
 DUMP_SIGNAL: Any = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGINFO", None)
 KILL_SIGNAL: int = getattr(signal, "SIGKILL", 9)
 
-_STACK_START = 4096
+_LOCKS_START, _STACK_START = 2048, 4096
 _SIZE = 256 << 10
 _DUMP_PATIENCE = 0.5
 _STATE_FIELD, _RESIDENT_PAGES_FIELD = 0, 21  # in /proc/PID/stat, counted from after the name
@@ -76,6 +76,16 @@ class Status:
         """The worker has no task."""
         self.enter(IDLE)
         self.serial[0] = -1
+
+    def tell_lock_addresses(self, addresses: list[int]) -> None:
+        """The worker says where its `multiprocessing` locks are, as far as there is room."""
+        words = self._page[_LOCKS_START:_STACK_START].cast("Q")
+        for number, address in enumerate(addresses[: len(words)]):
+            words[number] = address
+
+    def lock_addresses(self) -> list[int]:
+        """What the worker has told."""
+        return [address for address in self._page[_LOCKS_START:_STACK_START].cast("Q") if address]
 
     def take_stack(self) -> str:
         """What faulthandler has written since the last call. The worker shares this file's offset."""
