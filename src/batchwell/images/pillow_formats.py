@@ -210,15 +210,13 @@ def _with_layout(tile: Any, layout: str) -> Any:
 @contextlib.contextmanager
 def _our_settings(max_pixels: int) -> Iterator[None]:
     """Suspend process-wide settings of Pillow that would pad a truncated file or overrule our limit."""
-    limit = Image.MAX_IMAGE_PIXELS
-    in_the_way = ImageFile.LOAD_TRUNCATED_IMAGES or (limit is not None and max_pixels > 2 * limit)
-    if not in_the_way and not _settings_lock.locked():
-        yield
-        return
-    with _settings_lock:
-        theirs = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
-        ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = False, None
-        try:
-            yield
-        finally:
-            ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = theirs
+    with _settings_lock:  # also to look at them, since another thread may have suspended them
+        pads_truncated, limit = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+        if pads_truncated or (limit is not None and max_pixels > 2 * limit):
+            ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = False, None
+            try:
+                yield
+            finally:
+                ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = pads_truncated, limit
+            return
+    yield

@@ -205,10 +205,12 @@ class BlockCache:
 def shared_cache() -> BlockCache | None:
     """The cache at its present bound; None if it is off."""
     global _view
-    if _view is None or not _view.is_current:
-        _view = None  # first, so that its address space is free for the next
-        _view = _open_view()
-    return _view
+    # One view for all threads: closing a spare one would end every record lock of this process.
+    with _viewing:
+        if _view is None or not _view.is_current:
+            _view = None  # first, so that its address space is free for the next
+            _view = _open_view()
+        return _view
 
 
 def claim_warning() -> bool:
@@ -335,13 +337,14 @@ def _allowed(size: int | str) -> int:
     return allowed if allowed >= _SMALLEST else 0
 
 
-def _renew_lock() -> None:
-    global _writing
-    _writing = threading.Lock()
+def _renew_locks() -> None:
+    global _viewing, _writing
+    _viewing, _writing = threading.Lock(), threading.Lock()
 
 
 _view: BlockCache | None = None
+_viewing = threading.Lock()
 _writing = threading.Lock()  # record locks do not keep the threads of one process apart
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=_renew_locks)
 CacheTicket()  # workers that torch's loader forks may be the first to open a file

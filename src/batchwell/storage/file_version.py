@@ -135,7 +135,8 @@ class FileVersion:
         is_in_doubt = now.modified_ns != self._vouched.modified_ns and self.size > LARGEST_READ_WHOLE
         if is_in_doubt and not has_read_edited_original and self._can_compare_with_original(now):
             is_in_doubt = False
-            if not has_same_bytes(self.opened().fd, self.path):
+            original = self.opened()  # held, or another thread might close the descriptor
+            if not has_same_bytes(original.fd, self.path):
                 self._refuted = now
         self.release()  # the handles may be those of a file that is no longer at the path
         if now == self._refuted or not self._has_same_content(now):
@@ -176,7 +177,7 @@ class FileVersion:
 
 def release(versions: Iterable[FileVersion]) -> None:
     """Close this process's handles on all these files."""
-    for version in versions:
+    for version in list(versions):  # another thread may be adding one
         version.release()
 
 

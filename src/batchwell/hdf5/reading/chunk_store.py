@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 import random
+import threading
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -87,11 +87,11 @@ class ChunkStore:
 
         Copy each at once. A chunk that was overwritten in the cache meanwhile comes a second time.
         """
-        # Workers tend to want the same chunks at once. Each takes them in its own order and looks again
-        # before every group, so that they share the work.
+        # Workers and threads tend to want the same chunks at once. Each takes them in its own order and
+        # looks again before every group, so that they share the work.
         step = max(_CACHED_AT_ONCE // self.size, 1)
         starts = list(range(0, len(numbers), step))
-        random.Random(os.getpid()).shuffle(starts)
+        random.Random(threading.get_native_id()).shuffle(starts)
         entries = cache.entries((self.size,), np.uint8)
         self.expect(len(numbers))
         if self.table is not None and len(starts) > 1:

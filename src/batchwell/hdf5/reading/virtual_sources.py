@@ -7,6 +7,7 @@ import math
 import operator
 import os
 import re
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -72,7 +73,7 @@ class VirtualSources:
     def present(self, selection: Selection | None = None) -> Iterator[None]:
         """Hold open every source that `selection` may touch, and check afterwards that none has changed."""
         numbers = self._touched(selection or ())
-        with contextlib.ExitStack() as stack:
+        with _reading, contextlib.ExitStack() as stack:
             if not all(each in self._found for each in numbers):
                 self._close()  # HDF5 may hold an older version of a source than the one that is checked here
             self._kept_open.update(numbers)
@@ -217,3 +218,14 @@ def _check_extent(dataset: H5Object, corner: tuple[int, ...] | None, values: int
     fits = corner is None or (len(corner) == dataset.ndim and all(map(int.__lt__, corner, dataset.shape)))
     if not fits or (dataset.size or 0) < values:
         raise DataError(f"its shape {dataset.shape} is smaller than what is mapped from it")
+
+
+def _renew_lock() -> None:
+    global _reading
+    _reading = threading.RLock()
+
+
+# HDF5 closes the sources only when no thread holds the dataset. It reads for one at a time anyway.
+_reading = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -70,7 +70,7 @@ class WasteMeter:
         self._returned += returned
         if self._decoded <= enough:
             return
-        waste = self._decoded / self._returned
+        waste = self._decoded / max(self._returned, returned)  # another thread may just have reset it
         self._decoded = self._returned = 0
         if waste >= WASTEFUL and claim_warning():
             warn_of_waste(location.home.path, location.name, waste)
