@@ -94,12 +94,26 @@ def growth():
         )
 
 
+def concat():
+    """a ConcatDataset with one Rows for each file, against one Rows of all (target: about as fast)"""
+    for count in (2, 200):
+        folder = _made("files", count)
+        joined, whole = medians(
+            (_wrapped_rate, _open_each_file, folder), (_wrapped_rate, _open_files, folder)
+        )
+        print(
+            f"  {count} files: {joined:,.0f} samples/s, one Rows {whole:,.0f}: {joined / whole:.2f}x",
+            flush=True,
+        )
+
+
 PARTS = {
     "first-epoch": first_epoch,
     "small-cache": small_cache,
     "cold-disk": cold_disk,
     "memory": memory,
     "growth": growth,
+    "concat": concat,
 }
 
 
@@ -198,6 +212,18 @@ def _open_files(folder):
     import batchwell.hdf5
 
     return batchwell.hdf5.Rows(folder / "*.h5", "data")
+
+
+def _open_each_file(folder):
+    from torch.utils.data import ConcatDataset
+
+    import batchwell.hdf5
+
+    return ConcatDataset([batchwell.hdf5.Rows(path, "data") for path in sorted(folder.glob("*.h5"))])
+
+
+def _wrapped_rate(opener, folder):
+    return _samples_per_second(batchwell_loader(opener(folder), 100, True, 0, seed=0), 1.0)
 
 
 def _open_keys(folder):

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 from torch.utils.data import Dataset
 
 from batchwell.base.scope import WHOLE_BATCH, Cursor, transforming
+
+if TYPE_CHECKING:
+    from batchwell.base.joined import Joined
+    from batchwell.base.wrappers import Leaves
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +58,10 @@ class Source(Dataset[Any]):
         The loader calls this only with default collation and where no subclass overrides `__getitem__`.
         If it raises, the loader reads the samples one by one to name the bad one.
         """
+        return None
+
+    def joined(self, leaves: Leaves) -> Joined | None:
+        """What reads batches across these sources, of which this is the first, quicker than one by one."""
         return None
 
     @property

@@ -12,8 +12,10 @@ import numpy.typing as npt
 import torch
 
 from batchwell.base.errors import DataError
+from batchwell.base.joined import Joined
 from batchwell.base.scope import transforming
 from batchwell.base.source import BatchRequest, Source
+from batchwell.base.wrappers import Leaves
 from batchwell.events.recording import Column, Events, Recording
 from batchwell.events.voxel_grid import VoxelGrid
 from batchwell.hdf5 import Dataset, File
@@ -68,12 +70,13 @@ class Windows(Source):
         """Under a `VoxelGrid`, each grid is written straight into the batch."""
         if type(self.transform) is not VoxelGrid:
             return None
-        grids = request.empty((len(request.indices), *self.transform.shape), np.float32)
-        for row, index in request.samples():
-            events = self._events(index)
-            with transforming():
-                self.transform.fill(grids[row], events)
-        return torch.from_numpy(grids)
+        return _filled_grids(self.transform, request, lambda row, index: self._events(index))
+
+    def joined(self, leaves: Leaves) -> Joined | None:
+        """Where all are windows of recordings."""
+        if all(type(other).read_batch is Windows.read_batch for other in leaves.datasets):
+            return _JoinedWindows(leaves)
+        return None
 
     @property
     def runs_user_code(self) -> bool:
@@ -127,6 +130,32 @@ class Windows(Source):
         np.add(pixels, x, out=pixels, dtype=np.intp, casting="unsafe")
         points = table.reshape(-1).view(np.complex64).take(pixels, mode="clip")  # x and y in one look-up
         return points.real.copy(), points.imag.copy()
+
+
+class _JoinedWindows(Joined):
+    """Recordings under equal voxel grids."""
+
+    def read_batch(self, request: BatchRequest) -> Any | None:
+        samples = self.leaves.samples(request.indices)
+        grid = samples[0][0].transform
+        if type(grid) is not VoxelGrid or any(grid != windows.transform for windows, _ in samples):
+            return None
+
+        def events_at(row: int, place: int) -> Any:
+            windows, index = samples[row]
+            return windows._events(index)
+
+        return _filled_grids(grid, request, events_at)
+
+
+def _filled_grids(grid: VoxelGrid, request: BatchRequest, events_at: Callable[[int, int], Events]) -> Any:
+    """`events_at` takes a sample's row and index."""
+    grids = request.empty((len(request.indices), *grid.shape), np.float32)
+    for row, index in request.samples():
+        events = events_at(row, index)
+        with transforming():
+            grid.fill(grids[row], events)
+    return torch.from_numpy(grids)
 
 
 def _lies_within(pixels: Column, extent: int) -> bool:

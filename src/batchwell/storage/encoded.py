@@ -8,7 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from batchwell.base.joined import Joined
 from batchwell.base.source import BatchRequest, Source
+from batchwell.base.wrappers import Leaves
 from batchwell.memory.flat_arrays import FlatArray, checked_index
 
 MAX_PIXELS = 178_956_970  # where Pillow draws the line too: half a gigabyte of RGB
@@ -89,6 +91,19 @@ class EncodedSource(Source):
             return images
         return [images, torch.from_numpy(self._labels.values[request.indices])]
 
+    def joined(self, leaves: Leaves) -> Joined | None:
+        """Where all have labels of one form, or none."""
+        if any(type(other).read_batch is not EncodedSource.read_batch for other in leaves.datasets):
+            return None
+        if len({other._label_form() for other in leaves.datasets}) > 1:
+            return None
+        return _JoinedEncoded(leaves)
+
+    def _label_form(self) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+        if self._labels is None:
+            return None
+        return self._labels.values.dtype, self._labels.values.shape[1:]
+
     def _hands_over_encoded(self) -> bool:
         # Asked of the class, so that a wrapper that forwards attributes is not taken for what it wraps.
         return hasattr(type(self.transform), "takes_encoded") and self.transform.takes_encoded  # type: ignore[union-attr]
@@ -113,3 +128,26 @@ class EncodedSource(Source):
     def _decoded(self, index: int) -> Any:
         """The sample without its label, decoded by the source and then transformed."""
         raise NotImplementedError
+
+
+class _JoinedEncoded(Joined):
+    """Sources that share one transform, which fills the batch from the bytes of all."""
+
+    def read_batch(self, request: BatchRequest) -> Any | None:
+        samples = self.leaves.samples(request.indices)
+        first = samples[0][0]
+        if not first._hands_over_encoded() or any(
+            each.transform is not first.transform for each, _ in samples
+        ):
+            return None
+
+        def read(row: int) -> Any:
+            source, index = samples[row]
+            return source._encoded(index)
+
+        rows = BatchRequest(np.arange(len(samples)), request.empty, request.cursor)
+        images = first.transform.fill_batch(rows, read)
+        if images is None or first._labels is None:
+            return images
+        labels = np.array([source._labels.values[index] for source, index in samples])
+        return [images, torch.from_numpy(labels)]

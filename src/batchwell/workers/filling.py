@@ -2,58 +2,55 @@
 
 from __future__ import annotations
 
-import operator
-import struct
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import default_collate
 
+from batchwell.base.joined import Joined
 from batchwell.base.source import BatchRequest, Source
-from batchwell.base.wrappers import Indexed, unwrap
+from batchwell.base.wrappers import Leaves, leaves_of
 from batchwell.transport.collation import Allocate
 from batchwell.workers.processes.status import Status
 from batchwell.workers.task import Recipe, Result
 
 
 class Filler:
-    """Has the source within a dataset's plain wrappers write a batch by itself."""
+    """Has the sources within a dataset's plain wrappers write a batch by themselves."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._layers, self._leaf = unwrap(dataset)
+    def __init__(self, leaves: Leaves) -> None:
+        self._leaves = leaves
+        first = leaves.datasets[0]
+        self._source: Source | Joined = first
+        if len(leaves.datasets) > 1:
+            self._source = first.joined(leaves) or Joined(leaves)
 
     @classmethod
     def of(cls, recipe: Recipe) -> Filler | None:
         """None where the result might differ from reading each sample and collating them."""
-        if recipe.collate_fn is default_collate and _is_unchanged_source(unwrap(recipe.dataset)[1]):
-            return cls(recipe.dataset)
-        return None
+        if recipe.collate_fn is not default_collate:
+            return None
+        if not all(map(_is_unchanged_source, leaves_of(recipe.dataset))):
+            return None
+        return cls(Leaves(recipe.dataset))
 
     @property
     def runs_user_code(self) -> bool:
         """If not, nothing draws from the global generators."""
-        return bool(self._leaf.runs_user_code)
+        return any(source.runs_user_code for source in self._leaves.datasets)
 
     def fill(self, wanted: Any, status: Status, allocate: Allocate | None, result: Result) -> bool:
         """Put the batch of these indices into `result`. False if it must be read sample by sample."""
-        indices = _as_indices(wanted)
-        inner, index_columns = wanted, []
-        for layer in self._layers if indices is not None else ():
-            if isinstance(layer, Indexed):
-                index_columns.append(inner)
-            else:
-                inner = _through(layer, inner)
-        indices = indices if inner is wanted else _as_indices(inner)
-        if indices is None or np.maximum.reduce(indices.view(np.uint64)) >= len(self._leaf):  # or negative
-            return False  # __getitem__ knows what to make of it
+        places = self._leaves.places(wanted)
+        if places is None or self._leaves.indexed_depth is None:
+            return False
         marker = _Marker(status)
-        batch = self._leaf.read_batch(BatchRequest(indices, allocate or np.empty, marker))
+        batch = self._source.read_batch(BatchRequest(places, allocate or np.empty, marker))
         if batch is None:
             return False
-        for column in reversed(index_columns):
+        for column in reversed(self._leaves.added_indices(wanted)):
             batch = [batch, default_collate(list(column))]
-        result.batch, result.has_batch, result.slowest = batch, True, _slowest(marker.times)
+        result.batch, result.has_batch, result.slowest = batch, True, marker.slowest
         return True
 
 
@@ -62,17 +59,20 @@ class _Marker:
 
     def __init__(self, status: Status) -> None:
         self._status = status
-        self.times: list[float] = []
+        self.slowest: tuple[float, int] | None = None
+        """(seconds, row)"""
 
     def __getitem__(self, _: int) -> int:
         return int(self._status.cursor[0])
 
     def __setitem__(self, _: int, row: int) -> None:
-        self._status.raise_if_cancelled()
-        self._status.enter(row)
-        if row == 0:
-            self.times.clear()
-        self.times.append(self._status.since[0])
+        status = self._status
+        status.raise_if_cancelled()
+        ended_row, began = status.cursor[0], status.since[0]
+        status.enter(row)
+        seconds = status.since[0] - began
+        if ended_row >= 0 and (self.slowest is None or seconds > self.slowest[0]):
+            self.slowest = seconds, ended_row
 
 
 def _is_unchanged_source(dataset: Any) -> bool:
@@ -85,24 +85,3 @@ def _is_unchanged_source(dataset: Any) -> bool:
         if "__getitem__" in vars(kind) or "__getitems__" in vars(kind):
             return False
     return False
-
-
-def _as_indices(indices: Any) -> Any:
-    """An int64 array, or None if they are not all integers or there are none."""
-    try:
-        packed = bytearray(struct.pack(f"{len(indices)}q", *indices))  # twice as fast as NumPy's own ways
-    except (TypeError, struct.error):
-        return None
-    return np.frombuffer(packed, np.int64) if packed else None
-
-
-def _through(subset: Subset[Any], indices: Any) -> Any:
-    chosen: Any = subset.indices
-    if isinstance(chosen, np.ndarray | torch.Tensor):
-        return chosen[list(indices)]
-    return [chosen[index] for index in indices]
-
-
-def _slowest(times: list[float]) -> tuple[float, int] | None:
-    durations = list(map(operator.sub, times[1:], times))
-    return (longest := max(durations), durations.index(longest)) if durations else None

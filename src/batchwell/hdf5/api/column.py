@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +67,26 @@ class Column:
             row_bytes = math.prod(self.row_shape) * self._stored.itemsize
             if len(entries) == 1 and row_bytes <= LONGEST_ROW:
                 self._resident = ResidentRows(self.lengths[0], row_bytes)
+
+    @staticmethod
+    def joined(columns: Sequence[Column], catalog: Catalog, entries: range) -> Column:
+        """Columns that are alike as one, where `catalog` lists the files of each in turn."""
+        whole = copy.copy(columns[0])
+        whole._catalog, whole._entries = catalog, entries
+        whole._across, whole._resident, whole._offsets = AcrossFiles(), None, None
+        whole.lengths = [length for column in columns for length in column.lengths]
+        whole.wastes = [waste for column in columns for waste in column.wastes]
+        offsets = [column._offsets for column in columns if column._offsets is not None]
+        if len(offsets) == len(columns) and len({column._stored for column in columns}) == 1:
+            whole._offsets = np.concatenate(offsets)
+        return whole
+
+    def is_like(self, other: Column) -> bool:
+        """Whether all rows of both have one form, and are read with the same options."""
+        if self.mismatch or other.mismatch or (self._cast is None) != (other._cast is None):
+            return False
+        form = operator.attrgetter("row_shape", "dtype", "_axis", "_cast", "_stored.shape")
+        return bool(form(self) == form(other))
 
     @property
     def fills_tensors(self) -> bool:

@@ -13,7 +13,9 @@ import torch
 
 from batchwell.base.errors import DataError
 from batchwell.base.source import BatchRequest, Source
+from batchwell.base.wrappers import Leaves
 from batchwell.hdf5.api.column import Column, Picks
+from batchwell.hdf5.api.joined_rows import JoinedRows
 from batchwell.hdf5.api.values import checked_cast
 from batchwell.hdf5.index.catalog import CatalogBuilder, cached_catalog
 from batchwell.hdf5.index.survey import Survey, joined
@@ -110,6 +112,12 @@ class Rows(Source):
         if needs_check:
             self._columns[0].check(picks)  # once for all fields
         return self._fields.batch(collated)
+
+    def joined(self, leaves: Leaves) -> JoinedRows | None:
+        """Where all have the same fields, of the same form."""
+        if all(type(other) is Rows and JoinedRows.can_join(self, other) for other in leaves.datasets):
+            return JoinedRows(leaves)
+        return None
 
     def sample_name(self, index: int) -> str:
         """The file, and the row within it."""
