@@ -96,15 +96,11 @@ def growth():
 
 def concat():
     """a ConcatDataset with one Rows for each file, against one Rows of all (target: about as fast)"""
-    for count in (2, 200):
-        folder = _made("files", count)
-        joined, whole = medians(
-            (_wrapped_rate, _open_each_file, folder), (_wrapped_rate, _open_files, folder)
-        )
-        print(
-            f"  {count} files: {joined:,.0f} samples/s, one Rows {whole:,.0f}: {joined / whole:.2f}x",
-            flush=True,
-        )
+    for kind, count in [("halves", 40_000), ("files", 200)]:
+        folder = _made(kind, count)
+        joined, whole = medians((_wrapped_rate, _open_each_file, folder), (_wrapped_rate, _open_files, folder))
+        parts = len(list(folder.glob("*.h5")))
+        print(f"  {parts} parts: {joined:,.0f} samples/s, one Rows {whole:,.0f}: {joined / whole:.2f}x")
 
 
 PARTS = {
@@ -233,7 +229,7 @@ def _open_keys(folder):
 
 
 def _made(kind, count):
-    """Vectors of 128 floats: a gzip chunk for each row, a dataset for each key, or 100 rows in each file."""
+    """Vectors of 128 floats: a gzip chunk for each row, a dataset for each key, two files, or 100 to a file."""
     from testdata.hdf5 import numbers, write
 
     folder = Path(cache_folder("benchmarks"), f"{count}-{kind}")
@@ -241,6 +237,9 @@ def _made(kind, count):
         folder.mkdir(exist_ok=True)
         if kind == "rows":
             write(folder / "0.h5", {"data": numbers((count, 128))}, chunks=(1, 128), compression="gzip")
+        elif kind == "halves":
+            for number in range(2):
+                write(folder / f"{number}.h5", {"data": numbers((count // 2, 128), seed=number)})
         elif kind == "keys":
             write(
                 folder / "0.h5", {f"key{number:07}": row for number, row in enumerate(numbers((count, 128)))}

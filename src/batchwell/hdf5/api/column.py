@@ -73,7 +73,7 @@ class Column:
         """Columns that are alike as one, where `catalog` lists the files of each in turn."""
         whole = copy.copy(columns[0])
         whole._catalog, whole._entries = catalog, entries
-        whole._across, whole._resident, whole._offsets = AcrossFiles(), None, None
+        whole._resident = whole._offsets = None
         whole.lengths = [length for column in columns for length in column.lengths]
         whole.wastes = [waste for column in columns for waste in column.wastes]
         offsets = [column._offsets for column in columns if column._offsets is not None]
