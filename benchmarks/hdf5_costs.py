@@ -98,7 +98,9 @@ def concat():
     """a ConcatDataset with one Rows for each file, against one Rows of all (target: about as fast)"""
     for kind, count in [("halves", 40_000), ("files", 200)]:
         folder = _made(kind, count)
-        joined, whole = medians((_wrapped_rate, _open_each_file, folder), (_wrapped_rate, _open_files, folder))
+        joined, whole = medians(
+            (_wrapped_rate, _open_each_file, folder), (_wrapped_rate, _open_files, folder)
+        )
         parts = len(list(folder.glob("*.h5")))
         print(f"  {parts} parts: {joined:,.0f} samples/s, one Rows {whole:,.0f}: {joined / whole:.2f}x")
 
@@ -229,7 +231,7 @@ def _open_keys(folder):
 
 
 def _made(kind, count):
-    """Vectors of 128 floats: a gzip chunk for each row, a dataset for each key, two files, or 100 to a file."""
+    """Vectors of 128 floats: a gzip chunk or a dataset for each, in two files, or 100 to a file."""
     from testdata.hdf5 import numbers, write
 
     folder = Path(cache_folder("benchmarks"), f"{count}-{kind}")
