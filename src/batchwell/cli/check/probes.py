@@ -21,7 +21,7 @@ import batchwell
 from batchwell.cli.check.batches import are_equal, first_nan
 from batchwell.cli.check.subject import Subject, epochs
 from batchwell.memory.limits import usable_cores
-from batchwell.workers.processes.inherited_files import held_objects
+from batchwell.workers.holdings.walk import held_objects
 from batchwell.workers.processes.shipment import Shipment
 
 _COMPARED_BATCHES = 8

@@ -4,21 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
-import logging
 import os
 import stat
 import sys
-import types
-import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from batchwell.base.errors import warn
-
-_MOST_INSPECTED = 2000
-_FIRST_ITEMS = 32
-_PLAIN_TYPES = (str, bytes, int, float, bool, type(None))
+from batchwell.workers.holdings.walk import held_objects
 
 
 class OpenFile(NamedTuple):
@@ -91,39 +83,6 @@ def writable_handle(item: Any) -> WritableHandle | None:
 def is_lmdb_environment(item: Any) -> bool:
     """Without importing lmdb."""
     return type(item) is getattr(sys.modules.get("lmdb"), "Environment", None)
-
-
-def held_objects(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """A bounded walk over what a dataset holds, nearest first, with the expression that leads to each."""
-    pending, seen = [("dataset", dataset)], {id(dataset)}
-    for place, item in pending:  # which grows as we go
-        yield place, item
-        for step, part in _parts(item):
-            if type(part) in _PLAIN_TYPES or _is_proxy(part):
-                continue
-            if id(part) not in seen and len(pending) < _MOST_INSPECTED:
-                seen.add(id(part))
-                pending.append((place + step, part))
-
-
-def _parts(item: Any) -> list[tuple[str, Any]]:
-    """The first things that `item` holds, each after its subscript or attribute."""
-    if isinstance(item, types.ModuleType | type | logging.Logger | io.IOBase):
-        return []
-    if type(item) in (list, tuple):
-        return [(f"[{number}]", part) for number, part in enumerate(item[:_FIRST_ITEMS])]
-    if isinstance(item, dict):
-        return [(f"[{key!r}]", part) for key, part in itertools.islice(dict.items(item), _FIRST_ITEMS)]
-    if type(item).__dictoffset__ and not type(item).__module__.startswith("h5py"):
-        attributes = list(getattr(item, "__dict__", {}).items())  # another thread may be adding one
-        return [(f".{name}", part) for name, part in attributes]
-    return []
-
-
-def _is_proxy(item: Any) -> bool:
-    """Merely asking such an object for its class can raise, or run the user's code."""
-    kind = type(item)
-    return isinstance(kind.__getattribute__, types.FunctionType) or kind in weakref.ProxyTypes
 
 
 def _files_to_reopen(read_and_written: set[int]) -> list[OpenFile]:

@@ -1,0 +1,125 @@
+"""File handles whose one position several threads would move."""
+
+from __future__ import annotations
+
+import _thread
+import functools
+import io
+import mmap
+import multiprocessing.synchronize
+import os
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from batchwell.workers.holdings.walk import Held, first_entries, walk
+
+_LOCKS = (_thread.LockType, type(threading.RLock()), multiprocessing.synchronize.SemLock, threading.Condition)
+_SAFE_CLASSES = frozenset(["ZipFile", "NpzFile", "_local"])  # the last is `threading.local`
+_READERS_METHODS = [
+    ("seek", "read"),  # soundfile, and all that imitates a file
+    ("getmember", "extractfile"),  # tarfile
+    ("setpos", "readframes"),  # wave
+    ("grab", "retrieve"),  # OpenCV's VideoCapture
+    ("seek", "demux"),  # PyAV
+    ("seek", "get_batch"),  # decord
+]
+_READS_BY_OFFSET = frozenset(["pread", "preadv", "mmap", "memmap"])
+
+
+def shared_offset(dataset: Any) -> str | None:
+    """Why threads must not read this dataset at once, or None if it holds no handle that they would share."""
+    holdings = list(walk(dataset, stops_at=functools.partial(_hides_handles, _names_of_threads())))
+    for held in holdings:
+        if _is_read_by_position(held) and not _is_guarded(held, holdings):
+            return (
+                f"{held.place} is an open {type(held.item).__name__} with one position, which threads would "
+                "move under each other's reads, and so get wrong data. Open it within __getitem__, keep one "
+                "for each thread in a threading.local(), hold a threading.Lock() beside it while reading, or "
+                "read it by offset with os.pread. Or pass threads=1."
+            )
+    return None
+
+
+def _hides_handles(threads: set[object], item: Any) -> bool:
+    """Whether it is a handle itself, or keeps threads apart on those that it holds."""
+    kind: type = type(item)
+    if issubclass(kind, dict):
+        return _is_keyed_by(threads, item)
+    return _is_safe_class(kind) or _is_reader_class(kind)
+
+
+def _is_keyed_by(threads: set[object], mapping: dict[Any, Any]) -> bool:
+    keys = [key for key, _ in first_entries(mapping)]
+    parts = [part for key in keys for part in (key if type(key) is tuple else [key])]
+    return not threads.isdisjoint(parts)
+
+
+def _names_of_threads() -> set[object]:
+    names: set[object] = {
+        name for each in threading.enumerate() for name in (each, each.ident, each.native_id, each.name)
+    }
+    return names - {None, os.getpid()}  # the first thread has that number, but all threads would use it
+
+
+@functools.lru_cache(maxsize=256)
+def _is_safe_class(kind: type) -> bool:
+    return any(base.__name__ in _SAFE_CLASSES for base in kind.__mro__)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_reader_class(kind: type) -> bool:
+    return any(all(hasattr(kind, name) for name in methods) for methods in _READERS_METHODS)
+
+
+def _is_read_by_position(held: Held) -> bool:
+    try:
+        return _has_offset(held.item) and not _is_only_a_descriptor(held)
+    except ValueError:  # another thread has just closed it
+        return False
+
+
+def _has_offset(item: Any) -> bool:
+    """Whether it is open for reading, and reads go by its position."""
+    kind: type = type(item)
+    if not _is_reader_class(kind) or getattr(item, "closed", False) is True:
+        return False
+    if any(item is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
+        return False
+    if isinstance(item, mmap.mmap):
+        return item.tell() != 0  # slices and arrays over it leave that alone
+    if isinstance(item, io.IOBase):
+        return item.readable() and item.seekable()  # sockets and pipes belong to clients of their own
+    mode = getattr(item, "mode", "r")
+    return not isinstance(mode, str) or "r" in mode or "+" in mode
+
+
+def _is_only_a_descriptor(held: Held) -> bool:
+    """A file that has not been read, held by a class that maps files or reads by offset."""
+    if not isinstance(held.item, io.BufferedReader | io.BufferedRandom | io.FileIO) or held.holder is None:
+        return False
+    kind: type = type(held.holder.item)
+    return _reads_by_offset(kind) and held.item.tell() == 0
+
+
+@functools.lru_cache(maxsize=256)
+def _reads_by_offset(kind: type) -> bool:
+    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    methods = [member for member in members if isinstance(member, types.FunctionType)]
+    return any(_READS_BY_OFFSET.intersection(method.__code__.co_names) for method in methods)
+
+
+def _is_guarded(held: Held, holdings: list[Held]) -> bool:
+    """Whether one of the objects on the way to it also holds a lock."""
+    locks = (each for each in holdings if issubclass(type(each.item), _LOCKS))
+    lock_holders = {id(lock.holder) for lock in locks}
+    return any(id(holder) in lock_holders for holder in _holders_of(held))
+
+
+def _holders_of(held: Held) -> Iterator[Held]:
+    holder = held.holder
+    while holder is not None:
+        yield holder
+        holder = holder.holder
