@@ -46,9 +46,9 @@ def shared_offset(dataset: Any) -> str | None:
 def _hides_handles(threads: set[object], item: Any) -> bool:
     """Whether it is a handle itself, or keeps threads apart on those that it holds."""
     kind: type = type(item)
-    if issubclass(kind, dict):
-        return _is_keyed_by(threads, item)
-    return _is_safe_class(kind) or _is_reader_class(kind)
+    if _is_safe_class(kind) or _is_reader_class(kind):
+        return True
+    return issubclass(kind, dict) and _is_keyed_by(threads, item)
 
 
 def _is_keyed_by(threads: set[object], mapping: dict[Any, Any]) -> bool:

@@ -16,12 +16,14 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, BinaryIO
 
 import cloudpickle
+import numpy as np
 import torch
 
 from batchwell.libraries import torch_private
 from batchwell.memory.mapping import Mapping
 from batchwell.memory.shared_file import SharedFile
 from batchwell.workers.processes.handles import reduce_handle
+from batchwell.workers.processes.mapped_arrays import MappedArrays
 
 _MOST_SHARED_TENSORS = 32  # each costs descriptors; further ones travel by value
 _LEAST_OUT_OF_BAND = 1 << 16
@@ -117,6 +119,7 @@ class _SpawnPickler(cloudpickle.Pickler):
         self.dispatch_table = collections.ChainMap(self._theirs, cloudpickle.Pickler.dispatch_table)
         super().__init__(stream, 5, in_band)
         self._shared_tensors = 0
+        self._mapped = MappedArrays()
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, types.FunctionType | type):
@@ -127,10 +130,14 @@ class _SpawnPickler(cloudpickle.Pickler):
             return self._reduce_storage(item)
         if type(item) in self._theirs:
             return NotImplemented
+        if type(item) in (np.memmap, np.ndarray):
+            return self._mapped.reduce_array(item)
         return reduce_handle(item)
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         if not storage.is_shared():
+            if (by_path := self._mapped.reduce_storage(storage)) is not NotImplemented:
+                return by_path
             self._shared_tensors += 1
             if self._shared_tensors > _MOST_SHARED_TENSORS or not _dev_shm_has_room(storage.nbytes()):
                 content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
