@@ -94,7 +94,7 @@ def test_prefetching_shrinks_to_fit_max_memory(tmp_path, max_memory, ahead):
 
 
 def test_nine_loaders_share_the_default_allowance(tmp_path, monkeypatch):
-    monkeypatch.setattr(allowance, "memory_limit", lambda: 4 * 9 * 2_500_000)
+    monkeypatch.setattr(allowance, "memory_of_rank", lambda: 4 * 9 * 2_500_000)
     datasets = [Logged(tmp_path / str(number)) for number in range(9)]
     for dataset in datasets:
         dataset.folder.mkdir()

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from batchwell.integrations import trainers
 from batchwell.integrations.lightning_callback import LoaderHooks
 from batchwell.loader.dataloader import is_batchwell_loader
+from batchwell.loader.settings import resolve_workers
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -60,6 +61,8 @@ def process_dataloader(
     original: Callable[..., Any], trainer: Any, trainer_fn: Any, stage: Any, dataloader: Any
 ) -> Any:
     """Every loader passes through here, before Lightning asks for its length."""
+    if is_batchwell_loader(dataloader):
+        _share_cores(dataloader)
     loader = original(trainer, trainer_fn, stage, dataloader)
     if not is_batchwell_loader(loader):
         return loader
@@ -68,6 +71,12 @@ def process_dataloader(
     if stage == "train" and is_new and not hasattr(loader.sampler, "set_epoch"):
         loader._progress.epoch_chosen(trainer.current_epoch)  # Lightning tells only samplers
     return loader
+
+
+def _share_cores(loader: Any) -> None:
+    """Rank 0 may have chosen num_workers="auto" before Lightning started the other ranks."""
+    if loader.num_workers == loader._automatic_workers:
+        loader.num_workers = loader._automatic_workers = resolve_workers("auto", loader.dataset)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The hooks of batchwell's Lightning callback. They do nothing where no loader is batchwell's."""
+"""The hooks of batchwell's Lightning callback. They change no training where no loader is batchwell's."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from batchwell.integrations import lightning_loop as loop
 from batchwell.integrations import trainers
 from batchwell.integrations.lightning_resume import Resume, states_in
 from batchwell.loader.dataloader import is_batchwell_loader
+from batchwell.memory.local_ranks import declare_local_ranks
 
 _EXTRA_EPOCHS = "batchwell_extra_epochs"
 _used_fetchers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -22,6 +23,10 @@ class LoaderHooks:
         self._unused_at_end = 0
         self._extra_epochs = 0
         """With max_steps, Lightning counts a checkpoint's finished epoch again. The loaders do not follow."""
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        """Lightning's own launchers do not say how many ranks share a machine."""
+        declare_local_ranks(trainer.num_devices)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Keep the loaders' states, as Lightning may never load them."""

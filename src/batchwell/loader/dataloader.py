@@ -64,6 +64,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
 
     __module__ = "batchwell"
     _own_order: Order | None = None  # also for a subclass that never calls `__init__`, as torchdata's
+    _automatic_workers: int | None = None  # what num_workers="auto" came to
     _stream_copy: StreamCopy | None = None  # copies of the loader share it, as they share the stream
 
     def __init__(
@@ -128,6 +129,8 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
             **({"in_order": in_order} if _TORCH_HAS_IN_ORDER else {}),
         )
         self.in_order = in_order
+        if isinstance(num_workers, str):
+            self._automatic_workers = self.num_workers
         self._configure(options)
 
     def with_options(self, **changes: Any) -> Self:

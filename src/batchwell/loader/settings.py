@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from batchwell.loader.options import Options
-from batchwell.memory.limits import local_ranks, usable_cores
+from batchwell.memory.limits import cores_of_rank
 from batchwell.order import own_state
 from batchwell.order.order import Order
 
@@ -106,4 +106,4 @@ def resolve_workers(num_workers: Any, dataset: Any) -> Any:
         raise ValueError(
             'num_workers="auto" cannot be used with an IterableDataset: its stream depends on the count'
         )
-    return min(max(usable_cores() // local_ranks(), 1), _MOST_AUTOMATIC_WORKERS)
+    return min(cores_of_rank(), _MOST_AUTOMATIC_WORKERS)

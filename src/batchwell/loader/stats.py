@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from batchwell.base.offload import PictureCounts
 from batchwell.base.wrappers import sample_name
-from batchwell.memory.limits import local_ranks, usable_cores
+from batchwell.memory.limits import cores_of_rank
 from batchwell.workers.task import Result
 
 _SLOWEST_KEPT = 5
@@ -77,7 +77,7 @@ class Stats:
         if self.wait_fraction < _NEGLIGIBLE_WAIT:
             return "The loader keeps up, so a faster one would not speed up training."
         stage = max(self._stages(), key=self._stages().__getitem__)
-        spare = usable_cores() // local_ranks()
+        spare = cores_of_rank()
         if self.num_workers < spare and (self.num_workers or spare > 1) and stage != "hand-over":
             return f"Training waits for data, mostly for {stage}: try num_workers={spare}."
         remedies = {

@@ -1,42 +1,38 @@
-"""How much memory and how many cores this process may use, containers included."""
+"""How much memory and how many cores this process may use, and this rank's share of them."""
 
 from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from batchwell.memory.local_ranks import local_ranks, number_in, slurm_tasks_here
 
 _ASSUMED_MEMORY = 8 << 30  # where the system does not tell (Windows)
 
 
 def memory_limit(root: Path = Path("/")) -> int:
     """Bytes: the machine's memory or the tightest cgroup limit."""
-    limits = [_machines_memory()]
-    for folder in _cgroup_folders("memory", root):
-        words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
-        limits += [int(word) for word in words if word.isdigit()]
-    return min(limits)
+    return min([_machines_memory(), *(limit for _, limit in _memory_limits(root))])
+
+
+def memory_of_rank(root: Path = Path("/")) -> int:
+    """Bytes: this rank's share of each limit that it has in common with others."""
+    shares = [limit // _ranks_within(folder) for folder, limit in _memory_limits(root)]
+    return min([_machines_memory() // local_ranks(), *shares])
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores in this process's affinity mask, or its cgroup quota if that is less."""
-    cores = _allowed_cores()
-    for folder in _cgroup_folders("cpu", root):
-        words = _words(folder / "cpu.max")
-        if not words:  # cgroups v1
-            words = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        if len(words) == 2 and words[0].isdigit():
-            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
-    return max(cores, 1)
+    return max(min([_allowed_cores(), *(quota for _, quota in _core_quotas(root))]), 1)
 
 
-def local_ranks() -> int:
-    """How many training processes the launcher started on this machine."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
-        if (value := os.environ.get(name, "")).isdigit():
-            return max(int(value), 1)
-    return 1
+def cores_of_rank(root: Path = Path("/")) -> int:
+    """This rank's share of the usable cores, and at least 1."""
+    shares = [quota // _ranks_within(folder) for folder, quota in _core_quotas(root)]
+    return max(min([_share_of_mask(), *shares]), 1)
 
 
 def oom_kills(root: Path = Path("/")) -> int | None:
@@ -46,6 +42,41 @@ def oom_kills(root: Path = Path("/")) -> int | None:
         if "oom_kill" in words:
             return int(words[words.index("oom_kill") + 1])
     return None
+
+
+def _share_of_mask() -> int:
+    """A launcher may have given each task a mask of its own, which must not be divided again."""
+    mask, ranks = _allowed_cores(), local_ranks()
+    tasks = slurm_tasks_here() or number_in("SLURM_NTASKS_PER_NODE")
+    allotted = number_in("SLURM_CPUS_ON_NODE") or tasks * number_in("SLURM_CPUS_PER_TASK")
+    if tasks and allotted:
+        return min(mask // max(ranks // tasks, 1), allotted // ranks)
+    if number_in("OMPI_MCA_orte_bound_at_launch"):
+        return min(mask, (os.cpu_count() or 1) // ranks)
+    return mask // ranks
+
+
+def _ranks_within(cgroup: Path) -> int:
+    """SLURM gives each task a cgroup, below that of its step. All others hold every local rank."""
+    tasks = slurm_tasks_here()
+    if tasks and any(re.fullmatch(r"task_\d+", name) for name in cgroup.parts):
+        return max(local_ranks() // tasks, 1)
+    return local_ranks()
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
+    for folder in _cgroup_folders("memory", root):
+        words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        yield from ((folder, int(word)) for word in words if word.isdigit())
+
+
+def _core_quotas(root: Path) -> Iterator[tuple[Path, int]]:
+    for folder in _cgroup_folders("cpu", root):
+        words = _words(folder / "cpu.max")
+        if not words:  # cgroups v1
+            words = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            yield folder, math.ceil(int(words[0]) / int(words[1]))
 
 
 def _machines_memory() -> int:

@@ -29,7 +29,7 @@ import numpy as np
 import numpy.typing as npt
 
 from batchwell.base.scope import derive_seed
-from batchwell.memory.limits import local_ranks, memory_limit
+from batchwell.memory.limits import memory_of_rank
 from batchwell.memory.shared_file import SharedFile, family_file, is_spawning, join_family
 
 if sys.platform != "win32":
@@ -62,7 +62,7 @@ def cache_size() -> int:
             return _allowed(chosen)
         except ValueError as error:
             raise ValueError(f"BATCHWELL_HDF5_CACHE_SIZE: {error}") from None
-    return _allowed(memory_limit() // 4 // local_ranks())
+    return _allowed(memory_of_rank() // 4)
 
 
 def set_cache_size(size: int | str) -> None:
@@ -333,7 +333,7 @@ def _allowed(size: int | str) -> int:
         raise ValueError(f"{size!r} is not a cache size: give bytes, or a size such as '512M' or '8G'")
     number, prefix = parsed.groups()
     wanted = int(float(number) * 1024 ** ["", "K", "M", "G", "T"].index(prefix))
-    allowed = min(wanted, memory_limit() // 2 // local_ranks(), (_LAP - 1) * UNIT)
+    allowed = min(wanted, memory_of_rank() // 2, (_LAP - 1) * UNIT)
     return allowed if allowed >= _SMALLEST else 0
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from batchwell.memory.limits import local_ranks, memory_limit
+from batchwell.memory.limits import memory_of_rank
 from batchwell.workers.processes.pool import live_pools
 
 _SHARE_OF_LIMIT = 0.25  # for all loaders of all ranks on the machine together
@@ -14,7 +14,7 @@ class Allowance:
 
     def __init__(self, max_memory: int | None) -> None:
         self._given = max_memory
-        self._for_process = 0.0 if max_memory else _SHARE_OF_LIMIT * memory_limit() / local_ranks()
+        self._for_process = 0.0 if max_memory else _SHARE_OF_LIMIT * memory_of_rank()
         self._batch_bytes = 0.0
 
     def observe(self, size: int) -> None:
