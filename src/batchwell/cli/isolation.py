@@ -10,9 +10,9 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 _TIDYING = 1.0  # seconds for a process that has answered to end by itself
 
@@ -20,9 +20,20 @@ _TIDYING = 1.0  # seconds for a process that has answered to end by itself
 class Mishap(Exception):
     """The function raised, crashed or ran out of time."""
 
+    def __init__(self, message: str, stage: Stage | None) -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
+class Stage(NamedTuple):
+    """Yielded by a generator under `isolated`: what it does next, and how long that may take."""
+
+    name: str
+    seconds: float | None
+
 
 def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`. A generator has `seconds` to its first yield; its last is the result."""
+    """`function(*arguments)`. A generator has `seconds` to yield a `Stage`, and at last yields its result."""
     method = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
     context: Any = multiprocessing.get_context(method)
     receiver, sender = context.Pipe(duplex=False)
@@ -31,16 +42,21 @@ def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> A
     process = context.Process(target=_answer, args=(sender, leads, seconds, function, arguments))
     process.start()
     sender.close()
+    stage = None
     try:
-        if not receiver.poll(seconds):
-            raise Mishap(f"hung for {seconds:g} s")
-        while (answer := receiver.recv()) is None:  # a generator's first yield
-            pass
+        while True:
+            limit = seconds if stage is None else stage.seconds
+            if not receiver.poll(limit):
+                raise Mishap(f"hung for {limit:g} s", stage)
+            answer = receiver.recv()
+            if not isinstance(answer, Stage):
+                break
+            stage = answer
         succeeded, value = answer
         process.join(_TIDYING)
     except EOFError:
         process.join(_TIDYING)
-        raise Mishap(f"crashed with {_cause_of_exit(process.exitcode or 0)}") from None
+        raise Mishap(f"crashed with {_cause_of_exit(process.exitcode or 0)}", stage) from None
     finally:
         if leads:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # nothing is left of its group
@@ -49,7 +65,7 @@ def isolated(seconds: float, function: Callable[..., Any], *arguments: Any) -> A
         process.join()
         receiver.close()
     if not succeeded:
-        raise Mishap(f"raised {value}")
+        raise Mishap(f"raised {value}", stage)
     return value
 
 
@@ -68,13 +84,20 @@ def _answer(
     try:
         value = function(*arguments)
         if inspect.isgenerator(value):
-            next(value)
-            sender.send(None)
-            _set_alarm(0)
-            *_, value = value
+            value = _last_of(value, sender)
         sender.send((True, value))
     except Exception as error:
         sender.send((False, "".join(traceback.format_exception_only(error)).strip()))
+
+
+def _last_of(answers: Iterator[Any], sender: Connection) -> Any:
+    """Stages are passed on as they come."""
+    answer = None
+    for answer in answers:
+        if isinstance(answer, Stage):
+            sender.send(answer)
+            _set_alarm(0 if answer.seconds is None else int(answer.seconds) + 5)
+    return answer
 
 
 def _cause_of_exit(code: int) -> str:

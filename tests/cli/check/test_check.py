@@ -75,6 +75,27 @@ DATASETS = """
 
     def only_in_workers():
         return torch.utils.data.DataLoader(ReadOnce(), 4, num_workers=2, worker_init_fn=give_numbers)
+
+    def mix():
+        return batchwell.Mix({"a": batchwell.DataLoader(Healthy(), 4, num_workers=1, seed=0)}, steps=9)
+
+    def nan_batches():
+        return ({"x": torch.tensor([step, float("nan") if step == 1 else 0])} for step in range(3))
+
+    def raising_batches():
+        yield 1
+        raise OSError("the share is gone")
+
+    def crashing_batches():
+        yield 1
+        ctypes.string_at(0)
+
+    def hanging_batches():
+        yield 1
+        time.sleep(999)
+
+    def no_batches():
+        return iter([])
 """
 
 
@@ -141,3 +162,31 @@ def test_a_dataset_that_cannot_be_read_is_survived(tmp_path, name, kind, words):
     status, found = findings(tmp_path, name)
     assert (status, list(found)) == (1, [kind])
     assert words in found[kind]
+
+
+def examine(folder, capfd, name, *options):
+    """In this process, which spares the imports."""
+    status = main(["check", f"{write_script(folder, DATASETS)}:{name}", "--json", "--seconds=0.02", *options])
+    return status, json.loads(capfd.readouterr().out)
+
+
+def test_any_iterable_of_batches_is_read_and_timed(tmp_path, capfd):
+    status, result = examine(tmp_path, capfd, "mix")
+    assert (status, result["findings"]) == (0, [])
+    assert result["own_rate"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("nan_batches", "batch['x'] holds NaN, in batch 1"),
+        ("raising_batches", "Batch 1 raised OSError: the share is gone"),
+        ("crashing_batches", "crashed with SIGSEGV"),
+        ("hanging_batches", "hung for"),
+        ("no_batches", "no batches"),
+    ],
+)
+def test_the_faults_of_an_iterable_of_batches_are_named(tmp_path, capfd, name, words):
+    status, result = examine(tmp_path, capfd, name, "--timeout=1" if "hang" in name else "--timeout=60")
+    assert status == 1
+    assert words in result["findings"][0]["message"]

@@ -18,16 +18,21 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 def first_nan(loader: Any, batch: Any) -> str | None:
     """A sentence on where the loader's last batch holds NaN."""
     indices = loader.last_batch.indices
-    for place, leaf in _leaves(batch, "batch"):
-        is_nan = _nan_mask(leaf)
-        if is_nan is None or not is_nan.any():
-            continue
+    for place, is_nan in nans_in(batch):
         has_a_row_for_each = indices is not None and is_nan.shape[:1] == (len(indices),)
         if not has_a_row_for_each:
             return f"{place} holds NaN, in batch {loader.last_batch.step} (samples {indices})."
         row = int(is_nan.nonzero()[0, 0])
         return f"{place} holds NaN, in {describe_sample(loader.dataset, indices[row])}."
     return None
+
+
+def nans_in(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each part that holds NaN: the expression that leads to it, and a mask."""
+    for place, leaf in _leaves(batch, "batch"):
+        is_nan = _nan_mask(leaf)
+        if is_nan is not None and is_nan.any():
+            yield place, is_nan
 
 
 def are_equal(one: Any, other: Any) -> bool:

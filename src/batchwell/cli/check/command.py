@@ -1,4 +1,4 @@
-"""`batchwell check`: a pre-flight test of a user's dataset or loader."""
+"""`batchwell check`: a pre-flight test of a user's dataset, loader or other source of batches."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ import json
 import multiprocessing
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils import data
 
 import batchwell
-from batchwell.cli.check import probes
+from batchwell.cli.check import iterables, probes
 from batchwell.cli.check.probes import Finding
 from batchwell.cli.check.subject import Subject, subject_of
 from batchwell.cli.factory import BadTarget, load_factory
-from batchwell.cli.isolation import Mishap, isolated
+from batchwell.cli.isolation import Mishap, Stage, isolated
 from batchwell.workers.processes.settling import use_one_thread
 
 _LONGEST = 86_400
@@ -34,12 +34,16 @@ class _Outcome(NamedTuple):
 
     findings: list[Finding]
     rates: list[Rates]
+    own_rate: float | None = None
+    """Batches per second of an iterable that is no DataLoader."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's options."""
     parser.add_argument(
-        "factory", metavar="FILE.py:factory", help="a function that returns a dataset or loader"
+        "factory",
+        metavar="FILE.py:factory",
+        help="a function that returns a dataset or an iterable of batches",
     )
     parser.add_argument(
         "--seconds", type=_seconds, default=0.5, help="how long each test reads (default 0.5)"
@@ -58,35 +62,59 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         outcome = isolated(arguments.build_timeout, _examine, arguments)
     except Mishap as mishap:
-        finding = Finding("fault", "factory", f"{arguments.factory} {mishap}", "Run it by itself.")
-        outcome = _Outcome([finding], [])
+        outcome = _Outcome([_finding_of(mishap, arguments.factory)], [])
     if isinstance(outcome, BadTarget):
         raise outcome
     has_fault = any(finding.severity == "fault" for finding in outcome.findings)
     if arguments.json:
         findings = [finding._asdict() for finding in outcome.findings]
-        print(json.dumps({"ok": not has_fault, "findings": findings, "rates": outcome.rates}, indent=1))
+        result = {
+            "ok": not has_fault,
+            "findings": findings,
+            "rates": outcome.rates,
+            "own_rate": outcome.own_rate,
+        }
+        print(json.dumps(result, indent=1))
     else:
         _print(outcome)
     return int(has_fault)
 
 
-def _examine(arguments: argparse.Namespace) -> Iterator[_Outcome | BadTarget | None]:
-    """For `isolated`: yields once when the factory has run, and then the result."""
+def _finding_of(mishap: Mishap, factory: str) -> Finding:
+    if mishap.stage is not None and mishap.stage.name == iterables.READING:
+        message = f"While its batches were read, what {factory} gave {mishap}"
+        return Finding("fault", "batches", message, "Check the dataset behind it, to have the sample named.")
+    return Finding("fault", "factory", f"{factory} {mishap}", "Run it by itself.")
+
+
+def _examine(arguments: argparse.Namespace) -> Iterator[_Outcome | BadTarget | Stage]:
+    """For `isolated`: yields a stage when the factory has run, and at last the result."""
     # The user's code sees the platform's default. The probes still fork, which takes no time.
     multiprocessing.set_start_method(None, force=True)
     try:
         made = load_factory(arguments.factory)
+        if iterables.gives_batches(made):
+            yield from _examine_batches(made, arguments)
+            return
         subject = subject_of(made, arguments.factory, arguments.seconds, arguments.timeout)
     except BadTarget as error:
-        yield None
         yield error
         return
     use_one_thread()  # a forked probe would wait for ever for the threads of a pool that the factory used
     warnings.simplefilter("ignore", batchwell.BatchwellWarning)  # the first probe reports them, once
-    yield None  # from here on each probe has its own time limit
+    yield Stage("probes", None)  # each has its own time limit
     patience = _START_UP + 4 * arguments.timeout + 8 * arguments.seconds
     yield _run_probes(subject, patience)
+
+
+def _examine_batches(batches: Iterable[Any], arguments: argparse.Namespace) -> Iterator[_Outcome | Stage]:
+    """Not in a fork, which would lack the threads that a foreign loader may have started already."""
+    survey = iterables.Survey(batches, arguments.seconds)
+    yield Stage(iterables.READING, arguments.build_timeout)  # many loaders start up at their first batch
+    survey.begin()
+    yield Stage(iterables.READING, arguments.seconds + arguments.timeout)
+    survey.go_on()
+    yield _Outcome(survey.findings, [], survey.rate)
 
 
 def _run_probes(subject: Subject, patience: float) -> _Outcome:
@@ -134,6 +162,8 @@ def _print(outcome: _Outcome) -> None:
     for finding in outcome.findings:
         print(wrapper.fill(f"{finding.severity.upper()} ({finding.check}): {finding.message}"))
         print(f"  Fix: {finding.fix}\n")
+    if outcome.own_rate is not None:
+        print(f"{outcome.own_rate:,.1f} batches/s")
     if outcome.rates:
         print(f"{'workers':>7} {'batchwell':>12} {'torch':>12}  batches/s")
     for rates in outcome.rates:

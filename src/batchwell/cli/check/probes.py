@@ -105,7 +105,7 @@ def spawn(subject: Subject) -> list[Finding]:
     except Exception as error:
         culprits = [place for place, item in held_objects(subject.dataset) if _refusal(item) == str(error)]
         what = max(culprits, key=len, default="The dataset")  # the innermost
-        message = f"{what} does not reach a spawned worker (macOS, Windows, Python 3.14): {_headline(error)}"
+        message = f"{what} does not reach a spawned worker (macOS, Windows, Python 3.14): {headline(error)}"
         severity: Severity = "advice" if subject.start_method == "fork" else "fault"
         return [Finding(severity, "spawn", message, "Make it on first use in each worker, not in __init__.")]
     return []
@@ -179,7 +179,7 @@ def rate(subject: Subject, loader_class: type, count: int) -> float:
 
 def _failure(error: Exception) -> Finding:
     text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
-    message = _headline(error)
+    message = headline(error)
     if where := re.search(r"^Raised .*", text, re.MULTILINE):
         message += f" {where[0]}"
     if "in collate_fn" in message:
@@ -203,7 +203,8 @@ def _unsplit_stream(subject: Subject) -> list[Finding]:
     return [Finding("fault", "workers", message, "Split the stream by torch.utils.data.get_worker_info().")]
 
 
-def _headline(error: Exception) -> str:
+def headline(error: Exception) -> str:
+    """Its type and its first line."""
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 

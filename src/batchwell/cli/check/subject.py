@@ -91,7 +91,7 @@ def subject_of(made: Any, target: str, seconds: float, timeout: float) -> Subjec
             {"batch_size": _BATCH_SIZE, "worker_init_fn": None, "shuffle": len(made) > 0},
         )
     else:
-        raise BadTarget(f"{target} gave a {type(made).__name__}, not a dataset with a length or a loader")
+        raise BadTarget(f"{target} gave a {type(made).__name__}, not a dataset with a length or an iterable")
     return Subject(dataset, arguments, tolerance, method, seconds, timeout)
 
 
