@@ -48,6 +48,7 @@ def test_a_replay_makes_the_same_draws_and_can_be_debugged(tmp_path):
     assert again.returncode == 1
     assert re.search(r"ValueError: drew \(0.*", stderr)[0] in again.stderr
     assert "13000" in again.stdout
+    assert f'File "{tmp_path}/script.py", line 13, in __getitem__\n    raise ValueError(' in again.stderr
     assert stat.S_IMODE(Path(report).stat().st_mode) == 0o600
     shared = shutil.copyfile(report, tmp_path / "shared.json")
     shared.chmod(0o644)
@@ -62,6 +63,7 @@ def test_a_crash_is_replayed_and_the_debugger_stops_before_it(tmp_path):
 
 def test_a_large_dataset_is_left_out_and_can_be_given(tmp_path):
     stderr, report = fail(tmp_path, "raise", 10**6)
+    assert f"batchwell replay {report} --dataset FILE.py:factory" in stderr
     assert Path(report).stat().st_size < 20_000
     assert "--dataset FILE.py:factory" in replay(report).stderr
     assert (

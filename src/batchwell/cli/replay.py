@@ -17,7 +17,7 @@ from torch.utils import data
 from batchwell import DataError
 from batchwell.cli.factory import load_factory
 from batchwell.libraries import generators
-from batchwell.workers.failures.report import read_report
+from batchwell.workers.failures.report import pickling_problems, read_report
 from batchwell.workers.processes.child import become_worker
 from batchwell.workers.processes.status import Status
 from batchwell.workers.reading import BatchReader
@@ -77,7 +77,7 @@ def _rebuild(report: dict[str, Any], arguments: argparse.Namespace) -> tuple[Rec
     given = load_factory(arguments.dataset) if arguments.dataset else None
     facts = os.stat(path)
     is_private = os.name != "posix" or (facts.st_uid == os.geteuid() and not facts.st_mode & 0o077)
-    problems = dict(problem.partition(": ")[::2] for problem in report["rebuild"]["problems"])
+    problems = pickling_problems(report)
     sys.path += [entry for entry in report["rebuild"]["sys_path"] if is_private and entry not in sys.path]
     if given is None and os.path.isdir(report["rebuild"]["folder"]):
         os.chdir(report["rebuild"]["folder"])  # the dataset may hold relative paths
@@ -88,10 +88,8 @@ def _rebuild(report: dict[str, Any], arguments: argparse.Namespace) -> tuple[Rec
         if given is not None and name == "dataset":
             return given
         if name in problems:
-            what = "dataset" if name == "dataset" else "loader"
             raise DataError(
-                f"{path}: the {name} is not in the report ({problems[name]}). "
-                f"Pass --dataset FILE.py:factory, with a function that returns the {what}."
+                f"{path}: the {name} is not in the report ({problems[name]}).{_how_to_give(name)}"
             )
         if pickles[name] is None:
             return None
@@ -102,9 +100,7 @@ def _rebuild(report: dict[str, Any], arguments: argparse.Namespace) -> tuple[Rec
         try:
             return pickle.loads(base64.b64decode(pickles[name]))
         except Exception as error:
-            raise DataError(
-                f"{path}: cannot rebuild the {name}: {error!r}. Try --dataset FILE.py:factory."
-            ) from None
+            raise DataError(f"{path}: cannot rebuild the {name}: {error!r}.{_how_to_give(name)}") from None
 
     indices = report["indices"] if report["indices"] is not None else part("indices")
     row = report["failure"]["row"]
@@ -126,6 +122,14 @@ def _rebuild(report: dict[str, Any], arguments: argparse.Namespace) -> tuple[Rec
     )
     on_error = "skip" if settings.get("on_error") == "skip" and row is None else "raise"
     return recipe, Task(tuple(report["key"]), report["positions"], indices, on_error)
+
+
+def _how_to_give(part: str) -> str:
+    """A sentence on how to supply a part that the report cannot, if there is a way."""
+    if part == "indices":
+        return ""
+    what = "dataset" if part == "dataset" else "loader"
+    return f" Pass --dataset FILE.py:factory, with a function that returns the {what}."
 
 
 def _stop_at_sample(reader: BatchReader, row: int | None) -> None:

@@ -8,8 +8,8 @@ from batchwell.base.wrappers import sample_name
 from batchwell.loader.settings import Settings
 from batchwell.loader.stats import SampleError, Tally
 from batchwell.progress.place import Place
-from batchwell.workers.failures import messages
-from batchwell.workers.failures.report import write_report
+from batchwell.workers.failures import messages, remedies
+from batchwell.workers.failures.report import WrittenReport, write_report
 from batchwell.workers.scheduling.jobs import Halt, Job
 from batchwell.workers.task import SEALING, Failure, Recipe, Task
 
@@ -64,4 +64,20 @@ class ErrorBook:
             report = write_report(
                 self.recipe, {**self.settings.for_report(), "epoch": place.epoch}, task, failure
             )
-        return messages.to_error(self.settings.dataset, failure, task and task.indices, report, advice)
+        next_steps = self._next_steps(failure, task, report, advice)
+        indices, path = task and task.indices, report.path if report else None
+        return messages.to_error(self.settings.dataset, failure, indices, path, next_steps)
+
+    def _next_steps(
+        self, failure: Failure, task: Task | None, report: WrittenReport | None, advice: str
+    ) -> list[str]:
+        """`task` is None for a stream, and for a failure that is not one batch's."""
+        if cure := remedies.advice_on_cause(failure):
+            return [line for line in (advice, cure) if line]
+        lines = [advice] if advice else remedies.possible_causes(failure)
+        if task is not None:
+            lines += remedies.replaying(failure, report)
+        if task is not None and not advice:
+            options = self.settings.options
+            lines += remedies.passing_over(failure, options.on_error, options.max_errors)
+        return lines

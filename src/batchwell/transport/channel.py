@@ -123,7 +123,7 @@ class Channel:
         for _, _, packed in rights:
             self._fds.extend(array.array("i", packed))
         if flags & _FDS_WERE_CUT:
-            raise OSError(errno.EMFILE, "no descriptor is free to receive a batch; raise `ulimit -n`")
+            raise OSError(errno.EMFILE, "no descriptor is free to receive shared memory; raise `ulimit -n`")
         return data
 
     def _begin_attachment(self, message: bytes, size: int) -> None:

@@ -185,9 +185,11 @@ def _failure(error: Exception) -> Finding:
     if "in collate_fn" in message:
         fix = "Give all samples the same structure and shapes, or check a loader that has your collate_fn."
         return Finding("fault", "collate", message, fix)
-    fix = 'Repair the sample, or pass on_error="skip".'
-    if report := getattr(error, "report", None):
-        fix += f" Rerun it with `batchwell replay {report}`."
+    fix = "Repair the sample."
+    if "Train past it:" in text:  # the loader knows which remedies apply
+        fix = 'Repair the sample, or pass on_error="skip".'
+    if command := re.search(r"^Rerun it alone: +(.*)", text, re.MULTILINE):
+        fix += f" Rerun it with `{command[1]}`."
     return Finding("fault", "samples", message, fix)
 
 

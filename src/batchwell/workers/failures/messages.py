@@ -26,18 +26,6 @@ MAYBE_HELD_LOCK = (
     "lock stays held for ever: " + _REPLACE_LOCK
 )
 _ADD_GUARD = 'Put that code under `if __name__ == "__main__":`.'
-_ADVICE_BY_SYMPTOM = {
-    "MDB_READERS_FULL": "LMDB has run out of reader slots. Open the database with readonly=True, lock=False, "
-    "or use batchwell.lmdb.Records.",
-    "MDB_BAD_RSLOT": "LMDB's reader slots do not survive a fork. Open the database with readonly=True, "
-    "lock=False, or use batchwell.lmdb.Records.",
-    "already open in this process": "LMDB allows one open per process, and a forked worker inherits the "
-    "trainer's. Close that one before iterating, keep using it in the workers (opened with readonly=True, "
-    "lock=False), or use batchwell.lmdb.Records.",
-    "hdf5/lib/plugin": "This file needs a compression plugin: pip install hdf5plugin",
-    "Cannot re-initialize CUDA in forked": "Keep the dataset on the CPU and pass device= to the loader, or "
-    'pass multiprocessing_context="spawn".',
-}
 _OOM_VERDICTS = {
     True: "the cgroup counted an OOM kill, so memory ran out",
     False: "the cgroup counted no OOM kill",
@@ -48,10 +36,9 @@ _MOST_LISTED, _LONGEST_LISTED = 16, 60
 
 
 def to_error(
-    dataset: Any, failure: Failure, indices: Any, report: str | None, advice: str = ""
+    dataset: Any, failure: Failure, indices: Any, report: str | None, next_steps: list[str]
 ) -> BaseException:
     """The exception to raise. `indices` are the batch's, or None for an iterable dataset."""
-    next_steps = _next_steps(failure, indices, report, advice)
     if failure.kind == "exception":
         return _annotated(dataset, failure, indices, report, next_steps)
     stack = readable_stack(failure.stack)
@@ -124,35 +111,36 @@ def unguarded_main_advice(failure: Failure, origin: str) -> str:
 
 
 def dead_fork_server(origin: str) -> str:
-    """The same advice, where it is the fork server that ended."""
+    """The same advice, where it is the fork server that ended and the line is not guarded yet."""
+    what = "multiprocessing's fork server ended before it could start a worker."
+    if not origin:
+        return f"{what} If it failed, it has printed its own error."
     return (
-        "multiprocessing's fork server ended before it could start a worker. It imports the main script "
-        f"first, and fails if it runs into the loop over the loader there:\n{origin}{_ADD_GUARD}"
+        f"{what} It imports the main script first, and fails if it runs into the loop over the loader "
+        f"there:\n{origin}{_ADD_GUARD}"
     )
 
 
 def main_script_line() -> str:
-    """The top-level line of the main script that is running now, as a traceback shows it."""
+    """The top-level line of the main script that is running now, as a traceback shows it.
+
+    Empty if it stands under a guard already.
+    """
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>":
             path = frame.f_code.co_filename
+            if _is_under_guard(path, line):
+                break
             return f'  File "{path}", line {line}\n    {linecache.getline(path, line).strip()}\n'
     return ""
 
 
-def _next_steps(failure: Failure, indices: Any, report: str | None, advice: str) -> list[str]:
-    lines = []
-    follows_another_death = failure.restarts_before >= failure.attempts  # one that was not this sample's
-    if follows_another_death and not advice:
-        lines.append(MAYBE_HELD_LOCK)
-    if advice:
-        lines.append(advice)
-    if report is not None:
-        lines.append(f"Rerun it alone:  batchwell replay {report}")
-    is_one_samples_fault = failure.cursor >= 0 and indices is not None
-    if is_one_samples_fault and not advice:
-        lines.append('Train past it:   DataLoader(..., on_error="skip")')
-    return lines
+def _is_under_guard(path: str, line: int) -> bool:
+    """Whether the top-level statement that holds this line tests `__name__`."""
+    for text in reversed(linecache.getlines(path)[:line]):
+        if text[:1].isalpha():
+            return text.startswith("if") and "__name__" in text
+    return False
 
 
 def _headline(dataset: Any, failure: Failure, indices: Any) -> str:
@@ -201,8 +189,6 @@ def _annotated(
             f"Raised {where} in DataLoader worker process {failure.worker}.",
             f"Original {failure.stack}",
         ]
-    summary = summarize(failure.error)
-    lines += [advice for symptom, advice in _ADVICE_BY_SYMPTOM.items() if symptom in summary]
     error = _raisable(failure.error)
     add_to_message(error, "\n".join(lines + next_steps))
     if report is not None and hasattr(error, "__dict__"):

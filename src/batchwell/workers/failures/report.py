@@ -11,7 +11,7 @@ import sys
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,16 +44,32 @@ _SHAPE: dict[str, Any] = {
 }
 
 
-def write_report(recipe: Recipe, settings: dict[str, Any], task: Task | None, failure: Failure) -> str | None:
-    """The report's path, or None if it could not be written: that must never hide the failure itself."""
+class WrittenReport(NamedTuple):
+    """A report on disk."""
+
+    path: str
+    lacks: list[str]
+    """The names of the user's objects that a replay needs, and that could not be pickled."""
+
+
+def write_report(
+    recipe: Recipe, settings: dict[str, Any], task: Task | None, failure: Failure
+) -> WrittenReport | None:
+    """None if it could not be written: that must never hide the failure itself."""
     try:
         folder = cache_folder("reports")
         path = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.json"
-        write_private(path, json.dumps(_describe(recipe, settings, task, failure), indent=1).encode())
+        report = _describe(recipe, settings, task, failure)
+        write_private(path, json.dumps(report, indent=1).encode())
     except Exception:
         return None
     _remove_oldest(folder)
-    return str(path)
+    return WrittenReport(str(path), list(pickling_problems(report)))
+
+
+def pickling_problems(report: dict[str, Any]) -> dict[str, str]:
+    """Why each of the user's objects that the report lacks could not be pickled."""
+    return dict(problem.partition(": ")[::2] for problem in report["rebuild"]["problems"])
 
 
 def read_report(path: str) -> dict[str, Any]:

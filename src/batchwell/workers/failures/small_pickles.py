@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from batchwell.memory.containers import SharedList
+from batchwell.workers.processes.code_pickles import reduce_code
 from batchwell.workers.processes.handles import reduce_handle
 
 MOST_PICKLED_BYTES = 512 << 10
@@ -31,6 +33,8 @@ class _BoundedStream(io.BytesIO):
 
 class _BoundedPickler(cloudpickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, CodeType):
+            return reduce_code(item)
         # These would be copied whole before the first byte is written.
         if isinstance(item, torch.Tensor):
             _require_small(item.untyped_storage().nbytes())

@@ -44,6 +44,7 @@ class Ties(NamedTuple):
 
 def run_worker(worker: int, ties: Ties, signals: tuple[int, ...], get_recipe: Callable[[], Recipe]) -> None:
     """A worker process's whole life."""
+    settling.arm_lifeline(ties.lifeline, os.getpid())  # the parent does too, unless it is killed first
     status = Status(ties.status_file)
     status.pid[0] = os.getpid()
     settling.outlive_job_signals(signals)

@@ -10,19 +10,24 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
+import sys
 import weakref
 from collections.abc import Callable
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import connection, forkserver, resource_tracker
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, Protocol
 
 from batchwell.memory.shared_file import SharedFile, family_file, join_family
 from batchwell.transport.channel import Channel
+from batchwell.workers.failures.exceptions import PackedError, pack_error, unpack_error
+from batchwell.workers.failures.start_errors import shortage_explained
 from batchwell.workers.processes import locks, settling
 from batchwell.workers.processes.child import Ties, run_worker
 from batchwell.workers.processes.inherited_files import OpenFile, reopen, survey_open_files
-from batchwell.workers.processes.status import Status, clock
+from batchwell.workers.processes.status import Status
+from batchwell.workers.processes.waking_clock import waking_slices
 from batchwell.workers.task import Recipe
 
 if TYPE_CHECKING:
@@ -42,7 +47,10 @@ class Launcher(Protocol):
     """One way to make worker processes, which it knows by their numbers."""
 
     def start(self, worker: int, ties: Ties) -> None:
-        """Start a process. It gets its own copies of `ties`."""
+        """Start a process. It gets its own copies of `ties`.
+
+        If the system refuses, either this raises, or the ties close and `end` raises.
+        """
 
     def end(self, worker: int, kill: bool) -> int | None:
         """Wait until the worker is gone. Returns its exit code, negative for a signal, or None if unknown."""
@@ -51,6 +59,7 @@ class Launcher(Protocol):
         """Give the workers `patience` seconds to leave, then kill them."""
 
 
+@shortage_explained()
 def make_launcher(recipe: Recipe, context: BaseContext | None, notices: list[str]) -> Launcher:
     """The one for the context's start method. What the user should be warned of is added to `notices`."""
     process = multiprocessing.current_process()
@@ -96,19 +105,17 @@ class _Processes:
         if process is None:
             return None
         if not kill:
-            process.join(_EXIT_PATIENCE)
+            _join([process], _EXIT_PATIENCE)
         process.kill()
-        process.join(_EXIT_PATIENCE)  # one in uninterruptible I/O is left to go in its own time
+        _join([process], _EXIT_PATIENCE)  # one in uninterruptible I/O is left to go in its own time
         code = process.exitcode
         if code is not None:
             process.close()
         return code
 
     def close(self, patience: float) -> None:
-        deadline = clock() + patience
         try:
-            for process in self._processes.values():
-                process.join(max(deadline - clock(), 0))
+            _join(list(self._processes.values()), patience)
         finally:
             for process in self._processes.values():
                 process.kill()
@@ -137,6 +144,7 @@ class _Spawner(_Processes):
                 self.launch(worker, ties, _run_spawned, *arguments)
         except (EOFError, ConnectionError) as error:
             if has_server:
+                _raise_if_no_process_starts()
                 raise ForkServerEnded from error
             raise
 
@@ -153,6 +161,7 @@ class _Template:
 
     def start(self, worker: int, ties: Ties) -> None:
         if self._channel.ended or not self._process.is_alive():
+            self._answer()  # raises if it ended because it could not start a worker
             self.close(0)
             self._fork()
             self._notices.append(
@@ -161,30 +170,22 @@ class _Template:
             )
         self._ask(("start", worker), (ties.connection.fileno(), ties.lifeline.fileno(), ties.status_file.fd))
 
+    @shortage_explained()
     def end(self, worker: int, kill: bool) -> int | None:
         self._ask(("end", worker, kill))
-        try:
-            while not self._channel.messages and self._channel.read():
-                pass
-        except TimeoutError:
-            self._channel.close()
-        if not self._channel.messages:
-            return None
-        message, _ = self._channel.messages.popleft()
-        exit_code: int | None = pickle.loads(message)
-        return exit_code
+        return self._answer()
 
     def close(self, patience: float) -> None:
         if self._process is None:
             return
         try:
             self._ask(("close", patience))
-            self._process.join(patience + _EXIT_PATIENCE)
+            _join([self._process], patience + _EXIT_PATIENCE)
         finally:
             self._channel.close()
             self._lifeline.close()
             self._process.kill()
-            self._process.join(_EXIT_PATIENCE)
+            _join([self._process], _EXIT_PATIENCE)
             if self._process.exitcode is not None:
                 self._process.close()
             self._process = None
@@ -198,17 +199,15 @@ class _Template:
         self._channel = Channel(ours)
         with theirs, lifeline, settling.job_signals_held():
             # The new process closes both sockets as it is forked, so it is given duplicates.
-            its_channel, its_lifeline = os.dup(theirs.fileno()), os.dup(lifeline.fileno())
-            try:
-                arguments = (its_channel, self._context, self._recipe, files, settling.signals_handled_here())
-                self._process = self._context.Process(
+            with theirs.dup() as its_connection, lifeline.dup() as its_lifeline:
+                signals = settling.signals_handled_here()
+                arguments = (its_connection, its_lifeline, self._context, self._recipe, files, signals)
+                process = self._context.Process(
                     target=_run_template, args=arguments, name="batchwell-template", daemon=True
                 )
-                self._process.start()
-            finally:
-                os.close(its_channel)
-                os.close(its_lifeline)
-            settling.arm_lifeline(lifeline, self._process.pid)
+                process.start()
+            self._process = process
+            settling.arm_lifeline(lifeline, process.pid)
 
     def _ask(self, request: tuple[Any, ...], fds: tuple[int, ...] = ()) -> None:
         if not self._channel.ended and self._process.is_alive():
@@ -216,32 +215,82 @@ class _Template:
                 os.kill(self._process.pid, signal.SIGCONT)  # a stopped one would never answer
             self._channel.send(pickle.dumps(request), fds)
 
+    def _answer(self) -> int | None:
+        """A worker's exit code, or None if the template is gone. Raises the error that it ended with."""
+        channel = self._channel
+        for seconds in waking_slices(_TEMPLATE_PATIENCE):
+            if channel.messages or channel.ended:
+                break
+            if connection.wait([channel.socket], seconds):
+                channel.read()
+        if not channel.messages:
+            channel.close()
+            return None
+        message, _ = channel.messages.popleft()
+        answer: int | PackedError | None = pickle.loads(message)
+        if isinstance(answer, PackedError):
+            raise unpack_error(answer)
+        return answer
+
+
+def _join(processes: list[BaseProcess], patience: float) -> None:
+    """Wait until all have ended, for at most so many waking seconds."""
+    for seconds in waking_slices(patience):
+        running = [process for process in processes if process.exitcode is None]
+        if not running:
+            return
+        running[0].join(seconds)
+
+
+def _raise_if_no_process_starts() -> None:
+    """A fork server that cannot fork just ends, and tells us no cause. So try what it tried."""
+    with contextlib.ExitStack() as running:
+        for _ in ("a server", "a worker"):
+            running.enter_context(subprocess.Popen([sys.executable, "-I", "-S", "-c", ""]))
+
 
 def _run_template(
-    fd: int, context: BaseContext, recipe: Recipe, files: list[OpenFile], signals: tuple[int, ...]
+    to_trainer: socket.socket,
+    lifeline: socket.socket,
+    context: BaseContext,
+    recipe: Recipe,
+    files: list[OpenFile],
+    signals: tuple[int, ...],
 ) -> None:
-    """The template process's life: it carries out the requests of `_Template`."""
-    gc.freeze()  # a collection would copy every page, and finalize garbage that is the trainer's
-    settling.outlive_job_signals(signals)
-    settling.use_one_thread()
-    multiprocessing.current_process().daemon = False  # a daemon may have no children
-    channel = Channel(socket.socket(fileno=fd))
-    channel.socket.setblocking(True)
-    _closed_in_children.add(channel.socket)
-    workers = _Processes(context)
-    get_recipe = functools.partial(_inherit, recipe, files)
+    """The template process's life. If it fails, the error is its last message, and its workers end too."""
+    to_trainer.setblocking(True)
+    _closed_in_children.update((to_trainer, lifeline))
+    channel, workers = Channel(to_trainer), _Processes(context)
+    try:
+        settling.arm_lifeline(lifeline, os.getpid())
+        gc.freeze()  # a collection would copy every page, and finalize garbage that is the trainer's
+        settling.outlive_job_signals(signals)
+        settling.use_one_thread()
+        multiprocessing.current_process().daemon = False  # a daemon may have no children
+        _serve_requests(channel, lifeline, workers, (signals, functools.partial(_inherit, recipe, files)))
+    except Exception as error:
+        channel.send(pickle.dumps(pack_error(error)))
+        workers.close(0)
+    finally:
+        os._exit(0)  # multiprocessing's exit hook would wait for ever for workers that outlive its SIGTERM
+
+
+def _serve_requests(
+    channel: Channel, lifeline: socket.socket, workers: _Processes, worker_arguments: tuple[Any, ...]
+) -> None:
+    """Carry out the requests of `_Template`, up to "close"."""
     while True:
         match _next_request(channel):
             case "start", worker:
                 ties = _received_ties(channel)
-                with ties.connection, ties.lifeline:
-                    workers.launch(worker, ties, run_worker, signals, get_recipe)
+                with ties.connection, ties.lifeline, settling.death_put_off(lifeline):
+                    workers.launch(worker, ties, run_worker, *worker_arguments)
                 ties.status_file.close()
             case "end", worker, kill:
                 channel.send(pickle.dumps(workers.end(worker, kill)))
             case "close", patience:
                 workers.close(patience)
-                os._exit(0)
+                return
 
 
 def _next_request(channel: Channel) -> tuple[Any, ...]:

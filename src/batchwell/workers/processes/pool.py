@@ -17,6 +17,7 @@ from batchwell.memory.limits import oom_kills
 from batchwell.transport.channel import Channel
 from batchwell.transport.unpacker import Unpacker
 from batchwell.workers.failures.messages import dead_fork_server, main_script_line
+from batchwell.workers.failures.start_errors import shortage_explained
 from batchwell.workers.processes import locks
 from batchwell.workers.processes.child import Ties
 from batchwell.workers.processes.launchers import (
@@ -36,6 +37,7 @@ _EVERYTHING = 1 << 62  # above any serial
 class Worker:
     """The trainer's view of one worker process."""
 
+    @shortage_explained()
     def __init__(self, number: int, launcher: Launcher) -> None:
         ours, theirs = private_socket_pair()
         ours.setblocking(False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import sys
@@ -58,11 +59,24 @@ def arm_lifeline(lifeline: socket.socket, pid: int) -> None:
     PR_SET_PDEATHSIG would also fire when the thread that started the worker ends.
     """
     if sys.platform == "linux":
-        import fcntl
+        _signal_on_close(lifeline, pid, signal.SIGKILL)
+        if _is_cut(lifeline):  # already, so the kernel has nothing more to tell
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+@contextlib.contextmanager
+def death_put_off(lifeline: socket.socket) -> Iterator[None]:
+    """In here the loss of our own lifeline wakes us, if we are stopped, and kills us only afterwards.
+
+    A process that is killed between forking a child and arming its lifeline would leave an orphan.
+    """
+    if sys.platform == "linux":
+        _signal_on_close(lifeline, os.getpid(), signal.SIGCONT)
+    try:
+        yield
+    finally:
+        arm_lifeline(lifeline, os.getpid())
 
 
 def watch_lifeline(lifeline: socket.socket) -> None:
@@ -94,3 +108,18 @@ def use_one_thread() -> None:
             library.set_num_threads(1)
     if hasattr(sys.modules.get("cv2"), "setNumThreads"):
         sys.modules["cv2"].setNumThreads(0)  # 1 would wait for ever for threads that the fork did not copy
+
+
+def _signal_on_close(lifeline: socket.socket, pid: int, number: int) -> None:
+    import fcntl
+
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, number)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def _is_cut(lifeline: socket.socket) -> bool:
+    """Nothing is ever sent over it, so all that can happen is its end."""
+    poller = select.poll()
+    poller.register(lifeline, select.POLLIN)
+    return bool(poller.poll(0))

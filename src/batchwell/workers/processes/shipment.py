@@ -22,6 +22,7 @@ import torch
 from batchwell.libraries import torch_private
 from batchwell.memory.mapping import Mapping
 from batchwell.memory.shared_file import SharedFile
+from batchwell.workers.processes.code_pickles import reduce_code
 from batchwell.workers.processes.handles import reduce_handle
 from batchwell.workers.processes.mapped_arrays import MappedArrays
 
@@ -116,7 +117,9 @@ class _SpawnPickler(cloudpickle.Pickler):
 
     def __init__(self, stream: BinaryIO, in_band: Callable[[pickle.PickleBuffer], bool]) -> None:
         self._theirs = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-        self.dispatch_table = collections.ChainMap(self._theirs, cloudpickle.Pickler.dispatch_table)
+        self.dispatch_table = collections.ChainMap(
+            self._theirs, {types.CodeType: reduce_code}, cloudpickle.Pickler.dispatch_table
+        )
         super().__init__(stream, 5, in_band)
         self._shared_tensors = 0
         self._mapped = MappedArrays()

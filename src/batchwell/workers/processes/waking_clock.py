@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from batchwell.workers.processes.status import clock
 
 _STEPS_IN_A_DEADLINE = 10
@@ -28,3 +30,10 @@ class WakingClock:
         self._seconds += min(now - self._last_reading, self._step)
         self._last_reading = now
         return self._seconds
+
+
+def waking_slices(seconds: float) -> Iterator[float]:
+    """Short times to wait for, one after another, until so many waking seconds have passed."""
+    waking = WakingClock(seconds)
+    while waking.read() < seconds:
+        yield waking.interval
