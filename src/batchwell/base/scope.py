@@ -69,6 +69,7 @@ class BatchScope:
     __slots__ = (
         "_generators",
         "_outer",
+        "_retried_rows",
         "cursor",
         "deferral",
         "in_transform",
@@ -90,6 +91,7 @@ class BatchScope:
         self.in_transform = False
         self.transform_seconds = 0.0
         self._generators: dict[int, np.random.Generator] = {}
+        self._retried_rows: list[int] = []
 
     def __enter__(self) -> BatchScope:
         self._outer = _running.scope
@@ -112,6 +114,21 @@ class BatchScope:
         """Start every generator afresh, so that reading a sample again repeats its draws."""
         self._generators.clear()
         self.pictures = 0
+
+    @property
+    def retries(self) -> int:
+        """How often a row has been read again after a passing error."""
+        return len(self._retried_rows)
+
+    @property
+    def retries_of_running_row(self) -> int:
+        """The same for the running row alone."""
+        return self._retried_rows.count(self.cursor[0])
+
+    def begin_retry(self) -> None:
+        """The running row is about to be read again, with the same draws."""
+        self._retried_rows.append(self.cursor[0])
+        self._generators.pop(max(self.cursor[0], WHOLE_BATCH), None)
 
     def _seed_parts(self, row: int) -> tuple[int | str, ...]:
         if row == WHOLE_BATCH:

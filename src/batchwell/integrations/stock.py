@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from batchwell.loader.dataloader import DataLoader
+from batchwell.loader.settings import UNCHOSEN_PREFETCH
 
 _COPIED = (
     "num_workers",
@@ -25,6 +26,8 @@ _COPIED = (
 def from_torch(loader: Any, **options: Any) -> DataLoader[Any]:
     """A batchwell loader with the dataset, samplers and settings of torch's `loader`, plus `options`."""
     arguments = {name: getattr(loader, name) for name in _COPIED if hasattr(loader, name)}
+    if loader.prefetch_factor == UNCHOSEN_PREFETCH:  # torch's loader does not tell its default from a choice
+        arguments["prefetch_factor"] = None
     if isinstance(loader.dataset, IterableDataset):
         arguments.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
     elif loader.batch_size is None and loader.batch_sampler is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import pickle
 import random
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -61,6 +62,15 @@ class GeneratorStates:
         else:
             np.random.set_state(self.numpy)
         torch.set_rng_state(self.torch)
+
+    def differing_from(self, other: GeneratorStates) -> list[str]:
+        """The generators that were drawn from or seeded between the two moments."""
+        is_same = {
+            "random": self.python == other.python,
+            "numpy": pickle.dumps(self.numpy) == pickle.dumps(other.numpy),
+            "torch": torch.equal(self.torch, other.torch),
+        }
+        return [name for name in is_same if not is_same[name]]
 
     def reseeded_since(self, earlier: GeneratorStates) -> frozenset[str]:
         """The generators that were seeded anew, and not just drawn from."""

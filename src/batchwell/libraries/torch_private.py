@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -61,12 +62,41 @@ class IteratorBase:
 
 def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Any) -> None:
     """Make `get_worker_info()` answer, without its side effect of collating into /dev/shm."""
-    _utils.worker._worker_info = _utils.worker.WorkerInfo(
-        id=worker_id, num_workers=num_workers, seed=base_seed + worker_id, dataset=dataset
-    )
+    _utils.worker._worker_info = _worker_info(worker_id, num_workers, base_seed, dataset)
     torch.UntypedStorage._new_shared = classmethod(  # type: ignore[method-assign, assignment]
         lambda cls, size, *, device="cpu": cls(size, device=device)
     )
+
+
+@contextlib.contextmanager
+def worker_info_shown(worker_id: int, num_workers: int, base_seed: int, dataset: Any) -> Iterator[None]:
+    """Make `get_worker_info()` answer within it. All threads of the process see the same answer."""
+    before = _utils.worker._worker_info
+    _utils.worker._worker_info = _worker_info(worker_id, num_workers, base_seed, dataset)
+    try:
+        yield
+    finally:
+        _utils.worker._worker_info = before
+
+
+def has_worker_been_told_apart() -> bool:
+    """Whether any code in this process has read `get_worker_info().id` or `.seed`."""
+    return WorkerInfo.was_told_apart
+
+
+class WorkerInfo(_utils.worker.WorkerInfo):
+    """torch's, which also notes whether anybody cares which worker this is."""
+
+    was_told_apart = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("id", "seed"):
+            WorkerInfo.was_told_apart = True
+        return super().__getattribute__(name)
+
+
+def _worker_info(worker_id: int, num_workers: int, base_seed: int, dataset: Any) -> WorkerInfo:
+    return WorkerInfo(id=worker_id, num_workers=num_workers, seed=base_seed + worker_id, dataset=dataset)
 
 
 def seed_as_worker(base_seed: int, worker_id: int) -> None:

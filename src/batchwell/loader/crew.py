@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
 from batchwell.base.offload import Offload
 from batchwell.loader.map_pass import MapPass
 from batchwell.loader.settings import Settings
@@ -12,9 +15,12 @@ from batchwell.workers.drivers.driver import Driver
 from batchwell.workers.drivers.inline import InlineDriver, InlineStreamDriver
 from batchwell.workers.drivers.pooled import PoolDriver
 from batchwell.workers.processes.pool import Pool
+from batchwell.workers.reading import batches_to_keep_busy
 from batchwell.workers.scheduling.allowance import Allowance
+from batchwell.workers.scheduling.jobs import Job
 from batchwell.workers.scheduling.scheduler import Scheduler
 from batchwell.workers.scheduling.stream_scheduler import StreamScheduler
+from batchwell.workers.scheduling.window import Window
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.task import Recipe
 from batchwell.workers.watch import Watch
@@ -28,6 +34,8 @@ class Crew:
         self.recipe: Recipe
         self._tally = tally
         self._stream_copy = stream_copy
+        self._driver: PoolDriver | None = None  # the newest, while it may hold the next epoch's first batches
+        self._driver_terms: tuple[object, ...] = ()
         self._pool_terms: tuple[object, ...] = ()
         self._allowances: dict[int | None, Allowance] = {}
 
@@ -46,6 +54,9 @@ class Crew:
             settings.worker_init_fn,
             settings.multiprocessing_context,
             settings.snapshot_every,
+            settings.threads,
+            settings.options.retry_on,
+            settings.options.retries,
             this_pass.workers_seed,
             offload,
         )
@@ -55,11 +66,10 @@ class Crew:
         if is_their_state_outdated or is_pool_broken or terms != self._pool_terms:
             self.close()
         if self.pool is not None:
-            self.pool.cancel_all()
             return self._pool_driver(self.pool, settings, this_pass)
         self.recipe, self._pool_terms = _recipe(settings, this_pass.workers_seed, offload), terms
         if not settings.num_workers:
-            return self._inline_driver(this_pass)
+            return self._inline_driver(settings, this_pass)
         self.pool = Pool(self.recipe, settings.multiprocessing_context)
         return self._pool_driver(self.pool, settings, this_pass)
 
@@ -70,6 +80,7 @@ class Crew:
 
     def close(self) -> None:
         """Lets running samples end first."""
+        self._driver = None
         if self.pool is not None:
             self.note_memory()
             pool, self.pool = self.pool, None
@@ -81,9 +92,11 @@ class Crew:
             self.pool.abort()
         self.close()
 
-    def _inline_driver(self, this_pass: MapPass | StreamPass) -> Driver:
+    def _inline_driver(self, settings: Settings, this_pass: MapPass | StreamPass) -> Driver:
         if isinstance(this_pass, MapPass):
-            return InlineDriver(self.recipe, this_pass.jobs(), this_pass.policy)
+            assert settings.order is not None
+            may_draw_ahead = settings.threads > 1 or settings.order.is_fixed
+            return InlineDriver(self.recipe, this_pass.jobs(), may_draw_ahead)
         if this_pass.start.is_loaded:
             self._stream_copy.is_in_step = False
         opening = this_pass.opening._replace(bookmark=this_pass.start.bookmarks[0])
@@ -93,32 +106,63 @@ class Crew:
         options = settings.options
         if options.max_memory not in self._allowances:
             self._allowances[options.max_memory] = Allowance(options.max_memory)
-        scheduler = _scheduler(settings, this_pass)
-        return PoolDriver(
-            pool,
-            scheduler,
-            self._allowances[options.max_memory],
-            settings.dataset,
-            options.retries,
-            Watch(pool, scheduler, settings.dataset, options.sample_timeout, settings.timeout),
-            self._tally.count_restart,
-        )
+        scheduler: Scheduler | StreamScheduler
+        if isinstance(this_pass, StreamPass):
+            pool.cancel_all()
+            scheduler = _stream_scheduler(settings, this_pass)
+        else:
+            scheduler = self._map_scheduler(pool, settings, this_pass)
+        watch = Watch(pool, scheduler, settings.dataset, options.sample_timeout, settings.timeout)
+        allowance = self._allowances[options.max_memory]
+        driver = PoolDriver(pool, scheduler, allowance, self.recipe, watch, self._tally)
+        if options.prefetch_epochs:
+            self._driver = driver
+        return driver
+
+    def _map_scheduler(self, pool: Pool, settings: Settings, this_pass: MapPass) -> Scheduler:
+        """That of the last pass, if it has begun this one's batches. Otherwise all its work is cancelled."""
+        jobs = this_pass.jobs()
+        if settings.options.prefetch_epochs:
+            jobs = itertools.chain(jobs, this_pass.jobs_of_next_epoch())
+        last, self._driver = self._driver, None
+        terms = (settings.options, settings.in_order, settings.prefetch_factor)
+        last_terms, self._driver_terms = self._driver_terms, terms
+        if last is not None and last.is_sound and terms == last_terms:
+            assert isinstance(last.scheduler, Scheduler)
+            first = list(itertools.islice(jobs, last.scheduler.early_jobs))
+            if last.scheduler.go_on_with(jobs, first):
+                return last.scheduler
+            jobs = itertools.chain(first, jobs)
+        pool.cancel_all()
+        scheduler = _new_map_scheduler(settings, self.recipe, jobs)
+        scheduler.know_copies(this_pass.start.copies)
+        return scheduler
 
 
-def _scheduler(settings: Settings, this_pass: MapPass | StreamPass) -> Scheduler | StreamScheduler:
-    start, prefetch = this_pass.start, settings.prefetch
-    if isinstance(this_pass, StreamPass):
-        retries = settings.options.retries
-        return StreamScheduler(
-            this_pass.opening, start.bookmarks, start.turn, prefetch, settings.in_order, retries
-        )
-    assert settings.order is not None
-    is_sharded = settings.order.dealing.shard.world_size > 1
+def _stream_scheduler(settings: Settings, this_pass: StreamPass) -> StreamScheduler:
+    start, retries = this_pass.start, settings.options.retries
+    return StreamScheduler(
+        this_pass.opening, start.bookmarks, start.turn, settings.prefetch, settings.in_order, retries
+    )
+
+
+def _new_map_scheduler(settings: Settings, recipe: Recipe, jobs: Iterator[Job]) -> Scheduler:
+    order = settings.order
+    assert order is not None
+    window = Window(settings.num_workers, settings.prefetch)
+    if not settings.is_prefetch_chosen:
+        first = list(itertools.islice(jobs, 1))
+        jobs = itertools.chain(first, jobs)
+        prefetch = batches_to_keep_busy(recipe, first[0].task) if first else settings.prefetch
+        window = Window(settings.num_workers, prefetch, settings.may_widen_window, may_group=order.is_fixed)
+    is_sharded = order.dealing.shard.world_size > 1
     in_order = settings.in_order or is_sharded  # otherwise the ranks' states would differ
-    turn = start.turn if start.copies else start.step  # datasets can see which worker reads a batch
-    scheduler = Scheduler(this_pass.jobs(), settings.num_workers, prefetch, in_order, this_pass.policy, turn)
-    scheduler.know_copies(start.copies)
-    return scheduler
+    return Scheduler(jobs, window, in_order, may_leave_turns=_are_workers_alike(settings))
+
+
+def _are_workers_alike(settings: Settings) -> bool:
+    """Whether any of them may be given any batch. Those with threads go on beside a straggler anyway."""
+    return settings.worker_init_fn is None and not settings.tracks_copies and settings.threads == 1
 
 
 def _recipe(settings: Settings, base_seed: int, offload: Offload | None) -> Recipe:
@@ -128,9 +172,12 @@ def _recipe(settings: Settings, base_seed: int, offload: Offload | None) -> Reci
         batched=settings.is_batched,
         seeded=settings.seed is not None,
         worker_init_fn=settings.worker_init_fn,
-        num_workers=settings.num_workers,
+        num_workers=settings.num_workers or settings.thread_workers,
         base_seed=base_seed,
         ranks=group_ranks(),
         offload=offload,
         snapshot_every=settings.snapshot_every,
+        threads=settings.threads,
+        retry_on=settings.options.passing_errors,
+        retries=settings.options.retries,
     )

@@ -16,9 +16,9 @@ from batchwell.loader import first_release, hooks, order_choice, samplers, saved
 from batchwell.loader.epochs import Epochs
 from batchwell.loader.iterator import LoaderIterator
 from batchwell.loader.option_attributes import OptionAttributes
-from batchwell.loader.options import NAMES, Options
+from batchwell.loader.options import NAMES, Options, RetryOn
 from batchwell.loader.order_watch import OrderWatch, warn_of_peek_at_stream
-from batchwell.loader.settings import TORCH_ATTRIBUTES, Settings, resolve_workers
+from batchwell.loader.settings import TORCH_ATTRIBUTES, UNCHOSEN_PREFETCH, Settings, resolve_workers
 from batchwell.loader.stats import Stats, Tally
 from batchwell.order import stream_epoch
 from batchwell.order.budgeted import BudgetedOrder
@@ -39,12 +39,15 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
 
     Args:
         num_workers: also "auto", for the cores that this rank may use.
+        threads: how many samples each worker reads at once, or the training process if there is none.
+        prefetch_epochs: begin the next epoch before it is asked for. Needs `seed` and persistent workers.
         seed: makes the order and all random draws a function of (seed, epoch). None: as torch draws them.
         shard: True takes rank and world size from torch.distributed or the launcher; or (rank, world_size).
         tail: when sharded, "pad" gives all ranks equal steps and "exact" gives each sample once.
         on_error: for a sample that raises, crashes or hangs: "raise", "skip" or "replace".
         max_errors: how many samples may be skipped or replaced in one epoch.
-        retries: further attempts at a sample whose worker died or hung.
+        retries: further attempts at a sample whose worker died or hung, or that raised one of `retry_on`.
+        retry_on: exception types that pass, as those of a network do.
         sample_timeout: seconds that one sample may take before its worker counts as hung.
         sizes: a size per sample, or a dict of such, for batches that are cut by `batch_budget`.
         batch_budget: the most that one batch may hold, or a dict with a budget for each size.
@@ -105,6 +108,9 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         snapshot_every_n_steps: int | None = 1,
         max_replay: int | None = None,
         trust_stream_state: bool = False,
+        threads: int = 1,
+        retry_on: RetryOn = (),
+        prefetch_epochs: bool = False,
     ) -> None:
         arguments = locals()
         options = Options(**{name: arguments[name] for name in NAMES})
@@ -131,6 +137,8 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         self.in_order = in_order
         if isinstance(num_workers, str):
             self._automatic_workers = self.num_workers
+        if prefetch_factor is None and self.num_workers:
+            self.prefetch_factor = UNCHOSEN_PREFETCH
         self._configure(options)
 
     def with_options(self, **changes: Any) -> Self:
@@ -214,10 +222,15 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
 
     def __getstate__(self) -> dict[str, Any]:
         running = (LoaderIterator, weakref.WeakSet)
-        return {name: None if isinstance(value, running) else value for name, value in vars(self).items()}
+        state = {name: None if isinstance(value, running) else value for name, value in vars(self).items()}
+        if self.prefetch_factor is UNCHOSEN_PREFETCH:
+            state["prefetch_factor"] = None
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterators=weakref.WeakSet())
+        if self.prefetch_factor is None and self.num_workers:
+            self.prefetch_factor = UNCHOSEN_PREFETCH
         if "_ledger" in state:
             options, saved = first_release.take_apart(vars(self))
             self._option_names = frozenset(
@@ -247,6 +260,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
             stream_epoch.watch(self.dataset)
         else:
             self._epochs.lead(order.sampler)
+        self._current_settings().check_options()
         hooks.loader_made(self)
 
     def _show_as_samplers(self, order: Order) -> None:
@@ -260,13 +274,14 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         return order_choice.current_order(self, self._own_order, self._options.effective_seed)
 
     def _current_settings(self) -> Settings:
-        return Settings(
+        settings = Settings(
             options=self._options,
             order=self._current_order(),
             is_batched=self.batch_sampler is not None,
             stream_length=self._reported_stream_length(),
             **{name: getattr(self, name) for name in TORCH_ATTRIBUTES},
         )
+        return settings.with_thread_workers_settled()
 
     def _settings_for_pass(self) -> Settings:
         settings = self._current_settings()
@@ -289,7 +304,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
     def _state_before(self, steps: int) -> dict[str, Any]:
         """The state as it was before the last `steps` batches, which a framework has fetched but not used."""
         settings = self._current_settings()
-        was_read_here = self.last_batch is not None and not self.num_workers
+        was_read_here = self.last_batch is not None and not settings.num_workers
         dataset_state = saved_state.state_of_dataset(settings, was_read_here)
         return saved_state.save(settings, self._progress.place(steps), dataset_state)
 

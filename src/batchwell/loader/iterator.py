@@ -9,6 +9,7 @@ from batchwell.base.errors import warn
 from batchwell.device.stage import Stage
 from batchwell.libraries import torch_private
 from batchwell.loader import handover
+from batchwell.loader.advice import Setup
 from batchwell.loader.crew import Crew
 from batchwell.loader.epochs import Epochs
 from batchwell.loader.error_book import ErrorBook
@@ -46,6 +47,7 @@ class LoaderIterator(torch_private.IteratorBase):
     def restart(self, loader: _Loader) -> None:
         """Begin a new pass. Persistent workers are kept."""
         self._settings = settings = loader._settings_for_pass()
+        self._tally.setup = Setup.of(settings)
         self._offload = handover.choose_offload(settings)
         if self._stage is not None:
             self._stage.close()
@@ -125,6 +127,8 @@ class LoaderIterator(torch_private.IteratorBase):
             self._wind_up(outcome)
         now = clock()
         self._tally.wait += now - start
+        if not self._has_delivered and self._tally.batches > 1:
+            self._tally.epoch_gaps += now - start
         if outcome.error is None:
             self._handed_over, self._has_delivered = now, True
         return outcome

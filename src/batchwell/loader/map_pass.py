@@ -36,27 +36,24 @@ class MapPass:
         self.workers_seed = seeding.workers_seed(place, order.dealing.shard.rank)
         self._key = seeding.key(place)
 
-    @property
-    def policy(self) -> Policy:
-        """What is done about bad samples in this pass."""
-        options, walk, key = self._settings.options, self._walk, self._key
-        is_sharded = self._order.dealing.shard.world_size > 1 or self._is_sharded_by_others
-        return Policy(
-            options.on_error,
-            options.retries,
-            options.max_errors,
-            keep_steps=is_sharded or group_ranks()[1] > 1,
-            substitute=lambda position, attempt, index: walk.substitute(key, position, attempt, index),
-        )
-
     def jobs(self) -> Iterator[Job]:
         """One for each step, drawn only when it is asked for."""
-        on_error = self._settings.options.on_error
+        policy = self._policy()
+        workers = max(self._settings.num_workers, 1)
+        first_turn = self.start.turn if self.start.copies else self.start.step
         try:
-            for step in self._walk.steps:
-                yield Job(Task(self._key_of(step), step.positions, step.indices, on_error), step)
+            for turn, step in enumerate(self._walk.steps, first_turn):
+                task = Task(self._key_of(step), step.positions, step.indices, policy.on_error)
+                yield Job(task, step, policy, turn % workers)
         except Exception as error:
             self.sampler_error = error
+
+    def jobs_of_next_epoch(self) -> Iterator[Job]:
+        """For `prefetch_epochs`. Nothing is computed before the first is asked for."""
+        place = self.start.start_of(self.start.epoch + 1)
+        for job in MapPass(self._settings, self._order, place, self._seeding).jobs():
+            job.is_early = True
+            yield job
 
     def after(self, place: Place, job: Job) -> Place:
         """The place that `job` leads to. One that has lost all its samples is not counted as a step."""
@@ -84,6 +81,17 @@ class MapPass:
         """The key and the positions that the draws of `batch_transform` depend on."""
         assert job.step is not None
         return job.task.key, job.step.positions
+
+    def _policy(self) -> Policy:
+        options, walk, key = self._settings.options, self._walk, self._key
+        is_sharded = self._order.dealing.shard.world_size > 1 or self._is_sharded_by_others
+        return Policy(
+            options.on_error,
+            options.retries,
+            options.max_errors,
+            keep_steps=is_sharded or group_ranks()[1] > 1,
+            substitute=lambda position, attempt, index: walk.substitute(key, position, attempt, index),
+        )
 
     def _key_of(self, step: Step) -> tuple[int, ...]:
         """Ranks that hold the same samples (tensor parallel) must draw alike; all others must differ."""

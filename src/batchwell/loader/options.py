@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -13,6 +13,9 @@ from torch.utils.data import IterableDataset
 
 from batchwell.device import cuda
 from batchwell.order.ranks import ShardOption, resolve_shard
+from batchwell.workers.processes.status import MOST_THREADS
+
+RetryOn = type[Exception] | Collection[type[Exception]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,6 +40,9 @@ class Options:
     snapshot_every_n_steps: int | None = 1
     max_replay: int | None = None
     trust_stream_state: bool = False
+    threads: int = 1
+    retry_on: RetryOn = ()
+    prefetch_epochs: bool = False
 
     @property
     def effective_seed(self) -> int | None:
@@ -46,6 +52,13 @@ class Options:
         if self.shard or self.sizes is not None:
             return 0
         return None
+
+    @property
+    def passing_errors(self) -> tuple[type[Exception], ...]:
+        """`retry_on` as `except` takes it."""
+        if isinstance(self.retry_on, type):
+            return (self.retry_on,)
+        return tuple(self.retry_on)
 
     def as_keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in NAMES}
@@ -75,6 +88,8 @@ class Options:
             for name in ("shard", "batch_budget"):
                 if getattr(self, name) not in (None, False):
                     raise ValueError(f"{name} needs a map-style dataset: an IterableDataset has no positions")
+            if self.retry_on:
+                raise ValueError("retry_on needs a map-style dataset: a stream gives each sample once")
 
 
 NAMES = tuple(each.name for each in fields(Options))
@@ -85,8 +100,8 @@ FIXED = frozenset({"seed", "shard", "tail", "sizes", "batch_budget", "budget_mea
 _Test = Callable[[Any], bool]
 
 
-def _number(kind: Any, least: float) -> _Test:
-    return lambda value: isinstance(value, kind) and not isinstance(value, bool) and least <= value < math.inf
+def _number(kind: Any, least: float, beyond: float = math.inf) -> _Test:
+    return lambda value: isinstance(value, kind) and not isinstance(value, bool) and least <= value < beyond
 
 
 def _optional(test: _Test) -> _Test:
@@ -95,6 +110,11 @@ def _optional(test: _Test) -> _Test:
 
 def _one_of(*choices: Any) -> _Test:
     return lambda value: value in choices
+
+
+def _are_exception_types(value: Any) -> bool:
+    kinds = value if isinstance(value, tuple | list | set | frozenset) else [value]
+    return all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds)
 
 
 _COUNT_OR_NONE = _optional(_number(numbers.Integral, 0)), "an int from 0 up, or None"
@@ -112,4 +132,7 @@ _RULES: dict[str, tuple[_Test, str]] = {
     "snapshot_every_n_steps": _COUNT_OR_NONE,
     "max_replay": _COUNT_OR_NONE,
     "trust_stream_state": (_one_of(True, False), "True or False"),
+    "threads": (_number(numbers.Integral, 1, MOST_THREADS + 1), f"an int from 1 to {MOST_THREADS}"),
+    "retry_on": (_are_exception_types, "a subclass of Exception, or a tuple of such"),
+    "prefetch_epochs": (_one_of(True, False), "True or False"),
 }

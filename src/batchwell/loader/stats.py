@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from batchwell.base.offload import PictureCounts
 from batchwell.base.wrappers import sample_name
-from batchwell.memory.limits import cores_of_rank
+from batchwell.loader.advice import Setup, advice_for
 from batchwell.workers.task import Result
 
 _SLOWEST_KEPT = 5
 _ERRORS_KEPT = 100_000
-_NEGLIGIBLE_WAIT = 0.05
 _NO_PICTURES = PictureCounts()
+_PLAIN_SETUP = Setup()
 
 
 class SampleError(NamedTuple):
@@ -58,6 +58,15 @@ class Stats:
     """Resident bytes by process id, of the running workers or else of the last ones."""
     pictures: PictureCounts = _NO_PICTURES
     """Results of `augment`'s pipelines: made on the `gpu`, begun by a worker (`mixed`), made on the `cpu`."""
+    retries: int = 0
+    """Further attempts after an error of `retry_on`."""
+    blocked_seconds: float = 0.0
+    """The part of reading, transforming and collating that used no processor."""
+    straggler_seconds: float = 0.0
+    """The part of `wait_seconds` in which some workers had nothing to do."""
+    epoch_gap_seconds: float = 0.0
+    """The part of `wait_seconds` that went to the first batch of each pass but the first."""
+    setup: Setup = _PLAIN_SETUP
 
     def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
         if isinstance(state, list):  # from the first release, which had fewer fields
@@ -72,31 +81,12 @@ class Stats:
     @property
     def advice(self) -> str:
         """One sentence on what would make training faster."""
-        if not self.batches:
-            return "No batch has been loaded yet."
-        if self.wait_fraction < _NEGLIGIBLE_WAIT:
-            return "The loader keeps up, so a faster one would not speed up training."
-        stage = max(self._stages(), key=self._stages().__getitem__)
-        spare = cores_of_rank()
-        if self.num_workers < spare and (self.num_workers or spare > 1) and stage != "hand-over":
-            return f"Training waits for data, mostly for {stage}: try num_workers={spare}."
-        remedies = {
-            "reading": "speed up the dataset, starting with the slowest samples",
-            "transforming": "use cheaper transforms, or move them to the device with batch_transform=",
-            "collating": "return fewer or smaller arrays per sample, or simplify collate_fn",
-            "hand-over": "send fewer, smaller objects (uint8, arrays rather than lists)",
-        }
-        if self.pictures.cpu:
-            remedies["transforming"] = "use cheaper transforms, or run them on a GPU with transform_on="
-        if self.pictures.gpu or self.pictures.mixed:
-            remedies["transforming"] = "store pictures as baseline JPEGs, and use only steps with a GPU form"
-            remedies["hand-over"] = "the GPU is the limit, so store smaller pictures"
-        return f"Training waits for data, mostly for {stage}: {remedies[stage]}."
+        return advice_for(self)
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
         """Numbers only, for a logger."""
-        names = ["batches", "samples", "restarts", "wait_fraction", "wait_seconds", "loop_seconds"]
-        names += [f"{stage}_seconds" for stage in ("read", "transform", "collate", "handover")]
+        names = ["batches", "samples", "restarts", "retries", "wait_fraction"]
+        names += [each.name for each in fields(self) if each.name.endswith("_seconds")]
         flat = {name: getattr(self, name) for name in names}
         flat["errors"] = len(self.errors)
         flat["slowest_sample_seconds"] = self.slowest[0].seconds if self.slowest else 0.0
@@ -108,8 +98,10 @@ class Stats:
         lines = [
             f"{self.batches:,} batches, {self.samples:,} samples, {self.num_workers} workers",
             f"waited    {self.wait_seconds:.2f} s, {self.wait_fraction:.0%} of the loop's time",
-            "work      " + ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in self._stages().items()),
+            "work      " + ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in self.stages().items()),
         ]
+        if self.blocked_seconds >= 0.005:
+            lines.append(f"blocked   {self.blocked_seconds:.2f} s of that work used no processor")
         if any(self.pictures):
             gpu, mixed, cpu = self.pictures
             lines.append(f"pictures  {gpu:,} on the GPU, {mixed:,} begun by a worker, {cpu:,} on the CPU")
@@ -120,13 +112,14 @@ class Stats:
             lines.append(
                 f"memory    up to {max(self.worker_memory.values()) / 2**20:,.0f} MiB resident per worker"
             )
-        lines.append(f"failures  {self.restarts} restarts, {len(self.errors)} errors")
+        lines.append(f"failures  {self.restarts} restarts, {self.retries} retries, {len(self.errors)} errors")
         lines += [f"  {_label(error)}: {error.message.splitlines()[0]}" for error in self.errors[:5]]
         return "\n".join([*lines, self.advice])
 
     __repr__ = __str__
 
-    def _stages(self) -> dict[str, float]:
+    def stages(self) -> dict[str, float]:
+        """The seconds of each."""
         return {
             "reading": self.read_seconds,
             "transforming": self.transform_seconds,
@@ -147,7 +140,12 @@ class Tally:
     transform: float = 0.0
     collate: float = 0.0
     handover: float = 0.0
+    blocked: float = 0.0
+    straggling: float = 0.0
+    epoch_gaps: float = 0.0
     restarts: int = 0
+    retries: int = 0
+    setup: Setup = _PLAIN_SETUP
     pictures: PictureCounts = _NO_PICTURES
     errors: deque[SampleError] = field(default_factory=lambda: deque(maxlen=_ERRORS_KEPT))
     worker_memory: dict[int, int] = field(default_factory=dict)
@@ -155,6 +153,9 @@ class Tally:
 
     def count_restart(self) -> None:
         self.restarts += 1
+
+    def count_straggling(self, seconds: float) -> None:
+        self.straggling += seconds
 
     def count_batch(self, result: Result, indices: Any) -> None:
         """Add a delivered batch."""
@@ -164,6 +165,7 @@ class Tally:
         self.transform += result.transform_seconds
         self.collate += result.collate_seconds
         self.handover += result.pack_seconds
+        self.blocked += result.blocked_seconds
         if result.pictures is not None:
             self.pictures = self.pictures.plus(result.pictures)
         if result.slowest is not None and (
@@ -191,6 +193,11 @@ class Tally:
             num_workers,
             dict(self.worker_memory),
             self.pictures,
+            self.retries,
+            self.blocked,
+            self.straggling,
+            self.epoch_gaps,
+            self.setup,
         )
 
     def _note_slow(self, seconds: float, index: Any) -> None:

@@ -46,6 +46,7 @@ class Supply:
         self._pass, self._driver, self._stage, self._errors = this_pass, driver, stage, errors
         self._settings, self._tally = errors.settings, errors.tally
         self._is_halfway = False
+        self._told: set[str] = set()
 
     @property
     def is_sound(self) -> bool:
@@ -92,7 +93,8 @@ class Supply:
             self._driver.take_back(job)
             return Outcome(place)
         if job.result is not None and job.result.notice is not None:
-            self.notices.append(job.result.notice)
+            self._notify(job.result.notice)
+        self._tally.retries += job.retries
         if job.tolerated:
             one_too_many = self._errors.book_tolerated(job, place, self.notices)
             if one_too_many is not None:
@@ -127,7 +129,8 @@ class Supply:
         return Outcome(after, self._pass.info(place, job), batch)
 
     def _notify(self, notice: str | None) -> None:
-        if notice is not None:
+        if notice is not None and notice not in self._told:  # each worker may send the same
+            self._told.add(notice)
             self.notices.append(notice)
 
     def _through_stage(self, job: Job) -> Any:

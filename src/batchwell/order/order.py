@@ -125,6 +125,15 @@ class Order(ABC):
         return next((each for each in layers if isinstance(each, data.DistributedSampler)), None)
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether nothing can steer it during a pass, and it makes no difference when its steps are drawn."""
+        if self.sampler is None:
+            return True
+        if type(self.sampler) not in sampler_chain.STOCK_SAMPLERS:
+            return False
+        return self.seed is not None or getattr(self.sampler, "generator", None) is None
+
+    @property
     def is_sharded_by_others(self) -> bool:
         """Or may be: under a process group, a user's sampler can do anything."""
         if self.dealing.shard_option or self.sampler is None:

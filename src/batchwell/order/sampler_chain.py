@@ -11,6 +11,13 @@ from batchwell.order import held_generators, own_state
 from batchwell.order.held_generators import Generator, Isolation
 from batchwell.order.own_state import OwnState
 
+STOCK_SAMPLERS = (
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
 _MOST_LAYERS = 8
 
 

@@ -7,8 +7,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torch.utils import data
-
 from batchwell.base.errors import warn
 from batchwell.base.scope import derive_seed
 from batchwell.libraries.generators import GeneratorStates, seed_generators
@@ -20,14 +18,7 @@ Answer = TypeVar("Answer")
 Snapshots = dict[str, Any]
 """The generators before `iter(sampler)` ("iter", if that runs code) and before its first item ("next")."""
 
-_STOCK_SAMPLERS = (
-    data.DistributedSampler,
-    data.RandomSampler,
-    data.SequentialSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
-_STOCK_READ_AHEAD = 8192  # nothing can steer those during a pass, and each isolated call has a cost
+_STOCK_READ_AHEAD = 8192  # nothing can steer torch's samplers during a pass, and isolation has a cost
 
 
 class SamplerRun:
@@ -98,7 +89,7 @@ class SamplerRun:
         if not missing or self._has_ended:
             return taken
         wanted = missing
-        if self._isolation is not None and type(self._sampler) in _STOCK_SAMPLERS:
+        if self._isolation is not None and type(self._sampler) in sampler_chain.STOCK_SAMPLERS:
             wanted = max(missing, _STOCK_READ_AHEAD)
         drawn = self._isolated(lambda: self._draw(wanted))
         self._has_ended = len(drawn) < wanted

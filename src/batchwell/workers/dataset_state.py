@@ -6,10 +6,10 @@ from batchwell.order import own_state
 from batchwell.order.own_state import CopyState
 from batchwell.transport.collation import Allocate
 from batchwell.workers.reading import BatchReader
-from batchwell.workers.task import READING_BATCH, Failure, Recipe, Result, Task
+from batchwell.workers.task import READING_BATCH, Failure, Reader, Recipe, Result, Task
 
 
-class StatefulReader:
+class StatefulReader(Reader):
     """Reads as `BatchReader` does, and reports the state that each batch leaves."""
 
     def __init__(self, reader: BatchReader, recipe: Recipe) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -14,12 +15,14 @@ from batchwell.libraries.generators import seed_generators
 from batchwell.transport.collation import Allocate, collate_into
 from batchwell.workers.filling import Filler
 from batchwell.workers.processes.status import Status, clock
-from batchwell.workers.task import COLLATING, READING_BATCH, SEALING, Failure, Recipe, Result, Task
+from batchwell.workers.retrying import pause_before_retry, with_retries
+from batchwell.workers.stopwatch import Stopwatch
+from batchwell.workers.task import COLLATING, READING_BATCH, SEALING, Failure, Reader, Recipe, Result, Task
 
 _SIGN_OF_LIFE_EVERY = 0.001
 
 
-class BatchReader:
+class BatchReader(Reader):
     """Makes the batches of a map-style dataset, in a worker or in the trainer."""
 
     def __init__(self, recipe: Recipe, status: Status, generators: Collection[str]) -> None:
@@ -27,32 +30,36 @@ class BatchReader:
         self._recipe = recipe
         self.status = status
         self._filler = Filler.of(recipe)
-        has_getitems = bool(getattr(unwrap(recipe.dataset)[1], "__getitems__", None))
-        self._has_getitems = recipe.batched and has_getitems and self._filler is None
+        self.has_getitems = calls_getitems(recipe)
         self.generators = generators if self._filler is None or self._filler.runs_user_code else ()
+        self._dataset = with_retries(recipe, status, rewinds_globals=True)
 
     def read(self, task: Task, allocate: Allocate | None = None) -> Result:
-        """The batch, or the failures that kept it from being made. `allocate` gives shared memory."""
         offload = self._recipe.offload
         if offload is None:
             return self._attempt(task, allocate, None)
         result = self._attempt(task, allocate, offload.begin(task.refusal))
-        if not offload.is_required and any(failure.cursor < 0 for failure in result.failures):
-            # A placeholder that collate_fn uses is decoded only there, too late to name its sample.
+        if needs_the_cpu(self._recipe, result):
             return self._attempt(task, allocate, None)
         return result
 
+    def locate(self, task: Task) -> list[Failure]:
+        """Read the samples one by one, to find those that make the read of a whole batch fail."""
+        with BatchScope(task.key, task.positions, self.status.cursor) as scope:
+            return self._try_singly(task, scope)
+
     def _attempt(self, task: Task, allocate: Allocate | None, deferral: Deferral | None) -> Result:
         result = Result()
-        start = clock()
+        stopwatch = Stopwatch()
         with BatchScope(task.key, task.positions, self.status.cursor, deferral) as scope:
             if task.probe:
                 result.failures = self._try_singly(task, scope)
             if not result.failures:
                 self._read(task, scope, allocate, result)
             seal(scope, self.status, allocate, result)
-        result.transform_seconds = scope.transform_seconds
-        result.read_seconds = clock() - start - scope.transform_seconds - result.collate_seconds
+        seconds, result.blocked_seconds = stopwatch.read()
+        result.transform_seconds, result.retries = scope.transform_seconds, scope.retries
+        result.read_seconds = seconds - scope.transform_seconds - result.collate_seconds
         result.samples = len(task.positions) - len(result.failures)
         return result
 
@@ -60,10 +67,9 @@ class BatchReader:
         self._seed(task, scope)
         self.status.enter(READING_BATCH)
         try:
-            filler = self._filler if self._recipe.batched else None
-            if filler is not None and filler.fill(task.indices, self.status, allocate, result):
+            if self._fill(task, scope, allocate, result):
                 return
-            samples: Any = self._recipe.dataset.__getitems__(task.indices) if self._has_getitems else None
+            samples: Any = self._dataset.__getitems__(task.indices) if self.has_getitems else None
         except Exception as error:
             row = self.status.cursor[0]
             if row >= 0 and task.on_error == "raise":
@@ -72,11 +78,23 @@ class BatchReader:
                 located = self._try_singly(task, scope)
                 result.failures = located or [Failure("exception", row, error=error)]
             return
-        if not self._has_getitems:
+        if not self.has_getitems:
             samples = self._each(task, result)
             if result.failures and (task.on_error != "skip" or not samples):
                 return
         collate(self._recipe, self.status, samples if self._recipe.batched else samples[0], allocate, result)
+
+    def _fill(self, task: Task, scope: BatchScope, allocate: Allocate | None, result: Result) -> bool:
+        """False if the batch is to be read sample by sample, as it is after a passing error."""
+        if self._filler is None or not self._recipe.batched:
+            return False
+        try:
+            return self._filler.fill(task.indices, self.status, allocate, result)
+        except self._recipe.retry_on:
+            if not pause_before_retry(self._recipe, self.status):
+                raise
+        self._seed(task, scope)
+        return False
 
     def _seed(self, task: Task, scope: BatchScope) -> None:
         scope.rewind()
@@ -84,7 +102,7 @@ class BatchReader:
             seed_generators(batch_seed(task), self.generators)
 
     def _each(self, task: Task, result: Result) -> list[Any]:
-        dataset, status = self._recipe.dataset, self.status
+        dataset, status = self._dataset, self.status
         cursor = status.cursor
         samples: list[Any] = []
         longest, slowest_row = -1.0, 0
@@ -108,16 +126,38 @@ class BatchReader:
 
     def _try_singly(self, task: Task, scope: BatchScope) -> list[Failure]:
         self._seed(task, scope)
-        dataset, failures = self._recipe.dataset, []
+        dataset, failures = self._dataset, []
         for row, index in enumerate(task.indices):
             self.status.enter(row)
             try:
-                dataset.__getitems__([index]) if self._has_getitems else dataset[index]
+                dataset.__getitems__([index]) if self.has_getitems else dataset[index]
             except Exception as error:
                 failures.append(Failure("exception", row, error=error))
                 if task.on_error == "raise":
                     break
         return failures
+
+
+def calls_getitems(recipe: Recipe) -> bool:
+    """Whether a batch is one call of the user's `__getitems__`."""
+    has_getitems = bool(getattr(unwrap(recipe.dataset)[1], "__getitems__", None))
+    return recipe.batched and has_getitems and Filler.of(recipe) is None
+
+
+def batches_to_keep_busy(recipe: Recipe, task: Task) -> int:
+    """How many like `task` one process should hold: enough for all its threads, and one to follow."""
+    calls = 1 if calls_getitems(recipe) else max(len(task.positions), 1)
+    return math.ceil(recipe.threads / calls) + 1
+
+
+def needs_the_cpu(recipe: Recipe, result: Result) -> bool:
+    """Whether a failed batch is to be made again with no placeholders.
+
+    One that collate_fn uses is decoded only there, too late to name its sample.
+    """
+    if recipe.offload is None or recipe.offload.is_required:
+        return False
+    return any(failure.cursor < 0 for failure in result.failures)
 
 
 def collate(recipe: Recipe, status: Status, samples: Any, allocate: Allocate | None, result: Result) -> None:

@@ -11,9 +11,11 @@ from batchwell.base.offload import Offload, PictureCounts, Refusal
 from batchwell.base.scope import WHOLE_BATCH
 from batchwell.order.bookmark import Bookmark, Mark, Seeds
 from batchwell.order.own_state import CopyState
+from batchwell.transport.collation import Allocate
 
 # A worker's cursor is the row that it is reading, or one of these.
 READING_BATCH, COLLATING, SENDING, IDLE, STARTING, SEALING = range(WHOLE_BATCH, WHOLE_BATCH - 6, -1)
+AMONG_THREADS = SEALING - 1  # of a failure alone
 PHASES = {
     READING_BATCH: "while reading a whole batch",
     COLLATING: "in collate_fn",
@@ -21,6 +23,7 @@ PHASES = {
     IDLE: "between batches",
     STARTING: "at start-up",
     SEALING: "while preparing a batch for the GPU",
+    AMONG_THREADS: "while its threads were reading",
 }
 
 
@@ -41,6 +44,9 @@ class Recipe:
     offload: Offload | None = None
     snapshot_every: int = 0
     """After how many of its batches a worker takes a map-style dataset's own state; 0 for never."""
+    threads: int = 1
+    retry_on: tuple[type[BaseException], ...] = ()
+    retries: int = 0
 
 
 class Task(NamedTuple):
@@ -55,6 +61,8 @@ class Task(NamedTuple):
     refusal: Refusal | None = None
     copy_state: CopyState | None = None
     """For the worker's copy of the dataset, before it reads."""
+    suspects: frozenset[int] | None = None
+    """The positions that threads were reading when a worker died. They and collation then run alone."""
 
 
 class StreamRules(NamedTuple):
@@ -111,6 +119,8 @@ class Failure:
     position: int = 0
     is_tolerated: bool = False
     """A stream has passed over it by itself."""
+    in_flight: dict[int, list[int]] = field(default_factory=dict)
+    """If threads were reading: the rows that were running, by their task's serial."""
 
 
 @dataclass(slots=True)
@@ -136,6 +146,11 @@ class Result:
     """A warning for the user."""
     lost_place: str | None = None
     """Why a stream had to begin its epoch again, if it had to."""
+    blocked_seconds: float = 0.0
+    """The part of reading, transforming and collating in which no processor was used."""
+    retries: int = 0
+    knows_its_worker: bool = False
+    """The dataset has asked which worker it is in, so another worker might make another batch."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Result, _RESULT_FIELDS(self)  # three times faster than the default for slots
@@ -144,6 +159,25 @@ class Result:
         """The batch, which this result then no longer keeps alive."""
         batch, self.batch = self.batch, None
         return batch
+
+
+class Reader:
+    """What answers tasks, in a worker or in the trainer.
+
+    Only one that `looks_ahead` is told of tasks before their turn.
+    """
+
+    looks_ahead = False
+
+    def expect(self, task: Any, serial: int) -> None:
+        """This very task will be given to `read` or to `forget` later. Any thread may call it."""
+
+    def forget(self, task: Any) -> None:
+        """An expected task will not be read."""
+
+    def read(self, task: Any, allocate: Allocate | None = None) -> Result:
+        """The batch, or the failures that kept it from being made. `allocate` gives shared memory."""
+        raise NotImplementedError
 
 
 _RESULT_FIELDS = operator.attrgetter(*(each.name for each in fields(Result)))

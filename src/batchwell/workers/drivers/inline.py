@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -10,11 +12,11 @@ from batchwell.order.bookmark import Bookmark
 from batchwell.order.held_generators import Isolation
 from batchwell.workers.drivers.driver import OneJobAtATime
 from batchwell.workers.processes.status import Status
-from batchwell.workers.reading import BatchReader
-from batchwell.workers.scheduling.jobs import Job, Policy
+from batchwell.workers.reading import BatchReader, batches_to_keep_busy
+from batchwell.workers.scheduling.jobs import Job
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.streams.reader import StreamReader
-from batchwell.workers.task import Opening, Pull, Recipe
+from batchwell.workers.task import Opening, Pull, Reader, Recipe
 
 Answer = TypeVar("Answer")
 
@@ -22,28 +24,51 @@ Answer = TypeVar("Answer")
 class InlineDriver(OneJobAtATime):
     """For a map-style dataset. A batch that is interrupted is simply read again."""
 
-    def __init__(self, recipe: Recipe, jobs: Iterator[Job], policy: Policy) -> None:
+    def __init__(self, recipe: Recipe, jobs: Iterator[Job], may_draw_ahead: bool) -> None:
         super().__init__()
-        self._reader = BatchReader(recipe, Status(), generators.ALL if recipe.seeded else ())
+        ours_to_seed = generators.ALL if recipe.seeded else ()
+        self._recipe = recipe
+        self._reader: Reader
+        if recipe.threads > 1 or recipe.num_workers:
+            from batchwell.workers.threads.reader import ThreadedReader  # `import batchwell` is timed
+
+            self._reader = ThreadedReader(recipe, Status(), ours_to_seed, in_trainer=True)
+            self._reseeds = False  # it sees to that itself
+        else:
+            self._reader = BatchReader(recipe, Status(), ours_to_seed)
+            self._reseeds = bool(self._reader.generators)
         self._jobs = jobs
-        self._policy = policy
+        self._looks_ahead = self._reader.looks_ahead and may_draw_ahead
+        self._upcoming: deque[Job] = deque()
 
     def wait(self) -> Job | None:
         if self._job is None:
             self.is_sound = False
-            self._job = next(self._jobs, None)
+            self._job = self._next_with_look_ahead() if self._looks_ahead else next(self._jobs, None)
             self.is_sound = True
         job = self._job
         while job is not None and not job.is_finished:
-            if self._reader.generators:
+            if self._reseeds:
                 with generators.generators_put_back():
                     result = self._reader.read(job.task)
             else:
                 result = self._reader.read(job.task)
             self.is_sound = False
-            job.answered(result, self._policy)
+            job.answered(result)
             self.is_sound = True
         return job
+
+    def _next_with_look_ahead(self) -> Job | None:
+        known = len(self._upcoming)
+        if not known:
+            self._upcoming.extend(itertools.islice(self._jobs, 1))
+        if not self._upcoming:
+            return None
+        wanted = batches_to_keep_busy(self._recipe, self._upcoming[0].task)
+        self._upcoming.extend(itertools.islice(self._jobs, max(wanted - len(self._upcoming), 0)))
+        for job in itertools.islice(self._upcoming, known, None):  # only now, as the sampler may make draws
+            self._reader.expect(job.task, 0)
+        return self._upcoming.popleft()
 
 
 class InlineStreamDriver(OneJobAtATime):

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 from batchwell.base.errors import warn
+from batchwell.workers.drivers.pacer import Pacer
 from batchwell.workers.failures import messages
 from batchwell.workers.processes.pool import Pool
 from batchwell.workers.scheduling.allowance import Allowance
 from batchwell.workers.scheduling.jobs import Halt, Job
 from batchwell.workers.scheduling.scheduler import Scheduler
 from batchwell.workers.scheduling.stream_scheduler import StreamScheduler
-from batchwell.workers.task import IDLE, STARTING, Failure, Result
+from batchwell.workers.task import AMONG_THREADS, IDLE, STARTING, Failure, Recipe, Result
 from batchwell.workers.watch import Watch, name_sample
 
 _MOST_IDLE_DEATHS = 10  # in a row, with no batch between them
+
+
+class Records(Protocol):
+    """The statistics that only a driver can keep."""
+
+    def count_restart(self) -> None: ...
+    def count_straggling(self, seconds: float) -> None: ...
 
 
 class PoolDriver:
@@ -26,46 +33,69 @@ class PoolDriver:
         pool: Pool,
         scheduler: Scheduler | StreamScheduler,
         allowance: Allowance,
-        dataset: Any,
-        retries: int,
+        recipe: Recipe,
         watch: Watch,
-        on_restart: Callable[[], None],
+        records: Records,
     ) -> None:
-        self._pool, self._scheduler, self._allowance = pool, scheduler, allowance
-        self._dataset, self._retries, self._watch, self._on_restart = dataset, retries, watch, on_restart
+        self.scheduler = scheduler
+        self._pool, self._allowance, self._recipe = pool, allowance, recipe
+        self._watch, self._records = watch, records
+        self._pacer = Pacer(pool, scheduler, allowance, has_threads=recipe.threads > 1)
         self._fruitless = [0] * len(pool.workers)  # deaths in a row outside any task
         self._halt: Halt | None = None
         self.is_sound = True
         self._dispatch()
 
     def wait(self) -> Job | None:
-        self._warn()
-        self._watch.begin_wait()
-        while (job := self._scheduler.peek()) is None:
-            if self._halt is not None:
-                raise self._halt
-            if self._scheduler.is_exhausted:
-                return None
-            self._listen(self._watch.check_wait())
+        if self._pool.notices:
             self._warn()
-        return job
+        job = self.scheduler.peek()
+        if job is None and self.scheduler.window.group > 1:
+            job = self._gather_quick_batches()
+        return job or self._wait_for_job()
 
     def take(self, job: Job) -> None:
-        self._scheduler.deliver(job)
+        self.is_sound = False
+        self.scheduler.deliver(job)
+        self._pacer.batch_delivered()
         self._dispatch()
+        self.is_sound = True
+        if self.scheduler.has_backlog:  # a worker may have become free
+            self._listen(0)
+            self._dispatch()
 
     def take_back(self, job: Job) -> None:
-        assert isinstance(self._scheduler, Scheduler)
-        self._scheduler.take_back(job)
+        assert isinstance(self.scheduler, Scheduler)
+        self.scheduler.take_back(job)
         self._dispatch()
 
     def finished_among_next(self, count: int) -> list[Job]:
         self._listen(0)
-        return self._scheduler.finished_among_next(count)
+        return self.scheduler.finished_among_next(count)
 
     @property
     def may_reuse_slots(self) -> bool:
-        return self._allowance.fits(self._scheduler.window + 2 * len(self._pool.workers))
+        return self._allowance.fits(self.scheduler.window.size + 2 * len(self._pool.workers))
+
+    def _gather_quick_batches(self) -> Job | None:
+        self._listen(0)
+        if self.scheduler.peek() is None and not self.scheduler.is_exhausted:
+            self._pacer.nap()
+            self._listen(0)
+        return self.scheduler.peek()
+
+    def _wait_for_job(self) -> Job | None:
+        self._watch.begin_wait()
+        self._pacer.begin_wait()
+        while (job := self.scheduler.peek()) is None:
+            if self.scheduler.is_exhausted:
+                return None
+            if self._halt is not None:
+                raise self._halt
+            self._listen(min(self._watch.check_wait(), self._pacer.check_wait()))
+            self._warn()
+        self._records.count_straggling(self._pacer.seconds_behind_straggler())
+        return job
 
     def _listen(self, seconds: float) -> None:
         if self._halt is not None:
@@ -83,42 +113,47 @@ class PoolDriver:
         except Halt as halt:
             self._halt = halt.with_traceback(None)  # the batches that have arrived come first
         self._pool.is_sound = self._halt is None
-        if self._scheduler.peek() is None:  # otherwise the delivery does it
+        if self.scheduler.peek() is None:  # otherwise the delivery does it
             self._dispatch()
         self.is_sound = True
 
     def _dispatch(self) -> None:
-        if self._halt is not None:
+        scheduler = self.scheduler
+        if self._halt is not None or not scheduler.has_work_to_give:
             return
-        window = self._scheduler.window
-        assigned = self._scheduler.assign(self._allowance.most_in_flight(window))
+        window = scheduler.window.size
+        by_worker: dict[int, list[Job]] = {}
+        for job in scheduler.assign(self._allowance.most_in_flight(window)):
+            by_worker.setdefault(job.worker, []).append(job)
         self._pool.is_sound = False
-        for job in assigned:
-            is_extra = job is not self._scheduler.running[job.worker][0]
-            most_bytes = self._allowance.guard(window) if is_extra else 0
-            job.serial = self._pool.send(job.worker, job.task, most_bytes)
+        for worker, jobs in by_worker.items():
+            serials = self._pool.send(worker, [job.task for job in jobs], self._allowance.guard(window))
+            for job, serial in zip(jobs, serials, strict=True):
+                job.serial = serial
         self._pool.is_sound = True
 
     def _answered(self, worker: int, result: Result) -> None:
         self._fruitless[worker] = 0
         if result.has_batch:
             self._allowance.observe(result.batch.size)
-        self._scheduler.answered(worker, result)
+        self.scheduler.answered(worker, result)
 
     def _lost(self, worker: int, failure: Failure) -> None:
-        name_sample(failure, self._scheduler.running[worker])
+        if failure.in_flight:
+            failure.cursor = AMONG_THREADS
+        name_sample(failure, self.scheduler.running[worker])
         advice = messages.unguarded_main_advice(failure, self._pool.origin)
         if failure.cursor in (IDLE, STARTING):
             self._fruitless[worker] += 1
-        limit = self._retries if failure.cursor == STARTING else max(self._retries, _MOST_IDLE_DEATHS)
+        limit = self._recipe.retries if failure.cursor == STARTING else max(self._recipe.retries, _MOST_IDLE_DEATHS)
         if advice or self._fruitless[worker] > limit:
             failure.attempts = self._fruitless[worker]
             raise Halt(failure, advice)
-        self._scheduler.lost(worker, failure)
+        self.scheduler.lost(worker, failure)
         self._pool.replace(worker)
-        self._on_restart()
-        if failure.attempts <= self._retries or failure.cursor in (IDLE, STARTING):
-            self._pool.notices.append(messages.restart_notice(self._dataset, failure))
+        self._records.count_restart()
+        if failure.attempts <= self._recipe.retries or failure.cursor in (IDLE, STARTING):
+            self._pool.notices.append(messages.restart_notice(self._recipe.dataset, failure))
 
     def _warn(self) -> None:
         while self._pool.notices:

@@ -7,7 +7,6 @@ import os
 import pickle
 import queue
 import socket
-import struct
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,18 +18,17 @@ from batchwell.libraries import generators, torch_private
 from batchwell.memory.shared_file import SharedFile, has_memfd
 from batchwell.order.own_state import is_stateful
 from batchwell.transport.channel import Channel
-from batchwell.transport.collation import take_over_default_collate
+from batchwell.transport.collation import Allocate, take_over_default_collate
 from batchwell.transport.packer import Packer
 from batchwell.workers.dataset_state import StatefulReader
 from batchwell.workers.failures.exceptions import format_stack, pack_error
-from batchwell.workers.processes import settling
+from batchwell.workers.processes import inbox, settling
 from batchwell.workers.processes.status import DUMP_SIGNAL, Cancelled, Status, clock, resident_bytes
 from batchwell.workers.reading import BatchReader
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.streams.reader import StreamReader
-from batchwell.workers.task import SENDING, STARTING, Failure, Recipe, Result
+from batchwell.workers.task import SENDING, STARTING, Failure, Reader, Recipe, Result
 
-_IDLE_SECONDS = 2  # after this long without a task, spare slots go back to the system
 _MEMORY_EVERY = 0.2
 
 
@@ -61,10 +59,10 @@ def run_worker(worker: int, ties: Ties, signals: tuple[int, ...], get_recipe: Ca
         os.register_at_fork(after_in_child=ties.connection.close)  # or our death would go unnoticed
     _note_memory(status)
     try:
-        read = _prepare(worker, get_recipe(), status)
+        reader = _prepare(worker, get_recipe(), status)
     except Exception as error:
-        read = _failing(error)
-    _serve(Channel(ties.connection), status, read)
+        reader = _FailedStart(error)
+    _serve(Channel(ties.connection), status, reader)
 
 
 def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
@@ -87,34 +85,42 @@ def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
     return generators.ALL - generators.GeneratorStates.capture().reseeded_since(before)
 
 
-def _prepare(worker: int, recipe: Recipe, status: Status) -> Callable[..., Result]:
+def _prepare(worker: int, recipe: Recipe, status: Status) -> Reader:
     ours_to_seed = become_worker(worker, recipe)
     if isinstance(recipe.dataset, IterableDataset):
-        return StreamReader(recipe, status, worker, StreamCopy(recipe.dataset)).read
+        return StreamReader(recipe, status, worker, StreamCopy(recipe.dataset))
+    if recipe.threads > 1:
+        from batchwell.workers.threads.reader import ThreadedReader  # `import batchwell` is timed
+
+        return ThreadedReader(recipe, status, ours_to_seed, in_trainer=False)
     reader = BatchReader(recipe, status, ours_to_seed)
     if recipe.snapshot_every and is_stateful(recipe.dataset):
-        return StatefulReader(reader, recipe).read
-    return reader.read
+        return StatefulReader(reader, recipe)
+    return reader
 
 
-def _failing(error: Exception) -> Callable[..., Result]:
-    return lambda task, allocate: Result(failures=[Failure("exception", STARTING, error=error)])
+class _FailedStart(Reader):
+    """Answers every task with the error that kept the worker from starting."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def read(self, task: Any, allocate: Allocate | None = None) -> Result:
+        return Result(failures=[Failure("exception", STARTING, error=self._error)])
 
 
-def _serve(channel: Channel, status: Status, read: Callable[..., Result]) -> None:
+def _serve(channel: Channel, status: Status, reader: Reader) -> None:
     packer = Packer()
     send = channel.send if has_memfd() else _sender_thread(channel)
-    if has_memfd():
-        channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _IDLE_SECONDS, 0))
     largest, measured = 0, 0.0
     status.rest()
-    while message := _next_message(channel, packer):
-        serial, most_bytes, task = pickle.loads(message)
+    for serial, most_bytes, task in inbox.requests(channel, reader, when_idle=packer.release_idle):
         if serial < status.cancelled_below[0]:
+            reader.forget(task)
             continue
         status.serial[0] = serial
         try:
-            result = Result(declined=True) if 0 < most_bytes < largest else read(task, packer.empty)
+            result = _decline(reader, task) if 0 < most_bytes < largest else reader.read(task, packer.empty)
         except Cancelled:
             packer.cancel()
             status.rest()
@@ -127,12 +133,18 @@ def _serve(channel: Channel, status: Status, read: Callable[..., Result]) -> Non
             if (content := result.batch.content) is not None:
                 result.batch = result.batch._replace(content=None)
         result.pack_seconds = clock() - status.since[0]
+        result.knows_its_worker = torch_private.has_worker_been_told_apart()
         if clock() - measured > _MEMORY_EVERY:
             measured = clock()
             _note_memory(status)
         send(pickle.dumps((serial, result), 4), () if file is None else (file.fd,), content)
         del file, content, result
         status.rest()
+
+
+def _decline(reader: Reader, task: Any) -> Result:
+    reader.forget(task)
+    return Result(declined=True)
 
 
 def _pack(result: Result, packer: Packer) -> SharedFile | None:
@@ -148,15 +160,6 @@ def _pack(result: Result, packer: Packer) -> SharedFile | None:
     for failure in result.failures:
         failure.stack, failure.error = format_stack(failure.error), pack_error(failure.error)
     return file
-
-
-def _next_message(channel: Channel, packer: Packer) -> bytes | None:
-    while not channel.messages:
-        if not channel.read():
-            if channel.ended:
-                return None
-            packer.release_idle()
-    return channel.messages.popleft()[0]
 
 
 def _sender_thread(channel: Channel) -> Callable[..., None]:

@@ -68,6 +68,7 @@ class Worker:
             pid=self.pid,
             serial=self.status.serial[0],
             memory=self.status.memory[0],
+            in_flight=self.status.rows_in_flight(),
         )
 
     def release(self) -> None:
@@ -107,15 +108,21 @@ class Pool:
             raise
         live_pools.add(self)
 
-    def send(self, number: int, task: Any, most_bytes: int = 0) -> int:
-        """Returns the task's serial. A worker that has made a batch above `most_bytes` declines it."""
+    def send(self, number: int, tasks: list[Any], most_bytes: int = 0) -> range:
+        """Returns their serials.
+
+        A worker that has made a batch above `most_bytes` declines all tasks but the one that it had first.
+        """
         worker = self.workers[number]
-        self._serial += 1
-        request = (self._serial, most_bytes, task)
-        message = pickle.dumps(request) if _has_plain_indices(task) else pickle_compactly(request)
-        worker.unanswered.append(self._serial)
+        serials = range(self._serial + 1, self._serial + 1 + len(tasks))
+        self._serial = serials[-1]
+        requests = [(serial, most_bytes, task) for serial, task in zip(serials, tasks, strict=True)]
+        if not worker.unanswered:
+            requests[0] = (serials[0], 0, tasks[0])
+        message = pickle.dumps(requests) if _has_plain_indices(tasks[0]) else pickle_compactly(requests)
+        worker.unanswered.extend(serials)
         worker.channel.send(message)
-        return self._serial
+        return serials
 
     def cancel_all(self) -> None:
         """No task that has been sent so far will be answered."""

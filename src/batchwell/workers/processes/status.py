@@ -18,7 +18,10 @@ clock = time.perf_counter  # the same clock in every process
 DUMP_SIGNAL: Any = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGINFO", None)
 KILL_SIGNAL: int = getattr(signal, "SIGKILL", 9)
 
-_LOCKS_START, _STACK_START = 2048, 4096
+MOST_THREADS = 512
+_LANE_SIZE = 24
+_LOCKS_START, _LANES_START = 2048, 4096
+_STACK_START = _LANES_START + MOST_THREADS * _LANE_SIZE
 _SIZE = 256 << 10
 _DUMP_PATIENCE = 0.5
 _STATE_FIELD, _RESIDENT_PAGES_FIELD = 0, 21  # in /proc/PID/stat, counted from after the name
@@ -28,28 +31,52 @@ class Cancelled(BaseException):
     """The trainer no longer wants the batch that is being made."""
 
 
-class Status:
-    """Each attribute is one shared word, read and written as `word[0]`. With no file it is private."""
+class Lane:
+    """What one thread is doing. Each attribute is one shared word, read and written as `word[0]`."""
+
+    def __init__(self, words: memoryview) -> None:
+        self._words = words
+        self.cursor = self._word(0)
+        """The row that is being read, or a phase."""
+        self.serial = self._word(1)
+        """Of the task that is running, or -1."""
+        self.since = self._word(2, "d")
+        """When the cursor last moved, by `clock`."""
+
+    def enter(self, cursor: int) -> None:
+        """A row or a phase begins."""
+        self.since[0] = clock()
+        self.cursor[0] = cursor
+
+    def rest(self) -> None:
+        """No task is running."""
+        self.enter(IDLE)
+        self.serial[0] = -1
+
+    def _word(self, number: int, code: Any = "q") -> Any:
+        return self._words[8 * number : 8 * (number + 1)].cast(code)
+
+
+class Status(Lane):
+    """The lane of a worker's main thread, and the words of the whole process. With no file it is private."""
 
     def __init__(self, file: SharedFile | None = None) -> None:
         self.file = file
         if file is None:
-            self._page = memoryview(bytearray(64))
+            self._page = memoryview(bytearray(_STACK_START))
         else:
             self._page = Mapping(file.fd, _SIZE).bytes().data
-        self.cursor = self._word(0)
-        """The row that the worker is reading, or its phase."""
-        self.serial = self._word(1)
-        """Of the task that is running, or -1."""
-        self.pid = self._word(2)
-        self.memory = self._word(3)
+        super().__init__(self._page)
+        self.pid = self._word(3)
+        self.memory = self._word(4)
         """Resident bytes, as the worker last noted them."""
-        self.can_dump = self._word(4)
+        self.can_dump = self._word(5)
         """Whether the worker has a handler for DUMP_SIGNAL yet."""
-        self.cancelled_below = self._word(5)
+        self.cancelled_below = self._word(6)
         """Written by the trainer: tasks with a lower serial are no longer wanted."""
-        self.since = self._word(6, "d")
-        """When the cursor last moved, by `clock`."""
+        self.wants_work = self._word(7)
+        """Whether some of its threads are idle, although it has not answered all its tasks."""
+        self._lane_count = self._word(8)
 
     @classmethod
     def create(cls) -> Status:
@@ -62,30 +89,45 @@ class Status:
         status.enter(STARTING)
         return status
 
-    def enter(self, cursor: int) -> None:
-        """The worker begins a row or a phase."""
-        self.since[0] = clock()
-        self.cursor[0] = cursor
-
-    def raise_if_cancelled(self) -> None:
-        """Called between samples, so that an unwanted batch is not finished."""
-        if self.cancelled_below[0] > self.serial[0]:
+    def raise_if_cancelled(self, serial: int | None = None) -> None:
+        """Called between samples, so that an unwanted batch is not finished. By default, the running one."""
+        if serial is None:
+            serial = self.serial[0]
+        if self.cancelled_below[0] > serial:
             raise Cancelled
 
-    def rest(self) -> None:
-        """The worker has no task."""
-        self.enter(IDLE)
-        self.serial[0] = -1
+    def add_lanes(self, count: int) -> list[Lane]:
+        """One for each thread that reads samples."""
+        lanes = [self._lane(number) for number in range(count)]
+        for lane in lanes:
+            lane.rest()
+        self._lane_count[0] = count
+        return lanes
+
+    def follow_oldest_of(self, lanes: list[Lane]) -> None:
+        """Show the sample that has been running longest as the main thread's own."""
+        running = [(each.since[0], each.serial[0], each.cursor[0]) for each in lanes if each.cursor[0] != IDLE]
+        if running:
+            self.since[0], self.serial[0], self.cursor[0] = min(running)
+
+    def rows_in_flight(self) -> dict[int, list[int]]:
+        """By their task's serial. Empty if nothing runs but the main thread."""
+        lanes = [self._lane(number) for number in range(self._lane_count[0])]
+        running = [lane for lane in lanes if lane.cursor[0] != IDLE]
+        rows: dict[int, list[int]] = {}
+        for lane in [*running, self] if running else []:
+            rows.setdefault(lane.serial[0], []).append(lane.cursor[0])
+        return rows
 
     def tell_lock_addresses(self, addresses: list[int]) -> None:
         """The worker says where its `multiprocessing` locks are, as far as there is room."""
-        words = self._page[_LOCKS_START:_STACK_START].cast("Q")
+        words = self._page[_LOCKS_START:_LANES_START].cast("Q")
         for number, address in enumerate(addresses[: len(words)]):
             words[number] = address
 
     def lock_addresses(self) -> list[int]:
         """What the worker has told."""
-        return [address for address in self._page[_LOCKS_START:_STACK_START].cast("Q") if address]
+        return [address for address in self._page[_LOCKS_START:_LANES_START].cast("Q") if address]
 
     def take_stack(self) -> str:
         """What faulthandler has written since the last call. The worker shares this file's offset."""
@@ -110,8 +152,8 @@ class Status:
                 break
         return self.take_stack()
 
-    def _word(self, number: int, code: Any = "q") -> Any:
-        return self._page[8 * number : 8 * (number + 1)].cast(code)
+    def _lane(self, number: int) -> Lane:
+        return Lane(self._page[_LANES_START + number * _LANE_SIZE :])
 
     def _written(self) -> int:
         return os.lseek(self._fd(), 0, os.SEEK_CUR)

@@ -21,6 +21,11 @@ class Allowance:
         """Note the bytes of a batch that has arrived."""
         self._batch_bytes = max(size, _FORGETTING * self._batch_bytes)
 
+    @property
+    def batch_bytes(self) -> float:
+        """Of the largest recent batch, or 0 before the first."""
+        return self._batch_bytes
+
     def fits(self, batches: int) -> bool:
         """Whether there is memory for so many."""
         return batches * self._batch_bytes <= self._bytes()

@@ -41,14 +41,21 @@ class Job:
     task: Any
     """A `Task`, or for a stream a `Pull`."""
     step: Step | None = None
+    policy: Policy = Policy()
+    worker: int = 0
     bookmark: Bookmark | None = None
     """Where this batch leaves its worker's stream."""
-    worker: int = 0
     serial: int = -1
+    number: int = 0
+    """Its place among the jobs that its scheduler has drawn."""
+    is_early: bool = False
+    """It belongs to the next epoch, which has not been asked for."""
     result: Result | None = None
     fatal: Failure | None = None
     tolerated: list[Failure] = field(default_factory=list)
     """The samples that were skipped or replaced."""
+    retries: int = 0
+    """After errors of `retry_on`, in all its runs."""
     is_stand_in: bool = False
     ticket: Any = None
     """The device stage's, once it has started on the batch."""
@@ -63,10 +70,15 @@ class Job:
     def has_batch(self) -> bool:
         return self.result is not None and self.result.has_batch
 
-    def answered(self, result: Result, policy: Policy) -> None:
+    def is_same_batch(self, other: Job) -> bool:
+        """For the steps of our own orders, whose indices are lists of ints."""
+        return self.step == other.step and self.task.key == other.task.key
+
+    def answered(self, result: Result) -> None:
         """Afterwards the job is finished, or its task is to be run (again)."""
+        self.retries += result.retries
         if result.failures:
-            self._blame(result.failures, policy)
+            self._blame(result.failures)
         if result.has_batch and self.fatal is None:
             self.result = result
 
@@ -83,7 +95,13 @@ class Job:
         self.task = self.task._replace(refusal=refusal.after(self.task.refusal))
         self.result = None
 
-    def killed_its_worker(self, failure: Failure, policy: Policy) -> None:
+    def ran_among_threads(self, rows: list[int]) -> None:
+        """These rows were running when its worker died. Any sample in flight may be the cause."""
+        task: Task = self.task
+        running = {task.positions[row] for row in rows if 0 <= row < len(task.positions)}
+        self.task = task._replace(suspects=frozenset(running).union(task.suspects or ()))
+
+    def killed_its_worker(self, failure: Failure) -> None:
         """Counts against the sample that was running, or against the batch if none was."""
         task: Task = self.task
         if failure.cursor == READING_BATCH and not task.probe:
@@ -92,12 +110,13 @@ class Job:
         is_in_a_sample = 0 <= failure.cursor < len(task.positions)
         position = task.positions[failure.cursor] if is_in_a_sample else None
         failure.attempts = self._count_attempt("death", position)
-        if failure.attempts > policy.retries:
+        if failure.attempts > self.policy.retries:
             del self._attempts["death", position]  # a substitute starts afresh
-            self._blame([failure], policy)
+            self._blame([failure])
 
-    def _blame(self, failures: list[Failure], policy: Policy) -> None:
+    def _blame(self, failures: list[Failure]) -> None:
         task: Task = self.task
+        policy = self.policy
         indices = list(task.indices)
         for failure in failures:
             if 0 <= failure.cursor < len(indices):
@@ -110,18 +129,18 @@ class Job:
         if policy.max_errors is not None and len(self.tolerated) > policy.max_errors:
             self.result = Result()  # the loader raises when it counts them
         elif policy.on_error == "skip":
-            self._skip(bad_rows, policy)
+            self._skip(bad_rows)
         else:
-            self._substitute(bad_rows, policy)
+            self._substitute(bad_rows)
 
-    def _skip(self, bad_rows: set[int], policy: Policy) -> None:
+    def _skip(self, bad_rows: set[int]) -> None:
         good_rows = [row for row in range(len(self.task.positions)) if row not in bad_rows]
         if good_rows:
             self._keep_rows(good_rows)
-        elif policy.keep_steps:
+        elif self.policy.keep_steps:
             self.is_stand_in = True
             self._keep_rows([0])
-            self._substitute({0}, policy)
+            self._substitute({0})
         else:
             self.result = Result()
 
@@ -131,11 +150,11 @@ class Job:
             positions=[positions[row] for row in rows], indices=[indices[row] for row in rows]
         )
 
-    def _substitute(self, bad_rows: set[int], policy: Policy) -> None:
+    def _substitute(self, bad_rows: set[int]) -> None:
         positions, indices = self.task.positions, list(self.task.indices)
         for row in sorted(bad_rows):
             attempt = self._count_attempt("substitute", positions[row])
-            indices[row] = policy.substitute(positions[row], attempt, indices[row])
+            indices[row] = self.policy.substitute(positions[row], attempt, indices[row])
             if indices[row] is None or attempt > _MOST_SUBSTITUTES:
                 self.fatal = self.tolerated[-1]
                 return

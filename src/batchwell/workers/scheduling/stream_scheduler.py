@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from batchwell.order.bookmark import Bookmark
 from batchwell.workers.scheduling.jobs import Halt, Job
+from batchwell.workers.scheduling.window import Window
 from batchwell.workers.task import IDLE, STARTING, Failure, Opening, Pull, Result
 
 _CANNOT_GO_ON = (
@@ -31,6 +32,9 @@ class _Lane:
 class StreamScheduler:
     """Whole batches alternate between the workers, passing over finished ones, as in torch."""
 
+    has_backlog = False
+    has_work_to_give = True
+
     def __init__(
         self,
         opening: Opening,
@@ -40,7 +44,7 @@ class StreamScheduler:
         in_order: bool,
         retries: int,
     ) -> None:
-        self.window = len(bookmarks) * prefetch
+        self.window = Window(len(bookmarks), prefetch)
         self.running: list[deque[Job]] = [deque() for _ in bookmarks]
         self._opening = opening
         self._lanes = [_Lane(bookmark) for bookmark in bookmarks]
@@ -67,6 +71,10 @@ class StreamScheduler:
                     depths[worker] += 1
                     assigned.append(self._pull(worker))
         return assigned
+
+    def straggler_met(self, most_batches: int) -> bool:
+        """That cannot be helped: each worker has its own stream."""
+        return False
 
     def answered(self, worker: int, result: Result) -> None:
         """The worker has answered its oldest pull."""

@@ -16,8 +16,9 @@ from batchwell.order.fingerprint import fingerprint_of
 from batchwell.order.own_state import OwnState
 from batchwell.transport.collation import Allocate
 from batchwell.workers.failures.exceptions import add_to_message
-from batchwell.workers.processes.status import Status, clock
+from batchwell.workers.processes.status import Status
 from batchwell.workers.reading import collate, seal
+from batchwell.workers.stopwatch import Stopwatch
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.task import Failure, Recipe, Result, StreamRules
 
@@ -100,7 +101,7 @@ class Cursor:
 
     def read(self, batch_size: int, allocate: Allocate | None = None) -> Result:
         """The next batch. Unless the last of its failures is fatal, they are samples that it passed over."""
-        result, start = Result(), clock()
+        result, stopwatch = Result(), Stopwatch()
         offload = self._recipe.offload
         deferral = None if offload is None else offload.begin(None)
         positions = range(self.samples, self.samples + batch_size + _MOST_ERRORS_IN_A_BATCH + 1)
@@ -120,7 +121,8 @@ class Cursor:
             seal(scope, self._status, allocate, result)
         result.samples = len(samples)
         result.transform_seconds = scope.transform_seconds
-        result.read_seconds = clock() - start - result.transform_seconds - result.collate_seconds
+        seconds, result.blocked_seconds = stopwatch.read()
+        result.read_seconds = seconds - result.transform_seconds - result.collate_seconds
         return result
 
     def _open(self, seeds: Seeds) -> None:

@@ -13,7 +13,7 @@ from batchwell.workers.streams import rewinding
 from batchwell.workers.streams.cursor import Cursor
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.streams.rewinding import Shortfall
-from batchwell.workers.task import Failure, Opening, Pull, Recipe, Result
+from batchwell.workers.task import Failure, Opening, Pull, Reader, Recipe, Result
 
 _HOW_TO_REPEAT = (
     "Seed its shuffles (in WebDataset, use detshuffle), "
@@ -21,7 +21,7 @@ _HOW_TO_REPEAT = (
 )
 
 
-class StreamReader:
+class StreamReader(Reader):
     """Runs in a worker, or in the trainer when `worker` is None."""
 
     def __init__(self, recipe: Recipe, status: Status, worker: int | None, copy: StreamCopy) -> None:
@@ -52,11 +52,11 @@ class StreamReader:
         if not bookmark.has_begun:
             self._begin(opening, after_load=missed_pass is not None and missed_pass.ended)
 
-    def read(self, pull: Pull, allocate: Allocate | None = None) -> Result:
+    def read(self, task: Pull, allocate: Allocate | None = None) -> Result:
         """The next batch with its mark, or a failure."""
         self._status.enter(0)
         try:
-            opening = pull.opening or self._not_reached
+            opening = task.opening or self._not_reached
             if opening is not None:
                 self.open(opening)
             result = self._cursor.read(self._cursor.rules.batch_size, allocate)
