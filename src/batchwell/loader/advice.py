@@ -54,10 +54,8 @@ def _on_stragglers(stats: Stats) -> str | None:
     if slowest.seconds < _STRAGGLER_FACTOR * mean:
         return None
     remedy = stats.setup.against_stragglers or "speed up those samples"
-    return (
-        f"Training waits behind stragglers, such as sample {slowest.index} ({slowest.seconds * 1000:,.0f} ms), "
-        f"while other workers are idle: {remedy}."
-    )
+    example = f"sample {slowest.index} ({slowest.seconds * 1000:,.0f} ms)"
+    return f"Training waits behind stragglers, such as {example}, while other workers are idle: {remedy}."
 
 
 def _on_epoch_gaps(stats: Stats) -> str | None:

@@ -140,12 +140,16 @@ class PoolDriver:
 
     def _lost(self, worker: int, failure: Failure) -> None:
         if failure.in_flight:
-            failure.cursor = AMONG_THREADS
+            failure.cursor, failure.attempts = AMONG_THREADS, 0  # it counts against no sample
         name_sample(failure, self.scheduler.running[worker])
         advice = messages.unguarded_main_advice(failure, self._pool.origin)
         if failure.cursor in (IDLE, STARTING):
             self._fruitless[worker] += 1
-        limit = self._recipe.retries if failure.cursor == STARTING else max(self._recipe.retries, _MOST_IDLE_DEATHS)
+        limit = (
+            self._recipe.retries
+            if failure.cursor == STARTING
+            else max(self._recipe.retries, _MOST_IDLE_DEATHS)
+        )
         if advice or self._fruitless[worker] > limit:
             failure.attempts = self._fruitless[worker]
             raise Halt(failure, advice)

@@ -106,7 +106,9 @@ class Status(Lane):
 
     def follow_oldest_of(self, lanes: list[Lane]) -> None:
         """Show the sample that has been running longest as the main thread's own."""
-        running = [(each.since[0], each.serial[0], each.cursor[0]) for each in lanes if each.cursor[0] != IDLE]
+        running = [
+            (each.since[0], each.serial[0], each.cursor[0]) for each in lanes if each.cursor[0] != IDLE
+        ]
         if running:
             self.since[0], self.serial[0], self.cursor[0] = min(running)
 
