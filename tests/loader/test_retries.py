@@ -86,7 +86,9 @@ def test_a_source_that_fills_whole_batches_gets_the_same_attempts(tmp_path, fail
 
     with h5py.File(tmp_path / "rows.h5", "w") as file:
         file["x"] = np.arange(8.0)[:, None]
-    loader = DataLoader(hdf5.Rows(tmp_path / "rows.h5", "x", transform=transform), 4, seed=0, retry_on=OSError)
+    loader = DataLoader(
+        hdf5.Rows(tmp_path / "rows.h5", "x", transform=transform), 4, seed=0, retry_on=OSError
+    )
     if failures == 3:
         with pytest.raises(ConnectionResetError, match="sample 5"):
             list(loader)

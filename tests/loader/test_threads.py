@@ -62,7 +62,7 @@ def mixing_collate(samples):
 
 @either_side
 @pytest.mark.parametrize(
-    ("dataset", "batch_size"), [(Draws(50), 8), (Draws(20), None), (BatchedDraws(30), 4)], ids=str
+    ("dataset", "batch_size"), [(Draws(50), 8), (Draws(20), None), (BatchedDraws(30), 4)]
 )
 def test_batches_and_draws_are_those_of_one_thread(workers, dataset, batch_size):
     options = {"shuffle": True, "seed": 3, "collate_fn": mixing_collate if batch_size else None}
