@@ -124,7 +124,8 @@ def _rate(row, name, folder, seconds):
         samples += _sample_count(batch)
         elapsed = time.perf_counter() - start
         # Enough batches that those already prefetched at the start do not matter much.
-        if elapsed >= seconds and (batches >= 24 or elapsed >= 4 * seconds):
+        is_enough = elapsed >= seconds and (batches >= 24 or elapsed >= 4 * seconds)
+        if is_enough and (not workload.whole_epochs or batches % len(loader) == 0):
             break
     return samples / elapsed, (_cpu_seconds() - cpu) / samples * 1e6
 

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
 OWN_DATASET = ("big", "many", "tiny-numpy", "tiny-tensors")
-FAMILIES = {"torch": "torch", "grain": "Grain", "spdl": "SPDL", "dali": "DALI"}
+FAMILIES = {"torch": "torch", "grain": "Grain", "spdl": "SPDL", "dali": "DALI", "h5py": "h5py"}
 
 
 def figure(value):
@@ -72,6 +72,7 @@ def draw(groups):
 def main():
     results = json.loads(Path(__file__).with_name("results.json").read_text())
     results = {row: result for row, result in results.items() if "-gpu" not in row}  # gpu_check prints those
+    blocks = {"blocks": results.pop("blocks")}  # its ratio is not over a loader
     own = {row: results[row] for row in OWN_DATASET}
     alone = {row: results[f"{row}-0"] for row in OWN_DATASET}
     sources = {row: result for row, result in results.items() if row.removesuffix("-0") not in OWN_DATASET}
@@ -79,6 +80,7 @@ def main():
         "own": table(own, {"batchwell+seed": "with `seed=`"}),
         "alone": table(alone, {}),
         "sources": table(sources, {"batchwell-first-epoch": "first epoch"}),
+        "blocks": table(blocks, {}),
         "floors": floor_table({row: result for row, result in results.items() if "floor" in result}),
     }
     page = (DOCS / "performance.md").read_text()

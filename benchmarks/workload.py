@@ -48,5 +48,7 @@ class Workload:
     seconds: float = 1.5
     warm_batches: int = 1
     """Taken before the clock starts."""
+    whole_epochs: bool = False
+    """Stop the clock only at the end of an epoch, for work that is spread unevenly over it."""
     cores: int | None = None
     """The most that a contender may use."""

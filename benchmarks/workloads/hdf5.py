@@ -69,6 +69,35 @@ def keyed(folder):
     return hdf5.Keyed(folder / "data.h5", dtype=np.uint16)
 
 
+def in_blocks(folder, shuffle, workers):
+    """The cache and the window are each a quarter of the data."""
+    import batchwell
+
+    quarter = PATCHES * 3 * 64 * 64 // 4
+    batchwell.hdf5.set_cache_size(quarter)
+    options = {"shuffle": "blocks", "shuffle_window": quarter} if shuffle else {}
+    if workers:
+        options.update(num_workers=workers, persistent_workers=True, prefetch_factor=4)
+    return batchwell.DataLoader(rows(folder), 16, **options)
+
+
+class WholeArray:
+    """h5py reads all of the file in one call, which is the least work that it can do for an epoch."""
+
+    def __init__(self, folder, shuffle):
+        self.path = folder / "data.h5"
+
+    def __len__(self):
+        return PATCHES // 16
+
+    def __iter__(self):
+        import h5py
+
+        with h5py.File(self.path) as file:
+            data, label = file["data"][...], file["label"][...]
+        return ([data[start : start + 16], label[start : start + 16]] for start in range(0, len(data), 16))
+
+
 def write_plain(folder):
     from testdata.hdf5 import write
 
@@ -127,6 +156,20 @@ WORKLOADS = [
         floor=partial(floors.copying_rows, 16),
         missing=without_photos,
         checked_batches=1,
+    ),
+    Workload(
+        "blocks",
+        16,
+        0.6,
+        {
+            **{f"batchwell/{workers} workers": partial(in_blocks, workers=workers) for workers in (0, 2)},
+            "h5py/whole array": WholeArray,
+        },
+        prepare=partial(write_patches, chunks=True),
+        missing=without_photos,
+        checked_batches=1,
+        warm_batches=0,
+        whole_epochs=True,
     ),
     row("keyed", 4, 2.5, keyed, H5pyKeyed, write_keyed, floor=floors.inflating_keys, missing=without_photos),
 ]

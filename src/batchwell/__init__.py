@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from batchwell.base.blocks import Blocks
 from batchwell.base.errors import BatchwellWarning, DataError, WorkerCrashed, WorkerHung
 from batchwell.base.scope import rng
 from batchwell.base.version import __version__
@@ -17,6 +18,7 @@ from batchwell.old_names import install as _install_old_names
 
 __all__ = [
     "BatchwellWarning",
+    "Blocks",
     "DataError",
     "DataLoader",
     "Indexed",

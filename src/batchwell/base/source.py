@@ -64,6 +64,12 @@ class Source(Dataset[Any]):
         """What reads batches across these sources, of which this is the first, quicker than one by one."""
         return None
 
+    def expect_shuffle(self, window: int | None) -> None:
+        """A loader is going to shuffle it: all of it, or blocks within a window of so many bytes.
+
+        A source says what its blocks are with a method `stored_blocks()`, which returns `Blocks`.
+        """
+
     @property
     def runs_user_code(self) -> bool:
         """False lets the loader skip seeding the global generators, which only user code draws from."""

@@ -48,6 +48,16 @@ class Recording:
     def __repr__(self) -> str:
         return f"<Recording: {len(self)} events from {self.start_us} to {self.end_us} µs in {self.path}>"
 
+    @property
+    def event_bytes(self) -> int:
+        """The size of one event in all four columns, once decoded."""
+        return sum(column.dtype.itemsize for column in self._columns.values())
+
+    @property
+    def chunk_events(self) -> int:
+        """How many events the longest chunk holds; 1 without chunks."""
+        return max((column.chunks or (1,))[0] for column in self._columns.values())
+
     def between(self, start_us: int, end_us: int) -> Events:
         """`x`, `y`, `p` and `t` of the events with `start_us <= t < end_us`. `t` is int64."""
         start_us, end_us = operator.index(start_us), operator.index(end_us)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from batchwell.base.blocks import Blocks
 from batchwell.base.errors import DataError
 from batchwell.base.joined import Joined
 from batchwell.base.scope import transforming
@@ -19,6 +21,8 @@ from batchwell.base.wrappers import Leaves
 from batchwell.events.recording import Column, Events, Recording
 from batchwell.events.voxel_grid import VoxelGrid
 from batchwell.hdf5 import Dataset, File
+
+_BLOCK_OVER_SHARED = 8
 
 
 class Windows(Source):
@@ -65,6 +69,22 @@ class Windows(Source):
         """The file and the window's times."""
         end = int(self.ends_us[index])
         return f"{self.recording.path}, {end - self.duration_us} to {end} µs"
+
+    def stored_blocks(self) -> Blocks:
+        """Windows that are near in time, as if the events came at an even rate."""
+        recording, ends = self.recording, self.ends_us
+        if not len(ends) or not len(recording):
+            return Blocks.apart(len(ends))
+        offsets, span_us = None, ends[-1] - ends[0]
+        if not isinstance(ends, range):
+            offsets, span_us = ends, int(np.ptp(ends))
+        stride_us = max(span_us / max(len(ends) - 1, 1), 1)
+        events_per_us = len(recording) / (recording.end_us - recording.start_us)
+        # Neighbouring blocks share a chunk and the overlap of two windows, so a block is several times those.
+        shared_us = recording.chunk_events / events_per_us + max(self.duration_us - stride_us, 0)
+        per_block = math.ceil(_BLOCK_OVER_SHARED * shared_us / stride_us)
+        sample_bytes = (stride_us + shared_us / per_block) * events_per_us * recording.event_bytes
+        return Blocks(len(ends), per_block, sample_bytes, offsets)
 
     def read_batch(self, request: BatchRequest) -> Any | None:
         """Under a `VoxelGrid`, each grid is written straight into the batch."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from batchwell.base.blocks import Blocks
 from batchwell.images.decoding import decode_encoded, read_file
 from batchwell.images.pillow_formats import Image
 from batchwell.memory.flat_arrays import FlatArray, StringTable
@@ -38,6 +39,10 @@ class ImageFiles(EncodedSource):
     def sample_name(self, index: int) -> str:
         """The path of the file."""
         return os.path.join(self.root, os.fsdecode(self._paths[index]))
+
+    def stored_blocks(self) -> Blocks:
+        """Each file is a block of its own."""
+        return Blocks.apart(len(self))
 
     @property
     def samples(self) -> Sequence[Any]:

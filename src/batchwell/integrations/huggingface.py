@@ -11,6 +11,8 @@ from batchwell.loader.dataloader import DataLoader, is_batchwell_loader
 
 Trainer = TypeVar("Trainer")
 _FOR_TRAINING_ONLY = (
+    "shuffle",
+    "shuffle_window",
     "sizes",
     "batch_budget",
     "budget_measure",

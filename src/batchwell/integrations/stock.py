@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from batchwell.loader.dataloader import DataLoader
 from batchwell.loader.settings import UNCHOSEN_PREFETCH
@@ -32,6 +32,8 @@ def from_torch(loader: Any, **options: Any) -> DataLoader[Any]:
         arguments.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
     elif loader.batch_size is None and loader.batch_sampler is not None:
         arguments.update(batch_sampler=loader.batch_sampler)
+    elif options.get("shuffle") == "blocks" and type(loader.sampler) in (RandomSampler, SequentialSampler):
+        arguments.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
     else:
         arguments.update(batch_size=loader.batch_size, drop_last=loader.drop_last, sampler=loader.sampler)
     return DataLoader(loader.dataset, **{**arguments, **options})

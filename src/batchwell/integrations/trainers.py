@@ -12,6 +12,7 @@ from batchwell.base.errors import warn
 from batchwell.loader import samplers
 from batchwell.loader.dataloader import DataLoader, is_batchwell_loader
 from batchwell.loader.mix import Mix
+from batchwell.order.block_order import BlockOrder
 from batchwell.order.budgeted import BudgetedOrder
 from batchwell.order.order import Order
 from batchwell.order.permuted import PermutedOrder
@@ -69,6 +70,8 @@ def state_for_all_ranks(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_all_samples(order: Order, shuffle: bool) -> Order:
+    if isinstance(order, BlockOrder):
+        return order
     if isinstance(order, BudgetedOrder):
         return replace(order, sampler=None, shuffle=shuffle)
     return PermutedOrder(order.dataset, order.dealing, order.seed, shuffle)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from batchwell.base.blocks import Blocks
 from batchwell.base.errors import DataError
 from batchwell.base.scope import transforming
 from batchwell.lists.listing import read_list
@@ -91,6 +92,12 @@ class Records(EncodedSource):
     def sample_name(self, index: int) -> str:
         """The database and the sample's key."""
         return f"{self.path}, key {repr(self._keys[index])[1:]}"
+
+    def stored_blocks(self) -> Blocks:
+        """Runs of the file. Records that `keys` chose are found only when read, so they stay apart."""
+        if self._index is None:
+            return Blocks.apart(len(self))
+        return Blocks.of_records(self._index.sizes.values, self._index.offsets.values)
 
     @property
     def layout(self) -> str:

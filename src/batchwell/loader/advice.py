@@ -105,8 +105,8 @@ def _against_stragglers(settings: Settings) -> str | None:
         return "raise prefetch_factor, or leave it unset so that it grows by itself"
     if order is not None and not settings.may_widen_window:
         return "raise prefetch_factor, or pass seed= so that it grows by itself"
-    is_sharded = order is not None and order.dealing.shard.world_size > 1
-    if settings.in_order and not is_sharded:
+    needs_order_kept = order is not None and order.needs_order_kept
+    if settings.in_order and not needs_order_kept:
         return "pass in_order=False, or speed up those samples"
     return None
 

@@ -155,8 +155,7 @@ def _new_map_scheduler(settings: Settings, recipe: Recipe, jobs: Iterator[Job]) 
         jobs = itertools.chain(first, jobs)
         prefetch = batches_to_keep_busy(recipe, first[0].task) if first else settings.prefetch
         window = Window(settings.num_workers, prefetch, settings.may_widen_window, may_group=order.is_fixed)
-    is_sharded = order.dealing.shard.world_size > 1
-    in_order = settings.in_order or is_sharded  # otherwise the ranks' states would differ
+    in_order = settings.in_order or order.needs_order_kept
     return Scheduler(jobs, window, in_order, may_leave_turns=_are_workers_alike(settings))
 
 

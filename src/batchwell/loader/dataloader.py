@@ -38,6 +38,9 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
     """torch's DataLoader with the same arguments, defaults and batches, and these more.
 
     Args:
+        shuffle: also "blocks", which shuffles stored blocks, and then the samples within a moving window.
+        shuffle_window: that window for each rank, in decoded bytes or as "4G". None: 1 GiB, or more for
+            large blocks.
         num_workers: also "auto", for the cores that this rank may use.
         threads: how many samples each worker reads at once, or the training process if there is none.
         prefetch_epochs: begin the next epoch before it is asked for. Needs `seed` and persistent workers.
@@ -74,7 +77,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         self,
         dataset: data.Dataset[Sample] | Any,
         batch_size: int | None = 1,
-        shuffle: bool | None = None,
+        shuffle: bool | Literal["blocks"] | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
         num_workers: int | Literal["auto"] = 0,
@@ -91,6 +94,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         pin_memory_device: str = "",
         in_order: bool = True,
         seed: int | None = None,
+        shuffle_window: int | str | None = None,
         shard: bool | tuple[int, int] = False,
         tail: Literal["pad", "exact"] = "pad",
         on_error: Literal["raise", "skip", "replace"] = "raise",
@@ -114,11 +118,12 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
     ) -> None:
         arguments = locals()
         options = Options(**{name: arguments[name] for name in NAMES})
+        options = order_choice.with_shuffle(options, shuffle, sampler, batch_sampler)
         options.check(dataset)
         super().__init__(
             dataset,
             batch_size,
-            shuffle,
+            shuffle,  # type: ignore[arg-type]  # torch takes "blocks" for True
             sampler,
             batch_sampler,
             resolve_workers(num_workers, dataset),
@@ -148,7 +153,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         options = self._options.changed(self.dataset, **changes)
         clone = copy.copy(self)
         clone._configure(options)
-        if options.effective_seed == self._options.effective_seed:
+        if order_choice.shuffle_alike(options, self._options):
             clone._progress.state_loaded(self._progress.upcoming)
         else:
             clone._progress.epoch_chosen(self.next_epoch)
@@ -260,6 +265,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
             stream_epoch.watch(self.dataset)
         else:
             self._epochs.lead(order.sampler)
+            order_choice.tell_sources(order)
         self._current_settings().check_options()
         hooks.loader_made(self)
 

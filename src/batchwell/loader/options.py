@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from batchwell.device import cuda
+from batchwell.memory.sizes import parse_size
 from batchwell.order.ranks import ShardOption, resolve_shard
 from batchwell.workers.processes.status import MOST_THREADS
 
@@ -43,13 +44,16 @@ class Options:
     threads: int = 1
     retry_on: RetryOn = ()
     prefetch_epochs: bool = False
+    shuffle_window: int | str | None = None
+    shuffles_blocks: bool = False
+    """Whether `shuffle` was "blocks". That argument is torch's, so it is not among `NAMES`."""
 
     @property
     def effective_seed(self) -> int | None:
-        """Sharding and budgets need a seed, and use 0 if none is given."""
+        """Sharding, budgets and blocks need a seed, and use 0 if none is given."""
         if self.seed is not None:
             return int(self.seed)
-        if self.shard or self.sizes is not None:
+        if self.shard or self.sizes is not None or self.shuffles_blocks:
             return 0
         return None
 
@@ -84,6 +88,14 @@ class Options:
             torch.device(self.device)
         if (self.sizes is None) != (self.batch_budget is None):
             raise ValueError("sizes and batch_budget must be given together")
+        if self.shuffle_window is not None and not self.shuffles_blocks:
+            raise ValueError('shuffle_window needs shuffle="blocks"')
+        if self.shuffles_blocks and self.sizes is not None:
+            raise ValueError('shuffle="blocks" cannot go with batch_budget: use shuffle=True')
+        if self.shuffles_blocks and isinstance(dataset, IterableDataset):
+            raise ValueError(
+                'shuffle="blocks" needs a map-style dataset: an IterableDataset has no positions'
+            )
         if isinstance(dataset, IterableDataset):
             for name in ("shard", "batch_budget"):
                 if getattr(self, name) not in (None, False):
@@ -92,9 +104,11 @@ class Options:
                 raise ValueError("retry_on needs a map-style dataset: a stream gives each sample once")
 
 
-NAMES = tuple(each.name for each in fields(Options))
+NAMES = tuple(each.name for each in fields(Options) if each.name != "shuffles_blocks")
 DEFAULTS = Options()
-FIXED = frozenset({"seed", "shard", "tail", "sizes", "batch_budget", "budget_measure", "equal_epochs"})
+FIXED = frozenset(
+    {"seed", "shard", "tail", "sizes", "batch_budget", "budget_measure", "equal_epochs", "shuffle_window"}
+)
 """These make the order, so they cannot change in a loader's life."""
 
 _Test = Callable[[Any], bool]
@@ -127,6 +141,7 @@ _RULES: dict[str, tuple[_Test, str]] = {
     "retries": (_number(numbers.Integral, 0), "an int from 0 up"),
     "sample_timeout": (_optional(_number(numbers.Real, 1e-9)), "a positive number of seconds"),
     "max_memory": (_optional(_number(numbers.Real, 1)), "a positive number of bytes"),
+    "shuffle_window": (_optional(lambda size: bool(parse_size(size))), 'bytes, or a size such as "4G"'),
     "batch_transform": (_optional(callable), "callable"),
     "transform_on": (_one_of("cpu", "gpu", "auto"), '"cpu", "gpu" or "auto"'),
     "snapshot_every_n_steps": _COUNT_OR_NONE,

@@ -8,9 +8,13 @@ from typing import Any
 from torch.utils import data
 
 from batchwell.base.errors import warn
+from batchwell.base.source import Source
 from batchwell.loader.options import Options
 from batchwell.loader.samplers import OrderBatches, OrderSampler
+from batchwell.memory.sizes import parse_size
 from batchwell.order import sampler_chain
+from batchwell.order.block_layout import leaves_of
+from batchwell.order.block_order import BlockOrder
 from batchwell.order.budget import Budget
 from batchwell.order.budgeted import BudgetedOrder
 from batchwell.order.order import Dealing, Order
@@ -19,6 +23,40 @@ from batchwell.order.sampled import SampledOrder
 from batchwell.workers.failures.messages import describe_sample
 
 _STOCK_BATCH_SAMPLERS = (data.BatchSampler, OrderBatches)
+_SHUFFLING_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+def with_shuffle(options: Options, shuffle: Any, sampler: Any, batch_sampler: Any) -> Options:
+    """Frameworks rebuild a loader from its sampler, with `shuffle=False`. So that can mean blocks too."""
+    if isinstance(shuffle, str) and shuffle.lower().startswith("block"):
+        if shuffle != "blocks":
+            raise ValueError(f'shuffle must be True, False or "blocks", not {shuffle!r}')
+        return replace(options, shuffles_blocks=True)
+    ours = _ours_within(sampler if batch_sampler is None else batch_sampler)
+    if ours is None or not isinstance(ours.order, BlockOrder):
+        return options
+    if options.seed is None and ours.order.seed:
+        options = replace(options, seed=ours.order.seed)
+    return replace(options, shuffles_blocks=True, shuffle_window=options.shuffle_window or ours.order.window)
+
+
+def shuffle_alike(first: Options, second: Options) -> bool:
+    """Whether a position within an epoch means the same under both."""
+    has_same_window = parse_size(first.shuffle_window) == parse_size(second.shuffle_window)
+    return has_same_window and first.effective_seed == second.effective_seed
+
+
+def tell_sources(order: Order) -> None:
+    """Let each source know how it will be shuffled, so that it can warn if that is going to be slow."""
+    if isinstance(order, BlockOrder):
+        window = order.layout.window
+    elif order.shuffle or any(map(_shuffles_fully, sampler_chain.layers_of(order.sampler))):
+        window = None
+    else:
+        return
+    for leaf in leaves_of(order.dataset):
+        if isinstance(leaf, Source):
+            leaf.expect_shuffle(window)
 
 
 def own_order(loader: data.DataLoader[Any], options: Options) -> Order | None:
@@ -37,6 +75,8 @@ def own_order(loader: data.DataLoader[Any], options: Options) -> Order | None:
         return BudgetedOrder(
             order.dataset, order.dealing, order.seed, order.shuffle, order.sampler, budget=budget
         )
+    if order.sampler is None and options.shuffles_blocks:
+        return _block_order(order, options, loader.sampler)
     if order.sampler is None:
         return PermutedOrder(order.dataset, order.dealing, order.seed, order.shuffle)
     return order if order.dealing.shard_option else None
@@ -73,6 +113,12 @@ def _order_of_samplers(
         dealing = Dealing(batches.batch_size, batches.drop_last)
         return SampledOrder(loader.dataset, dealing, seed, sampler=batches.sampler)
     return SampledOrder(loader.dataset, Dealing(None), seed, sampler=batches, gives_batches=True)
+
+
+def _shuffles_fully(sampler: Any) -> bool:
+    if type(sampler) is data.DistributedSampler:
+        return sampler.shuffle
+    return type(sampler) in _SHUFFLING_SAMPLERS
 
 
 def _ours_within(sampler: Any) -> OrderSampler | None:
@@ -112,6 +158,15 @@ def _taken_over(order: Order, theirs: Order) -> Order:
     return SampledOrder(
         order.dataset, dealing, order.seed, theirs.shuffle, theirs.sampler, theirs.gives_batches
     )
+
+
+def _block_order(order: Order, options: Options, sampler: Any) -> BlockOrder:
+    """A copy of a loader keeps the layout, which takes a sort to find for a large Subset."""
+    window, layout = parse_size(options.shuffle_window), None
+    theirs = getattr(sampler, "order", None)
+    if isinstance(theirs, BlockOrder) and theirs.dataset is order.dataset and theirs.window == window:
+        layout = theirs.known_layout
+    return BlockOrder(order.dataset, order.dealing, order.seed, True, window=window, known_layout=layout)
 
 
 def _budget(order: Order, options: Options) -> Budget:

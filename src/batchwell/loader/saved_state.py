@@ -116,6 +116,7 @@ def _check_identity(settings: Settings, saved: Saved) -> None:
 
 def _place_in_order(settings: Settings, order: Order, saved: Saved) -> Place:
     place, position = saved.place, saved.place.position
+    order.check(position)
     limits = position.packed_for
     if limits and isinstance(order, BudgetedOrder) and len(limits.budgets) != len(order.budget.names):
         raise ValueError("the state is damaged (its budgets do not match the sizes)")

@@ -63,7 +63,7 @@ class BudgetedOrder(Order):
         )
         packing = self._packing(epoch, position, limits)
         steps = packing.steps(self._remaining_batches(epoch, position), self.dealing.shard)
-        return Walk(position, steps, lambda index: self._no_larger(packing, index))
+        return Walk(position, steps, lambda at, index: self._no_larger(packing, index))
 
     def resting(self, epoch: int) -> Position:
         drawn = self._drawn_already(epoch, Position())

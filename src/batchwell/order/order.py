@@ -29,12 +29,12 @@ class Walk:
 
     start: Position
     steps: Iterator[Step]
-    candidates: Callable[[Any], Sequence[Any]]
-    """The indices that may stand in for a bad one. A sampler may exist to hold others back."""
+    candidates: Callable[[int, Any], Sequence[Any]]
+    """The indices that may stand in for the bad one at a position. A sampler may hold others back."""
 
     def substitute(self, key: tuple[int, ...], position: int, attempt: int, index: Any) -> Any:
         """Another index for the bad one at `position`, or None if there is none."""
-        candidates = self.candidates(index)
+        candidates = self.candidates(position, index)
         first = derive_seed(*key, "substitute", position, attempt)
         for offset in range(min(len(candidates), _MOST_CANDIDATES_TRIED)):
             candidate = candidates[(first + offset) % len(candidates)]
@@ -97,6 +97,9 @@ class Order(ABC):
         start = sampler_chain.state_before_pass(self.sampler, with_generators=self.seed is None)
         return Position(sampler_epoch=sampler_chain.epoch_of(self.sampler), sampler_start=start)
 
+    def check(self, position: Position) -> None:  # noqa: B027
+        """Raises ValueError if a saved position cannot be one of this order's."""
+
     def restore(self, epoch: int, position: Position) -> None:
         """Put the sampler as it was at a saved position, also for the case that another epoch is chosen."""
         state = position.sampler_state or position.sampler_start
@@ -132,6 +135,11 @@ class Order(ABC):
         if type(self.sampler) not in sampler_chain.STOCK_SAMPLERS:
             return False
         return self.seed is not None or getattr(self.sampler, "generator", None) is None
+
+    @property
+    def needs_order_kept(self) -> bool:
+        """Whether `in_order=False` must be ignored. With several ranks, their states would differ."""
+        return self.dealing.shard.world_size > 1
 
     @property
     def is_sharded_by_others(self) -> bool:

@@ -51,6 +51,37 @@ def random_words(count: int, *key: int | str) -> npt.NDArray[np.uint64]:
     return _mix(np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start)
 
 
+def hashed(numbers: npt.NDArray[np.int64], keys: Any) -> npt.NDArray[np.uint64]:
+    """A 64-bit number for each of `numbers`. `keys` is one such number, or one for each."""
+    return _mix(numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + keys)
+
+
+def shuffled_within(
+    positions: npt.NDArray[np.int64], lengths: npt.NDArray[np.int64], keys: npt.NDArray[np.uint64]
+) -> npt.NDArray[np.int64]:
+    """Many shuffles at once: what lies at each position in the shuffle of `range(length)` that its key picks.
+
+    The Feistel network's halves are the two digits of a number in a base near sqrt(length), so that few values
+    fall outside. The base is even, since with an odd one the network makes only half of all orders.
+    """
+    bases = (np.sqrt(lengths).astype(np.uint64) | np.uint64(1)) + np.uint64(1)
+    values = _enciphered(positions.astype(np.uint64), bases, keys).view(np.int64)
+    outside = np.flatnonzero(values >= lengths)
+    while outside.size:
+        values[outside] = again = _enciphered(values[outside].view(np.uint64), bases[outside], keys[outside])
+        outside = outside[again.view(np.int64) >= lengths[outside]]
+    return values
+
+
+def _enciphered(values: Any, bases: Any, keys: Any) -> npt.NDArray[np.uint64]:
+    high, low = np.divmod(values, bases)
+    for turn in range(_ROUNDS):
+        chance = _mix_top(low + keys + np.uint64(turn << 32)) >> np.uint64(32)
+        high += chance * bases >> np.uint64(32)
+        high, low = low, np.minimum(high, high - bases)  # modulo the base: what falls below 0 is huge
+    return high * bases + low  # type: ignore[no-any-return]
+
+
 def _mix(words: Any) -> npt.NDArray[np.uint64]:
     """SplitMix64's finalizer, in place."""
     words = _mix_top(words)

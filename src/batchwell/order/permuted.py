@@ -31,7 +31,7 @@ class PermutedOrder(Order):
         length = len(self.dataset)
         shuffle = Permutation(length, self.seed or 0, epoch) if self.shuffle else None
         steps = _steps(length, self.dealing.batch_size or 1, shuffle, self.dealing.shard, position.done)
-        return Walk(position._replace(has_begun=True), steps, lambda index: range(length))
+        return Walk(position._replace(has_begun=True), steps, lambda at, index: range(length))
 
 
 def _steps(

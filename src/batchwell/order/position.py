@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from batchwell.order.budget import Limits
 from batchwell.order.coverage import Coverage
+from batchwell.order.leg import Leg
 from batchwell.order.own_state import OwnState
 from batchwell.order.shard import Step
 
@@ -30,6 +31,8 @@ class Position(NamedTuple):
     """The sampler's own state after the newest step."""
     sampler_ended: bool = False
     has_begun: bool = False
+    legs: tuple[Leg, ...] = ()
+    """Under `shuffle="blocks"`: the ranks that the epoch has had so far."""
 
     def after(self, step: Step) -> Position:
         """With this step delivered."""
@@ -47,4 +50,5 @@ class Position(NamedTuple):
             step.sampler_state,
             self.sampler_ended or step.ends_sampler,
             self.has_begun,
+            self.legs,
         )

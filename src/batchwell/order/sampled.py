@@ -51,7 +51,7 @@ class SampledOrder(Order):
             if not source.has_more:
                 return None
             steps = itertools.chain(first, steps)
-        return Walk(position, steps, lambda index: self._candidates(source))
+        return Walk(position, steps, lambda at, index: self._candidates(source))
 
     def _run(self, epoch: int, position: Position) -> SamplerRun:
         if self.seed is not None:

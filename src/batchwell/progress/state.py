@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from batchwell.order.budget import Limits
 from batchwell.order.coverage import Coverage
+from batchwell.order.leg import Leg
 from batchwell.order.position import Position
 from batchwell.progress import plain
 from batchwell.progress.place import History, Place
@@ -51,6 +52,7 @@ def encode(saved: Saved) -> dict[str, Any]:
         "workers_epoch": place.history.workers_epoch,
         "spent_marks": list(place.history.spent_marks),
         "ranks": None if saved.ranks is None else list(saved.ranks),
+        "legs": [list(leg) for leg in position.legs],
     }
     state = {
         "format": FORMAT,
@@ -180,6 +182,7 @@ def _decode_position(state: Mapping[str, Any], additions: Mapping[str, Any]) -> 
         sampler_start=plain.to_own_state(additions["sampler_start"]),
         sampler_state=plain.to_own_state(additions["sampler_state"]),
         has_begun=bool(done or snapshots),
+        legs=tuple(Leg(*map(whole_number, leg)) for leg in additions.get("legs", ())),
     )
 
 

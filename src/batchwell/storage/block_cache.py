@@ -8,6 +8,8 @@ named by a *stamp*, lap and position, and the *head* is the next stamp to be giv
 - A reader takes no lock. It copies, then checks that the head has not come round to its stamp.
 - Writers use the kernel's record locks, which die with their process, and never wait long for one. The
   lock on an entry's bytes keeps a writer that was stopped for a lap from spoiling a newer entry.
+- The head steps over an entry that is still in use, and gives it the stamp of the new lap. Otherwise a window
+  of blocks that fits the cache would be decoded twice: the blocks are not done in the order that they came.
 """
 
 from __future__ import annotations
@@ -17,7 +19,6 @@ import itertools
 import mmap
 import multiprocessing
 import os
-import re
 import struct
 import sys
 import threading
@@ -31,6 +32,7 @@ import numpy.typing as npt
 from batchwell.base.scope import derive_seed
 from batchwell.memory.limits import memory_of_rank
 from batchwell.memory.shared_file import SharedFile, family_file, is_spawning, join_family
+from batchwell.memory.sizes import parse_size
 
 if sys.platform != "win32":
     import fcntl
@@ -43,13 +45,19 @@ Token = tuple[int, int]
 
 UNIT = 64  # bytes: entries are aligned to this, and start with one unit that holds their key
 _LAP = 1 << 34  # in units: the largest ring is 1 TiB
-_HEAD, _BOUND, _LAPPED, _WARNED = range(4)  # the words of the header. _BOUND is one more, or 0 if unset
+# The header's words. _BOUND is one more, or 0 if unset. An entry that was last used after _IDLE is in use.
+_HEAD, _BOUND, _LAPPED, _WARNED, _IDLE = range(5)
 _HEADER_BYTES = 1 << 16
 _MOST_SLOTS = 1 << 23
-_RING_START = _HEADER_BYTES + 8 * _MOST_SLOTS  # the file is sparse: only what is used takes memory
+_USES_START = _HEADER_BYTES + 8 * _MOST_SLOTS
+_RING_START = _USES_START + 8 * _MOST_SLOTS  # the file is sparse: only what is used takes memory
 _WAYS = 4  # slots in which a block may be entered
 _SMALLEST = 1 << 16  # bytes: a smaller bound turns the cache off
-_KEY = struct.Struct("qq48x")
+_KEY = struct.Struct("qqqqq24x")  # two words of key; the entry's position, its length in units, and its slot
+_IDLE_SHARES = (
+    1 / 10,
+    1 / 2,
+)  # of the entries, which a lap may overwrite: as a rule, and if that gave no room
 _CLAIMS = 1 << 61  # claims lock bytes from here on, far past the end of the file
 
 
@@ -88,12 +96,14 @@ class BlockCache:
         self._fd = fd
         self.bound = bound
         self._slot_count = min(bound // 1024, _MOST_SLOTS)
-        self._units = (bound - 8 * self._slot_count - 3 * mmap.PAGESIZE) // UNIT
+        self._units = (bound - 16 * self._slot_count - 4 * mmap.PAGESIZE) // UNIT
         self._memory = mmap.mmap(fd, _RING_START + bound)
-        self._header = memoryview(self._memory)[:32].cast("q")
+        self._header = memoryview(self._memory)[:40].cast("q")
         self._slots = np.ndarray(self._slot_count, np.int64, self._memory, _HEADER_BYTES)
+        self._last_uses = np.ndarray(self._slot_count, np.int64, self._memory, _USES_START)
         self._keys = np.ndarray(self._units, np.int64, self._memory, _RING_START, (UNIT,))
         self._tags = np.ndarray(self._units, np.int64, self._memory, _RING_START + 8, (UNIT,))
+        self._positions = np.ndarray(self._units, np.int64, self._memory, _RING_START + 16, (UNIT,))
 
     def fits(self, size: int) -> bool:
         """Whether a block of `size` bytes can be kept at all."""
@@ -132,16 +142,28 @@ class BlockCache:
 
     def put_parts(self, token: Token, number: int, size: int, parts: Iterable[Buffer]) -> None:
         """As `put`, for a block of `size` bytes that comes in parts."""
-        key = _KEY.pack(token[0] ^ number, token[1])
+        units = 1 + _units_for(size)
         with _writing:
-            stamp = self._reserve(1 + _units_for(size))
+            stamp, slot = self._reserve(units), self._slot_for(token, number)
+            key = _KEY.pack(token[0] ^ number, token[1], self.position(stamp), units, slot)
             if not stamp or not self._write_entry(stamp, UNIT + size, itertools.chain([key], parts)):
                 return
-        self._slots[self._slot_for(token, number)] = stamp
+            self._last_uses[slot] = time.monotonic_ns()
+            self._slots[slot] = stamp
 
-    def claim(self, token: Token) -> contextlib.AbstractContextManager[bool]:
-        """Gives True to one process at a time, so that a long entry is not written twice."""
-        return _lock(self._fd, _CLAIMS + token[0], 1, tries=1)
+    @contextlib.contextmanager
+    def claim(self, token: Token, number: int = 0) -> Iterator[bool]:
+        """Gives True to one thread of one process at a time, so that a block is not made twice."""
+        at, ticket = _CLAIMS + token[0] + number, object()
+        try:
+            if _claimed.setdefault(at, ticket) is not ticket:
+                yield False
+                return
+            with _lock(self._fd, at, 1, tries=1) as locked:
+                yield locked
+        finally:
+            if _claimed.get(at) is ticket:
+                del _claimed[at]
 
     @property
     def is_current(self) -> bool:
@@ -160,13 +182,16 @@ class BlockCache:
         return not self.has_overflowed and self.position(head) < self._units // 2
 
     def _probe(self, token: Token, numbers: Numbers, way: int) -> Numbers:
-        stamps = self._slots.take(numbers + _first_slot(token, way) % self._slot_count, mode="wrap")
+        slots = numbers + _first_slot(token, way) % self._slot_count
+        stamps = self._slots.take(slots, mode="wrap")
         positions = np.minimum(stamps & (_LAP - 1), self._units - 1)
         found = self._keys[positions] == numbers ^ token[0]
         found &= self._tags[positions] == token[1]
         found &= self.intact(stamps)
         if not self.is_current:
             return np.zeros_like(stamps)
+        if not self.is_half_empty:  # until then nothing is about to be overwritten
+            self._last_uses.put(slots[found], time.monotonic_ns(), mode="wrap")
         stamps *= found
         return stamps
 
@@ -191,15 +216,49 @@ class BlockCache:
 
     def _reserve(self, units: int) -> int:
         """Move the head past a new entry and give its stamp, or 0 if that cannot be done now."""
-        with _head_lock(self._fd, tries=20) as locked:
+        with _head_lock(self._fd, tries=200) as locked:
             if not locked or not self.is_current:
                 return 0
-            stamp: int = self._header[_HEAD]
-            if self.position(stamp) + units > self._units:
-                stamp += _LAP - self.position(stamp)
-                self._header[_LAPPED] = 1
-            self._header[_HEAD] = stamp + units
-            return stamp
+            shares = iter(_IDLE_SHARES)
+            while True:
+                stamp: int = self._header[_HEAD]
+                if self.position(stamp) + units > self._units:
+                    self._begin_lap(next(shares, None))
+                elif not self.has_overflowed or not self._step_over_used(stamp, units):
+                    self._header[_HEAD] = stamp + units
+                    return stamp
+
+    def _begin_lap(self, idle_share: float | None) -> None:
+        """The lap may overwrite that share of the entries, those that were used longest ago. None: all."""
+        head = self._header[_HEAD]
+        self._header[_HEAD] = head + _LAP - self.position(head)
+        self._header[_LAPPED] = 1
+        uses = self._last_uses[self.intact(self._slots)]
+        if idle_share is None or not len(uses):
+            self._header[_IDLE] = sys.maxsize
+            return
+        rank = int(idle_share * len(uses))
+        first_kept = int(np.partition(uses, rank)[rank])
+        self._header[_IDLE] = max(first_kept - 1, int(uses.min()))  # one batch's blocks all have one time
+
+    def _step_over_used(self, head: int, units: int) -> bool:
+        """If an entry in use starts within so many units, move the head past it and keep it."""
+        start = self.position(head)
+        if self._keep_if_used(head):  # the usual case, and quicker than a search
+            return True
+        # Any unit that holds its own position may be a key. A block's bytes may do so too, by chance.
+        maybe_keys = self._positions[start : start + units] == np.arange(start, start + units)
+        return any(self._keep_if_used(head + offset) for offset in np.flatnonzero(maybe_keys).tolist())
+
+    def _keep_if_used(self, stamp: int) -> bool:
+        """`stamp` is not behind the head. Only the table proves that an entry of the last lap starts there."""
+        *_, units, slot = _KEY.unpack_from(self._memory, _RING_START + self.position(stamp) * UNIT)
+        is_entry = 0 <= slot < self._slot_count and self._slots.item(slot) == stamp - _LAP
+        if not is_entry or self._last_uses.item(slot) <= self._header[_IDLE]:
+            return False
+        self._header[_HEAD] = stamp + units  # first: if this process dies now, the entry is only lost
+        self._slots[slot] = stamp
+        return True
 
 
 def shared_cache() -> BlockCache | None:
@@ -328,11 +387,9 @@ def _units_for(size: int) -> int:
 
 def _allowed(size: int | str) -> int:
     """The bound in bytes that a user's wish comes to."""
-    parsed = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(?:I?B)?", str(size).strip().upper())
-    if not parsed:
+    wanted = parse_size(size)
+    if wanted is None:
         raise ValueError(f"{size!r} is not a cache size: give bytes, or a size such as '512M' or '8G'")
-    number, prefix = parsed.groups()
-    wanted = int(float(number) * 1024 ** ["", "K", "M", "G", "T"].index(prefix))
     allowed = min(wanted, memory_of_rank() // 2, (_LAP - 1) * UNIT)
     return allowed if allowed >= _SMALLEST else 0
 
@@ -340,9 +397,11 @@ def _allowed(size: int | str) -> int:
 def _renew_locks() -> None:
     global _viewing, _writing
     _viewing, _writing = threading.Lock(), threading.Lock()
+    _claimed.clear()
 
 
 _view: BlockCache | None = None
+_claimed: dict[int, object] = {}  # by this process's threads
 _viewing = threading.Lock()
 _writing = threading.Lock()  # record locks do not keep the threads of one process apart
 if hasattr(os, "register_at_fork"):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.base.errors import DataError
+from batchwell.hdf5.api.bands import Band
 from batchwell.hdf5.api.values import NUMBERS, as_sample, collates_as_tensor, sample_type
 from batchwell.hdf5.index.catalog import Catalog
 from batchwell.hdf5.reading.contiguous_reader import ContiguousReader
@@ -92,6 +93,12 @@ class Column:
     def fills_tensors(self) -> bool:
         """Whether a batch is one tensor, which `fill` can write."""
         return collates_as_tensor(self.dtype) and not self.mismatch
+
+    def bands(self) -> list[Band]:
+        """How the rows are stored in each file."""
+        return [
+            Band.of(reader, self._axis_of(reader)) for reader in map(self._catalog.new_reader, self._entries)
+        ]
 
     def sample(self, file: int, row: int) -> Any:
         """The value of one row."""

@@ -10,6 +10,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from batchwell.base.blocks import Blocks
 from batchwell.base.errors import DataError
 from batchwell.base.source import BatchRequest, Source
 from batchwell.hdf5.api.values import NUMBERS, as_sample, checked_cast, collates_as_tensor, sample_type
@@ -78,6 +79,13 @@ class Keyed(Source):
     def sample_name(self, index: int) -> str:
         """The file and the key."""
         return f"{self.path}, key {self._keys[index]}"
+
+    def stored_blocks(self) -> Blocks:
+        """Runs of the file. A sample lies where its first dataset does."""
+        firsts = self._catalog.arrays["firsts"]
+        bytes_before = np.concatenate([[0], np.cumsum(self._catalog.sizes())])
+        offsets = np.append(self._catalog.first_bytes(), 0)  # the last group may hold no dataset
+        return Blocks.of_records(np.diff(bytes_before[firsts]), offsets[firsts[:-1]])
 
     def read_batch(self, request: BatchRequest) -> Any | None:
         """The collated batch, where all its samples are numbers of one form."""

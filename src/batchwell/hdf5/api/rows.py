@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchwell.base.blocks import Blocks
 from batchwell.base.errors import DataError
 from batchwell.base.source import BatchRequest, Source
 from batchwell.base.wrappers import Leaves
+from batchwell.hdf5.api.bands import common_band
 from batchwell.hdf5.api.column import Column, Picks
 from batchwell.hdf5.api.joined_rows import JoinedRows
 from batchwell.hdf5.api.values import checked_cast
@@ -29,6 +31,8 @@ from batchwell.storage.file_version import release
 from batchwell.storage.paths import AnyPath, expand_paths
 from batchwell.storage.progress_bar import with_progress
 
+_FEWEST_BLOCKS = 3  # a smaller window mixes nothing
+
 
 class Rows(Source):
     """Sample i is row i of each field, counting through the files in order.
@@ -37,6 +41,8 @@ class Rows(Source):
     its form: "data" an array, ["data", "label"] a tuple, {"x": "data"} a dict. `axis` is the axis that
     runs over samples and `dtype` casts numbers; each is one value, or a dict with a value for some fields.
     """
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -70,7 +76,7 @@ class Rows(Source):
         self._files = np.array([numbers[path] for path in self.paths])
         self._starts = [0, *itertools.accumulate(self._columns[0].lengths[file] for file in self._files)]
         self._start_array = np.array(self._starts)
-        self._warn_if_cache_is_too_small()
+        self._warn_if_no_shuffle_fits()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -124,6 +130,33 @@ class Rows(Source):
         file, row = self._locate(index)
         return f"{self._catalog.files[file].path}, row {row}"
 
+    def stored_blocks(self) -> Blocks:
+        """The rows that share their chunks."""
+        bands_by_file = list(zip(*(column.bands() for column in self._columns), strict=True))
+        release(self._catalog.files)
+        blocks = {bands: common_band(bands) for bands in set(bands_by_file)}
+        chosen = [blocks[bands_by_file[file]] for file in self._files]
+        return Blocks(
+            np.diff(self._starts), [each.rows for each in chosen], [each.row_bytes for each in chosen]
+        )
+
+    def expect_shuffle(self, window: int | None) -> None:
+        """Warns if the chunks that this shuffle keeps in use do not fit the cache."""
+        wasteful = [
+            (waste, size, file, name)
+            for column, name in zip(self._columns, self._fields.names, strict=True)
+            for file, (waste, size) in enumerate(column.wastes)
+            if waste >= WASTEFUL
+        ]
+        needed = sum(size for _, size, _, _ in wasteful)
+        if window is not None:
+            needed = min(needed, window)
+        if wasteful and needed > cache_size() and not self._has_warned:
+            waste, _, file, name = max(wasteful, key=lambda entry: entry[0] * entry[1])
+            self._has_warned = True
+            claim_warning()  # so that no worker repeats it
+            warn_of_waste(self._catalog.files[file].path, name, waste, needed)
+
     def _read_together(self, indices: Sequence[int]) -> list[Any]:
         if not len(indices):
             return []
@@ -158,18 +191,15 @@ class Rows(Source):
             if column.mismatch and self.transform is None:
                 raise DataError(f"{column.mismatch}. Make them alike with dtype= or transform=.")
 
-    def _warn_if_cache_is_too_small(self) -> None:
-        wasteful = [
-            (waste, size, file, name)
-            for column, name in zip(self._columns, self._fields.names, strict=True)
-            for file, (waste, size) in enumerate(column.wastes)
+    def _warn_if_no_shuffle_fits(self) -> None:
+        """Where the cache has room for a window of blocks, any warning waits until the order is known."""
+        blocks = (
+            waste * size / max(length, 1)
+            for column in self._columns
+            for (waste, size), length in zip(column.wastes, column.lengths, strict=True)
             if waste >= WASTEFUL
-        ]
-        needed = sum(size for _, size, _, _ in wasteful)
-        if wasteful and needed > cache_size():
-            waste, _, file, name = max(wasteful, key=lambda entry: entry[0] * entry[1])
-            claim_warning()  # so that no worker repeats it
-            warn_of_waste(self._catalog.files[file].path, name, waste, needed)
+        )
+        self.expect_shuffle(window=int(_FEWEST_BLOCKS * max(blocks, default=0)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -89,6 +89,21 @@ class Catalog:
         """Where these contiguous datasets start in their files."""
         return self._entries[:, _OFFSET_WORD][numbers]
 
+    def sizes(self) -> npt.NDArray[np.int64]:
+        """The decoded bytes of every dataset. A value that is not a plain number counts as eight."""
+        encodings, _, _, _, ranks, shapes_at, _ = self._entries.T
+        item_sizes = [np.dtype(each.dtype or np.int64).itemsize for each in self._encodings]
+        sizes: npt.NDArray[np.int64] = np.array([*item_sizes, 0])[encodings]  # the 0 is for _NONE
+        for axis in range(ranks.max(initial=0)):
+            sizes[ranks > axis] *= self.arrays["words"][shapes_at[ranks > axis] + axis]
+        return sizes
+
+    def first_bytes(self) -> npt.NDArray[np.int64]:
+        """Where every dataset starts in its file, or its first chunk. 0 where that is not known."""
+        offsets, tables_at = self._entries[:, _OFFSET_WORD].copy(), self._entries[:, -1]
+        offsets[tables_at != _NONE] = self.arrays["words"][tables_at[tables_at != _NONE]]
+        return offsets
+
     def reader(self, number: int) -> Reader:
         """A dataset's reader, which is kept for the next call."""
         return self._readers.get(number, lambda: self.new_reader(number))

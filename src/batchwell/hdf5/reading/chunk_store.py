@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 
@@ -21,6 +23,11 @@ ListChunks = Callable[[], ChunkTable | None]
 
 _READ_AT_ONCE = 8 << 20  # decoded bytes of the chunks whose reads are issued together
 _CACHED_AT_ONCE = 1 << 20  # decoded bytes between two looks at the cache
+_MOST_CLAIMS = 64  # chunks at once: the kernel goes through all of a file's locks for each new one
+# Whoever is decoding a chunk may have been stopped. It is waited for this many seconds, and for as long as
+# the chunk takes at this many bytes a second.
+_PATIENCE, _SLOWEST_READ = 1.0, 10e6
+_SHORTEST_PAUSE = 0.0002  # seconds
 _LISTING_COST = 12  # listing this many chunks takes as long as looking one up
 
 
@@ -87,29 +94,57 @@ class ChunkStore:
 
         Copy each at once. A chunk that was overwritten in the cache meanwhile comes a second time.
         """
-        # Workers and threads tend to want the same chunks at once. Each takes them in its own order and
-        # looks again before every group, so that they share the work.
-        step = max(_CACHED_AT_ONCE // self.size, 1)
-        starts = list(range(0, len(numbers), step))
-        random.Random(threading.get_native_id()).shuffle(starts)
-        entries = cache.entries((self.size,), np.uint8)
+        step = min(max(_CACHED_AT_ONCE // self.size, 1), _MOST_CLAIMS)
         self.expect(len(numbers))
-        if self.table is not None and len(starts) > 1:
+        if self.table is not None and len(numbers) > step:
             byte_ranges.announce(self._reader.location.home, self.table[numbers, :2])
-        for first in starts:
-            stamps = cache.find(self.token, numbers[first : first + step])
-            missing = []
-            for at, stamp in enumerate(stamps.tolist(), first):
-                if stamp:
-                    yield at, entries[cache.position(stamp)]
-                if not stamp or not cache.intact(stamp):
-                    missing.append(at)
-            fresh = list(self.decoded(numbers[missing]))
+        # Workers and threads tend to want the same chunks at once. Each takes them in its own order, and
+        # comes back later to those that another is decoding, so that they share the work.
+        groups = [list(range(len(numbers))[first : first + step]) for first in range(0, len(numbers), step)]
+        random.Random(threading.get_native_id()).shuffle(groups)
+        waited, patience = 0.0, _PATIENCE + self.size / _SLOWEST_READ
+        while groups:
+            put_off = []
+            for group in groups:
+                missing = yield from self._from_cache(cache, numbers, group)
+                fresh = self._into_cache(cache, numbers, missing, waits_for_others=waited < patience)
+                yield from fresh.items()
+                put_off.append([at for at in missing if at not in fresh])
+            groups = list(filter(None, put_off))
+            if groups:
+                pause = max(waited / 8, _SHORTEST_PAUSE)
+                time.sleep(pause)
+                waited += pause
+
+    def _from_cache(
+        self, cache: BlockCache, numbers: Numbers, places: list[int]
+    ) -> Generator[tuple[int, Buffer], None, list[int]]:
+        """Gives those of these places in `numbers` that the cache holds, and returns the others."""
+        entries, missing = cache.entries((self.size,), np.uint8), []
+        for at, stamp in zip(places, cache.find(self.token, numbers[places]).tolist(), strict=True):
+            if stamp:
+                yield at, entries[cache.position(stamp)]
+            if not stamp or not cache.intact(stamp):
+                missing.append(at)
+        return missing
+
+    def _into_cache(
+        self, cache: BlockCache, numbers: Numbers, places: list[int], waits_for_others: bool
+    ) -> dict[int, Buffer]:
+        """Decodes and keeps the chunks at these places, but for those that others have or are decoding."""
+        with contextlib.ExitStack() as claims:
+            if places and waits_for_others:
+                mine = [
+                    at for at in places if claims.enter_context(cache.claim(self.token, int(numbers[at])))
+                ]
+                stamps = cache.find(self.token, numbers[mine]).tolist()  # another may just have finished
+                places = [at for at, stamp in zip(mine, stamps, strict=True) if not stamp]
+            fresh = dict(zip(places, self.decoded(numbers[places]), strict=True))
             self._reader.check()  # or the bytes of a newer file would be kept under this version's name
-            for at, plain in zip(missing, fresh, strict=True):
+            for at, plain in fresh.items():
                 cache.put(self.token, int(numbers[at]), plain)
-                yield at, plain
-            waste_meter.note_decoded(len(missing) * self.size)
+        waste_meter.note_decoded(len(fresh) * self.size)
+        return fresh
 
     def _undo_filters(self, number: int, data: Buffer, mask: int) -> Buffer:
         # HDF5 can be told to store edge chunks unfiltered, and nothing but their size shows it.

@@ -50,10 +50,13 @@ class ChunkedReader(Reader):
             self._fill_from_chunks(selection, partial_axes, out)
 
     def _fill_from_chunks(self, selection: Selection, partial_axes: list[int], out: Array) -> None:
-        """Through the shared cache, if much more is decoded than returned."""
+        """Through the shared cache, if much more is decoded than returned, or the rest will be asked for."""
         touched = [_count_touched(part, side) for part, side in zip(selection, self._sides, strict=True)]
-        decoded_extents = map(min, map(operator.mul, touched, self._sides), self.shape)
-        if not self.may_cache or math.prod(decoded_extents) < WASTEFUL * out.size:
+        decoded = math.prod(map(min, map(operator.mul, touched, self._sides), self.shape))
+        is_wasteful = decoded >= WASTEFUL * out.size
+        if not is_wasteful and decoded > out.size and len(partial_axes) == 1:
+            is_wasteful = _is_shuffled(selection[partial_axes[0]])  # later batches take the other rows
+        if not self.may_cache or not is_wasteful:
             self._fill_uncached(selection, out)
             return
         cache = shared_cache()
@@ -183,6 +186,10 @@ def _untile(
         whole.reshape(-1).view(np.uint8).view(run).reshape(runs.shape)[...] = runs
     if whole is not out:
         out[...] = whole[tuple(map(slice, out.shape))]
+
+
+def _is_shuffled(positions: Axis) -> bool:
+    return not isinstance(positions, range) and bool((positions[1:] < positions[:-1]).any())
 
 
 def _count_touched(positions: Axis, side: int) -> int:

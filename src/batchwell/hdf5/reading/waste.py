@@ -45,7 +45,8 @@ def warn_of_waste(path: str, name: str, waste: float, needed: int | None = None)
     warn(
         f"{path}: {name}: shuffled reads decode {waste:,.0f}x the bytes they return, and {data} not fit the "
         f"cache of decoded chunks ({_in_bytes(cache_size())}). Write a copy that reads well with "
-        "`batchwell rechunk SRC DST`, or call batchwell.hdf5.set_cache_size()."
+        "`batchwell rechunk SRC DST`, call batchwell.hdf5.set_cache_size(), or give batchwell's loader "
+        'shuffle="blocks" with a shuffle_window that fits the cache.'
     )
 
 
