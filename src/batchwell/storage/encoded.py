@@ -41,6 +41,35 @@ class Encoded(bytes):
             self.cell[0] = self.version
 
 
+def is_encoded(data: object) -> bool:
+    """Whether it is a buffer of bytes, and so neither pixels nor a path."""
+    if isinstance(data, np.ndarray):
+        return data.ndim == 1 and data.dtype == np.uint8
+    if isinstance(data, np.void):  # as h5py gives an opaque value, but also a record
+        return data.dtype.names is None
+    return isinstance(data, bytes | bytearray | memoryview)
+
+
+def as_encoded(data: Any) -> Encoded:
+    """A copy of any buffer of bytes, with the default options."""
+    if not is_encoded(data):
+        raise TypeError(f"expected the bytes or the path of an image, not {type(data).__name__}")
+    if isinstance(data, np.ndarray | np.void):
+        return Encoded(data.tobytes())
+    return Encoded(data)
+
+
+def takes_encoded(transform: Any) -> bool:
+    """Whether it decodes for itself. It then has a `fill_batch`, as `EncodedSource` describes."""
+    # Asked of the class, so that a wrapper that forwards attributes is not taken for what it wraps.
+    return hasattr(type(transform), "takes_encoded") and bool(transform.takes_encoded)
+
+
+def is_user_code(transform: Any) -> bool:
+    """False for None, and for a transform that says so itself, as `augment`'s do."""
+    return transform is not None and getattr(transform, "runs_user_code", True) is not False
+
+
 class EncodedSource(Source):
     """A source of encoded samples, with or without labels.
 
@@ -78,9 +107,7 @@ class EncodedSource(Source):
     @property
     def runs_user_code(self) -> bool:
         """False also for a transform that says so itself, as `augment`'s do."""
-        if self.transform is None:
-            return False
-        return getattr(self.transform, "runs_user_code", True) is not False
+        return is_user_code(self.transform)
 
     def read_batch(self, request: BatchRequest) -> Any | None:
         """The batch, where the transform can fill it from encoded bytes."""
@@ -105,8 +132,7 @@ class EncodedSource(Source):
         return self._labels.values.dtype, self._labels.values.shape[1:]
 
     def _hands_over_encoded(self) -> bool:
-        # Asked of the class, so that a wrapper that forwards attributes is not taken for what it wraps.
-        return hasattr(type(self.transform), "takes_encoded") and self.transform.takes_encoded  # type: ignore[union-attr]
+        return takes_encoded(self.transform)
 
     def _encoded(self, index: int) -> Encoded:
         data = self._read(index)

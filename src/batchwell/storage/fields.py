@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+import torch
 from torch.utils.data import default_collate
+
+_TORCH_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +33,7 @@ class Fields:
         else:
             parsed = cls(list(fields))
         if not parsed.names or not all(isinstance(name, str) for name in parsed.names):
-            raise ValueError(
-                f"fields must be the name of a dataset, or a list or dict of names, not {fields!r}"
-            )
+            raise ValueError(f"fields must be a name, or a list or dict of names, not {fields!r}")
         return parsed
 
     def sample(self, values: Sequence[Any]) -> Any:
@@ -40,6 +43,14 @@ class Fields:
         if self.keys:
             return dict(zip(self.keys, values, strict=True))
         return tuple(values)
+
+    def mapped(self, sample: Any, change: Callable[[int, Any], Any]) -> Any:
+        """The sample with `change(number of the field, value)` for each value. A dict may lack some."""
+        if self.is_single:
+            return change(0, sample)
+        if self.keys:
+            return {key: change(field, sample[key]) for field, key in enumerate(self.keys) if key in sample}
+        return tuple(change(field, value) for field, value in enumerate(sample))
 
     def batch(self, collated: list[Any]) -> Any:
         """A batch as `default_collate` gives it, from the collated values of each field."""
@@ -52,6 +63,13 @@ class Fields:
         if self._gives_tuples:
             return default_collate(tuple(values))  # type: ignore[arg-type]  # text stays in this container
         return default_collate(values)
+
+    def collate_into(self, empty: Callable[..., npt.NDArray[Any]], values: Sequence[Any]) -> Any:
+        """As `collate`. Arrays are stacked in memory from `empty`."""
+        if not _stack_as_they_are(values):
+            return self.collate(list(values))
+        out = empty((len(values), *values[0].shape), values[0].dtype)
+        return torch.from_numpy(np.stack(values, out=out))
 
     def option_for_each(self, option: str, value: Any, default: Any) -> list[Any]:
         """An option's value for each field. The user gives one for all, or a dict for some."""
@@ -66,3 +84,11 @@ class Fields:
     @property
     def _gives_tuples(self) -> bool:
         return not self.is_single and not self.keys
+
+
+def _stack_as_they_are(values: Sequence[Any]) -> bool:
+    """Whether all are plain arrays of one shape, and of one type that torch has."""
+    if any(type(value) is not np.ndarray for value in values):
+        return False
+    forms = {(value.shape, value.dtype) for value in values}
+    return len(forms) == 1 and values[0].dtype in _TORCH_DTYPES
