@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from batchwell.augment.cpu.execution import result_of
+from batchwell.augment.foreign import Transform, checked, run_foreign
 from batchwell.augment.plan import Plan
 from batchwell.augment.step import Ending, Step, finished, is_ours
 from batchwell.images.decoding import is_encoded
 from batchwell.images.pillow_formats import Image
-from batchwell.images.pixels import Pixels
-
-Transform = Callable[[Any], Any]
 
 
 class Compose(Step):
     """Runs `steps` in order. Given bytes, it chooses the crop from the header and decodes for that crop.
 
     Any callable can be a step. It gets its own uint8 array, or whatever the step before it returned;
-    torchvision's transforms get a PIL image, since they would pass an array through untouched.
+    those of torchvision and timm, and any within `OnPIL`, get a PIL image.
     """
 
     def __init__(self, steps: Iterable[Transform]) -> None:
@@ -36,8 +32,18 @@ class Compose(Step):
             image = _run(step, image, result_of)
         return _run(self.steps[-1], image, ending)
 
+    def _extend(self, plan: Plan) -> Plan:
+        for step in self.steps:
+            assert isinstance(step, Step)
+            plan = step._extend(plan)
+        return plan
+
     def _ends_in_tensors(self) -> bool:
-        return bool(self.steps) and _all_end_in_tensors(self.steps[-1:])
+        deciding = [step for step in self.steps if not _keeps_tensors(step)]
+        return bool(deciding) and _all_end_in_tensors(deciding[-1:])
+
+    def _keeps_tensors(self) -> bool:
+        return all(map(_keeps_tensors, self.steps))
 
     def _foreign_steps(self) -> Iterator[Any]:
         return _foreign_among(self.steps)
@@ -77,36 +83,7 @@ class Views(Step):
 def _run(step: Any, image: Any, ending: Ending) -> Any:
     if is_ours(step):
         return step._apply(image, ending)
-    image = finished(image, result_of)
-    is_pixels = isinstance(image, np.ndarray) and image.dtype == np.uint8
-    if is_pixels and _wants_pil(step):
-        return _run_on_pil(step, image)
-    return step(image)
-
-
-def _run_on_pil(step: Transform, pixels: Pixels) -> Any:
-    if pixels.shape[2:] == (1,):  # Pillow takes grey only with two axes
-        pixels = pixels[..., 0]
-    result = step(Image.fromarray(pixels))
-    if isinstance(result, Image.Image):
-        return np.array(result)
-    return result
-
-
-def _wants_pil(step: Any) -> bool:
-    """torchvision's steps do, unless they begin by making the PIL image themselves."""
-    is_torchvision = any(kind.__module__.startswith("torchvision.") for kind in type(step).__mro__)
-    return is_torchvision and type(_first_within(step)).__name__ != "ToPILImage"
-
-
-def _first_within(step: Any) -> Any:
-    """The first step of torchvision's `Compose`, or else `step` itself."""
-    if type(step).__name__ != "Compose":
-        return step
-    inner = getattr(step, "transforms", None)
-    if isinstance(inner, list | tuple) and inner:
-        return inner[0]
-    return step
+    return run_foreign(step, finished(image, result_of))
 
 
 def _opened(image: Any) -> Any:
@@ -117,11 +94,7 @@ def _opened(image: Any) -> Any:
 
 
 def _callables(steps: Iterable[Transform]) -> list[Transform]:
-    steps = list(steps)
-    for step in steps:
-        if not callable(step) or isinstance(step, type):
-            raise TypeError(f"{step!r} is not a transform: expected a function or an instance")
-    return steps
+    return [checked(step) for step in steps]
 
 
 def _foreign_among(steps: list[Any]) -> Iterator[Any]:
@@ -140,6 +113,10 @@ def _results_of(steps: list[Any]) -> int:
         else:
             count += 1
     return count
+
+
+def _keeps_tensors(step: Any) -> bool:
+    return is_ours(step) and hasattr(step, "_keeps_tensors") and bool(step._keeps_tensors())
 
 
 def _all_end_in_tensors(steps: list[Any]) -> bool:
