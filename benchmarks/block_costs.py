@@ -21,7 +21,7 @@ CHUNKS = {"125 rows in 12 chunks": (125, 1, 16, 16), "50 rows": (50, 3, 32, 32),
 BILLION = 10**9
 
 
-def bytes_read_by_rank(path, window, rank, ranks, workers):
+def bytes_read_by_rank(path, window, rank, ranks, workers, threads):
     """What the kernel counts for the processes that read samples, over one epoch, with a cache of one window."""
     hdf5.set_cache_size(window)
     loader = batchwell.DataLoader(
@@ -31,6 +31,7 @@ def bytes_read_by_rank(path, window, rank, ranks, workers):
         shuffle_window=window,
         shard=(rank, ranks),
         num_workers=workers,
+        threads=threads,
         persistent_workers=workers > 0,
     )
     before = psutil.Process().io_counters().read_chars
@@ -51,14 +52,13 @@ def reads():
             with h5py.File(path, "w") as file:
                 stored = file.create_dataset("data", data=values, chunks=chunks, compression="gzip")
                 size = stored.id.get_storage_size()
-            for ranks, workers in [(1, 0), (1, 2), (4, 2)]:
+            for ranks, workers, threads in [(1, 2, 1), (1, 2, 8), (4, 2, 1)]:
                 each = [
-                    in_fresh_process(bytes_read_by_rank, path, window, rank, ranks, workers)
+                    in_fresh_process(bytes_read_by_rank, path, window, rank, ranks, workers, threads)
                     for rank in range(ranks)
                 ]
-                print(
-                    f"blocks of {name}, {ranks} ranks of {workers} workers: {sum(each) / size:.3f} reads of each byte"
-                )
+                readers = f"{ranks} ranks of {workers} workers of {threads} threads"
+                print(f"blocks of {name}, {readers}: {sum(each) / size:.3f} reads of each byte")
 
 
 class Numbers(Dataset):

@@ -1,8 +1,8 @@
 """`python -m benchmarks.block_quality`: how well `shuffle="blocks"` mixes data that is sorted by class.
 
 The data is 20,000 noisy points in 100 classes, in an HDF5 file with chunks of 25 rows. A small network trains on
-it for two epochs. The buffer is that of streaming loaders, with as many samples as the window holds. It reads
-the file in order, or as 20 shards in a shuffled order.
+it for two epochs, once with a learning rate that falls to zero and once with a constant one. The buffer is that of
+streaming loaders. It has as many samples as the window holds, and reads 20 shards in a shuffled order.
 """
 
 import tempfile
@@ -19,6 +19,7 @@ from testdata.hdf5 import write
 CLASSES, PER_CLASS, FEATURES, CHUNK, SHARDS = 100, 200, 32, 25, 20
 SAMPLES, BATCH, EPOCHS, SEEDS = CLASSES * PER_CLASS, 64, 2, 5
 SHARES = (0.02, 0.05, 0.1, 0.25)  # of the data, in the window or the buffer
+TITLES = (f"Classes in a batch of {BATCH}", "Accuracy in %, falling rate", "Accuracy in %, constant rate")
 
 
 def points(per_class, seed):
@@ -36,11 +37,11 @@ def from_loader(rows, seed, **options):
         yield from loader.batch_sampler
 
 
-def from_buffer(size, shards, seed):
+def from_buffer(size, seed):
     """Each sample that comes in takes the place of one that is drawn from the buffer."""
     random = np.random.default_rng(seed)
     for _ in range(EPOCHS):
-        stream = random.permutation(np.arange(SAMPLES).reshape(shards, -1)).reshape(-1).tolist()
+        stream = random.permutation(np.arange(SAMPLES).reshape(SHARDS, -1)).reshape(-1).tolist()
         buffer, order = stream[:size], []
         for index, place in zip(stream[size:], random.integers(size, size=SAMPLES - size), strict=True):
             order.append(buffer[place])
@@ -49,19 +50,25 @@ def from_buffer(size, shards, seed):
         yield from (order[start : start + BATCH] for start in range(0, SAMPLES, BATCH))
 
 
-def trained(batches, seed, train, test):
-    """The mean number of classes in a batch, and the accuracy in percent on other points after training."""
+def accuracy(batches, seed, train, test, last_rate):
+    """In percent, on other points. The learning rate goes in a line from the first to `last_rate` times it."""
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(FEATURES, 64), torch.nn.ReLU(), torch.nn.Linear(64, CLASSES))
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
-    classes = []
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, last_rate, len(batches))
     for batch in batches:
-        values, labels = train[0][batch], train[1][batch]
-        classes.append(len(set(labels.tolist())))
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(values), labels).backward()
+        torch.nn.functional.cross_entropy(model(train[0][batch]), train[1][batch]).backward()
         optimizer.step()
-    return np.mean(classes), 100 * (model(test[0]).argmax(1) == test[1]).float().mean().item()
+        schedule.step()
+    return 100 * (model(test[0]).argmax(1) == test[1]).float().mean().item()
+
+
+def figures(batches, seed, train, test):
+    """One for each of `TITLES`."""
+    batches = [torch.tensor(batch) for batch in batches]
+    classes = np.mean([len(train[1][batch].unique()) for batch in batches])
+    return classes, *(accuracy(batches, seed, train, test, last_rate) for last_rate in (0, 1))
 
 
 def measure(rows, train, test):
@@ -70,30 +77,28 @@ def measure(rows, train, test):
         'shuffle="blocks"': lambda size, seed: from_loader(
             rows, seed, shuffle="blocks", shuffle_window=size * FEATURES * 4
         ),
-        "buffer, shuffled shards": lambda size, seed: from_buffer(size, SHARDS, seed),
-        "buffer, one file": lambda size, seed: from_buffer(size, 1, seed),
+        "a shuffle buffer": from_buffer,
     }
-    full = [trained(from_loader(rows, seed, shuffle=True), seed, train, test) for seed in range(SEEDS)]
+    full = [figures(from_loader(rows, seed, shuffle=True), seed, train, test) for seed in range(SEEDS)]
     results = {"shuffle=True": np.array([full] * len(SHARES))}
     for name, batches in shuffles.items():
         sizes = [int(share * SAMPLES) for share in SHARES]
         results[name] = np.array(
-            [[trained(batches(size, seed), seed, train, test) for seed in range(SEEDS)] for size in sizes]
+            [[figures(batches(size, seed), seed, train, test) for seed in range(SEEDS)] for size in sizes]
         )
     return results
 
 
 def draw(results):
-    plot, panels = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained")
-    titles = (f"Classes in a batch of {BATCH}", f"Accuracy after {EPOCHS} epochs, %")
-    for figure, (panel, title) in enumerate(zip(panels, titles, strict=True)):
+    plot, panels = plt.subplots(1, 3, figsize=(11, 3.2), layout="constrained")
+    for figure, (panel, title) in enumerate(zip(panels, TITLES, strict=True)):
         for (name, values), colour in zip(
-            results.items(), ("#444", "#2a7ab0", "#d9822b", "#b03a2e"), strict=True
+            results.items(), ("#444", "#2a7ab0", "#d9822b"), strict=True
         ):
             by_seed = values[..., figure]
             panel.plot(SHARES, by_seed.mean(1), "o-", color=colour, label=name, markersize=4)
             panel.fill_between(SHARES, by_seed.min(1), by_seed.max(1), color=colour, alpha=0.15, linewidth=0)
-        panel.set(xscale="log", ylim=(0, None), xlabel="share of the data in the window or buffer")
+        panel.set(xscale="log", ylim=(0, None), xlabel="window or buffer, of the data")
         panel.set_xticks(SHARES, [f"{share:.0%}" for share in SHARES])
         panel.minorticks_off()
         panel.set_title(title, fontsize=11)
@@ -109,8 +114,8 @@ def main():
         path = write(Path(folder, "data.h5"), {"data": train[0].numpy()}, chunks=(CHUNK, FEATURES))
         results = measure(batchwell.hdf5.Rows(path, "data"), train, test)
     for name, values in results.items():
-        figures = [f"{classes:4.1f} classes, {accuracy:4.1f}%" for classes, accuracy in values.mean(1)]
-        print(f"{name:24}", " | ".join(figures))
+        cells = ["{:4.1f} classes, {:4.1f}%, {:4.1f}%".format(*each) for each in values.mean(1)]
+        print(f"{name:18}", " | ".join(cells))
     draw(results)
 
 

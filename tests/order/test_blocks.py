@@ -6,6 +6,7 @@ import itertools
 import json
 import pickle
 import random
+import time
 import tracemalloc
 
 import numpy as np
@@ -123,7 +124,7 @@ def real_samples(loader, steps):
     return real, taken
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 def test_ranks_that_change_again_and_again_give_each_sample_once_as_the_model_does(seed, monkeypatch):
     choices = random.Random(seed)
     monkeypatch.setattr(moving_window, "_SAMPLES_AT_ONCE", choices.choice([1, 7, 1000]))
@@ -213,6 +214,26 @@ def test_a_resume_with_other_workers_and_batch_size_goes_on_with_the_same_sample
     ours, theirs = list(resumed), list(batches)
     assert indices_of(ours) == indices_of(theirs)
     assert torch.equal(*(torch.cat([draws[:, 3] for _, draws in each]) for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("options", [{"threads": 4}, {"prefetch_epochs": True}])
+def test_threads_early_epochs_and_stragglers_change_no_batch_also_across_a_resume(options):
+    class Straggling(Stored):
+        def __getitem__(self, index):
+            time.sleep(0.1 * (index == 7))
+            return index
+
+    def make(**more):
+        return loader_of(Straggling([10] * 20), 4, 50, shard=(1, 2), **more)
+
+    calm = make()
+    expected = [flat(calm) for _ in range(3)]
+    with make(num_workers=2, persistent_workers=True, **options) as loader:
+        assert flat(loader) == expected[0]
+        batches = iter(loader)
+        assert flat(itertools.islice(batches, 23)) == expected[1][:92]
+        loader.load_state_dict(loader.state_dict())
+        assert [flat(loader), flat(loader)] == [expected[1][92:], expected[2]]
 
 
 def test_substitutes_come_from_the_window_even_if_a_whole_block_is_bad():

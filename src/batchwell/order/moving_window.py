@@ -18,9 +18,7 @@ from batchwell.base.scope import derive_seed
 from batchwell.order.block_layout import BlockLayout, Numbers
 from batchwell.order.permutation import hashed, shuffled_within
 
-_SPARE = (
-    8  # this fraction of the window, an eighth, is left to the blocks of batches that are still being read
-)
+_SPARE = 8  # an eighth of the window is left to the blocks of batches that are still being read
 _TICK_BITS = 60
 _SAMPLES_AT_ONCE = 16384  # to spread NumPy's cost per call
 _SAMPLES_FOR_A_LOOK = 1024
