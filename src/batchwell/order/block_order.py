@@ -14,7 +14,7 @@ from batchwell.base.scope import derive_seed
 from batchwell.order.block_layout import BlockLayout
 from batchwell.order.coverage import Coverage
 from batchwell.order.leg import Leg, check_legs, legs_from
-from batchwell.order.moving_window import MovingWindow, Pieces
+from batchwell.order.moving_window import MovingWindow, Pieces, spare_of
 from batchwell.order.order import Walk
 from batchwell.order.permutation import Permutation
 from batchwell.order.permuted import PermutedOrder
@@ -49,6 +49,15 @@ class BlockOrder(PermutedOrder):
     def needs_order_kept(self) -> bool:
         """A block's samples that are done must be its first, or they could not be dealt to other ranks."""
         return True
+
+    @property
+    def most_steps_ahead(self) -> int:
+        """Workers that drift further apart than the window's spare room would drop each other's blocks."""
+        layout = self.layout
+        total = int(layout.sizes.sum())
+        if total <= layout.window or len(layout.counts) == layout.length:  # or no samples share a block
+            return super().most_steps_ahead
+        return spare_of(layout.window) * layout.length // total // (self.dealing.batch_size or 1)
 
     def walk(self, epoch: int, position: Position, snapshot_every: int = 1) -> Walk | None:
         if self.is_complete(epoch, position):

@@ -18,10 +18,14 @@ from batchwell.base.scope import derive_seed
 from batchwell.order.block_layout import BlockLayout, Numbers
 from batchwell.order.permutation import hashed, shuffled_within
 
-_SPARE = 8  # an eighth of the window is left to the blocks of batches that are still being read
 _TICK_BITS = 60
 _SAMPLES_AT_ONCE = 16384  # to spread NumPy's cost per call
 _SAMPLES_FOR_A_LOOK = 1024
+
+
+def spare_of(window: int) -> int:
+    """The bytes of a window that are left to the blocks of batches that are still being read."""
+    return window // 8
 
 
 class Pieces(NamedTuple):
@@ -73,7 +77,7 @@ class MovingWindow:
 
         sizes = layout.sizes[pieces.blocks]
         ends, total = np.cumsum(sizes), int(sizes.sum())
-        starts, reach = ends - sizes, min(layout.window - layout.window // _SPARE, total)
+        starts, reach = ends - sizes, min(layout.window - spare_of(layout.window), total)
         # The window rests at either end for as long as it takes to move by its own length. So the first
         # and the last batches are mixed as well as the others.
         opens = np.where(ends <= reach, 0, ends)

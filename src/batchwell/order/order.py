@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -140,6 +141,11 @@ class Order(ABC):
     def needs_order_kept(self) -> bool:
         """Whether `in_order=False` must be ignored. With several ranks, their states would differ."""
         return self.dealing.shard.world_size > 1
+
+    @property
+    def most_steps_ahead(self) -> int:
+        """How many batches may be in flight before reading further ahead does harm."""
+        return sys.maxsize
 
     @property
     def is_sharded_by_others(self) -> bool:
