@@ -92,9 +92,7 @@ def measure(rows, train, test):
 def draw(results):
     plot, panels = plt.subplots(1, 3, figsize=(11, 3.2), layout="constrained")
     for figure, (panel, title) in enumerate(zip(panels, TITLES, strict=True)):
-        for (name, values), colour in zip(
-            results.items(), ("#444", "#2a7ab0", "#d9822b"), strict=True
-        ):
+        for (name, values), colour in zip(results.items(), ("#444", "#2a7ab0", "#d9822b"), strict=True):
             by_seed = values[..., figure]
             panel.plot(SHARES, by_seed.mean(1), "o-", color=colour, label=name, markersize=4)
             panel.fill_between(SHARES, by_seed.min(1), by_seed.max(1), color=colour, alpha=0.15, linewidth=0)

@@ -51,7 +51,7 @@ def bytes_read(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("chunks", "batch_size"), [((25, 8, 8), 8), ((40, 16, 16), 64)])
 def test_a_cache_of_one_window_is_enough_to_read_each_chunk_once(
     tmp_path, cache_of, bytes_read, chunks, batch_size
-):  # noqa: F811
+):
     path = files.write(tmp_path / "a.h5", {"data": ROWS}, chunks=chunks, compression="gzip")
     cache_of(2 * WINDOW)
     for rank in range(2):
