@@ -3,8 +3,9 @@
 import importlib
 from types import ModuleType
 
+from batchwell import storage as storage
 from batchwell.base.blocks import Blocks
-from batchwell.base.errors import BatchwellWarning, DataError, WorkerCrashed, WorkerHung
+from batchwell.base.errors import BatchwellWarning, DataError, StorageUnavailable, WorkerCrashed, WorkerHung
 from batchwell.base.scope import rng
 from batchwell.base.version import __version__
 from batchwell.base.wrappers import Indexed
@@ -25,6 +26,7 @@ __all__ = [
     "Mix",
     "SharedDict",
     "SharedList",
+    "StorageUnavailable",
     "WorkerCrashed",
     "WorkerHung",
     "__version__",

@@ -58,7 +58,7 @@ MOVED = {
     },
     "hdf5.files": {
         "FileVersion": "storage.file_version:FileVersion",
-        "MissingFile": "storage.file_version:MissingFile",
+        "MissingFile": "base.errors:MissingFile",
     },
     "hdf5.keyed": {
         "Keyed": "hdf5.api.keyed:Keyed",

@@ -14,6 +14,8 @@ _NOT_THE_USERS = ("batchwell.", "torch.utils.data.")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _NOT_TEXT = r"[\x00-\x08\x0e-\x1f\x7f\udc80-\udcff]"
 _BINARY = re.compile(f"{_NOT_TEXT}(.*{_NOT_TEXT})?", re.DOTALL)
+_PASSWORD = re.compile(r"(?<=://)[^\s/?#]*@")
+_QUERY = re.compile(r"""(https?://[^\s?'"]*)\?[^\s'"]*[^\s'":,.]""", re.IGNORECASE)
 
 
 class DataError(OSError):
@@ -23,7 +25,32 @@ class DataError(OSError):
 
     def __init__(self, *arguments: object) -> None:
         # Data ends up in a message when it is mistaken for a name, as a damaged image is for a path.
-        super().__init__(*map(_without_binary, arguments))
+        super().__init__(*map(_without_secrets, map(_without_binary, arguments)))
+
+
+class MissingFile(DataError, FileNotFoundError):
+    """No file has this path. Code that was written for other libraries catches it too."""
+
+
+class StorageUnavailable(DataError):
+    """A server is down, refuses access or cannot be used. No sample is at fault, so `on_error` skips none."""
+
+    __module__ = "batchwell"
+
+
+class AccessRefused(StorageUnavailable):
+    """The credentials are missing, wrong or expired. Some servers also answer so for a missing object."""
+
+
+def is_outage(error: object) -> bool:
+    """Whether `error` is a `StorageUnavailable`, or was raised while one was being handled."""
+    seen = set()
+    while isinstance(error, BaseException) and id(error) not in seen:
+        if isinstance(error, StorageUnavailable):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 class WorkerCrashed(RuntimeError):
@@ -87,3 +114,10 @@ def _without_binary(message: object) -> object:
     if not isinstance(message, str) or not _CONTROL.search(message):
         return message
     return _BINARY.sub("<binary data>", message)
+
+
+def _without_secrets(message: object) -> object:
+    """A message may quote a line that holds a signed URL."""
+    if not isinstance(message, str) or "://" not in message:
+        return message
+    return _QUERY.sub(r"\1?...", _PASSWORD.sub("", message))

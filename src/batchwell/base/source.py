@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +69,19 @@ class Source(Dataset[Any]):
 
         A source says what its blocks are with a method `stored_blocks()`, which returns `Blocks`.
         """
+
+    def expect(self, indices: npt.NDArray[np.int64]) -> Iterable[Any]:
+        """What reading these samples will read, so that the loader can have it fetched ahead.
+
+        Each item is a `storage.read_ahead.Ranges`, or the path of a file that is read whole. An answer that
+        is wrong or incomplete costs only time.
+        """
+        return ()
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it reads from a URL. If not, `expect` is asked only while reads wait for a device."""
+        return False
 
     @property
     def runs_user_code(self) -> bool:

@@ -12,6 +12,8 @@ import numpy.typing as npt
 
 from batchwell.base.errors import DataError, warn
 from batchwell.hdf5 import Dataset, File
+from batchwell.storage.read_ahead import Ranges
+from batchwell.storage.url import StorageOptions, as_url
 
 Column = npt.NDArray[Any]
 Events = dict[str, Column]
@@ -24,11 +26,14 @@ class Recording:
     """An HDF5 file with `events/{x,y,p,t}`, and optionally `t_offset` and `ms_to_idx`.
 
     All times are microseconds and include the offset. The recording spans `start_us <= t < end_us`.
+    `path` may be a URL, which `storage_options` give access to.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
-        file = File(path)
+    def __init__(
+        self, path: str | os.PathLike[str], *, storage_options: StorageOptions | None = None
+    ) -> None:
+        self.path = as_url(path, storage_options) or os.fspath(path)
+        file = File(self.path)
         self._columns = {name: self._column(file, f"events/{name}") for name in "xypt"}
         self._times = self._columns["t"]
         if len({len(column) for column in self._columns.values()}) > 1:
@@ -36,7 +41,11 @@ class Recording:
             raise DataError(f"{self.path}: events: the columns differ in length: {counts}")
         if self._times.dtype.kind not in "iu":
             raise DataError(f"{self.path}: events/t: holds {self._times.dtype}, not whole microseconds")
-        self._index = self._column(file, "ms_to_idx") if "ms_to_idx" in file else None
+        self._index: Dataset | Column | None = None
+        if "ms_to_idx" in file:
+            self._index = self._column(file, "ms_to_idx")
+        if file.version.is_remote:
+            self._fetch_indexes()
         self.start_us = self._offset(file)
         self.end_us = self.start_us + self._duration()
         file.release_handles()
@@ -79,6 +88,20 @@ class Recording:
         events["t"] = np.add(times[low:high], self.start_us, dtype=np.int64, casting="unsafe")
         return events
 
+    def expect(self, start_us: int, end_us: int) -> list[Ranges]:
+        """What `between` will read, if `ms_to_idx` tells."""
+        events = self._run_by_index(start_us - self.start_us, end_us - self.start_us)
+        if not events:
+            return []
+        return [ranges for column in self._columns.values() for ranges in column.expect(events)]
+
+    def _fetch_indexes(self) -> None:
+        """Once for all workers. Each would otherwise wait for the server to learn what to ask it for."""
+        for column in self._columns.values():
+            column.list_chunks()
+        if self._index is not None:
+            self._index = self._index[:]
+
     def _duration(self) -> int:
         """From 0 to just past the last event."""
         if not len(self):
@@ -91,8 +114,8 @@ class Recording:
             )
         return last + 1
 
-    def _bracket_by_index(self, start: int, end: int) -> tuple[int, Column] | None:
-        """A run of events that holds the window: the number of the first, and their times."""
+    def _run_by_index(self, start: int, end: int) -> range | None:
+        """The events among which the index says that the window lies."""
         index = self._index
         start_ms, end_ms = start // 1000, -(-end // 1000)
         if index is None or not len(index) or end_ms > len(index):
@@ -104,6 +127,13 @@ class Recording:
         # With one more event on each side, the times themselves show whether the index is right.
         low = min(max(low - 1, 0), len(self))
         high = min(max(high + 1, 0), len(self))
+        return range(low, high)
+
+    def _bracket_by_index(self, start: int, end: int) -> tuple[int, Column] | None:
+        """A run of events that holds the window: the number of the first, and their times."""
+        if (events := self._run_by_index(start, end)) is None:
+            return None
+        low, high = events.start, events.stop
         times = self._times[low:high]
         is_covered = (
             len(times)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from batchwell.base.wrappers import Leaves
 from batchwell.events.recording import Column, Events, Recording
 from batchwell.events.voxel_grid import VoxelGrid
 from batchwell.hdf5 import Dataset, File
+from batchwell.storage.read_ahead import Ranges
+from batchwell.storage.url import StorageOptions, Url, as_url
 
 _BLOCK_OVER_SHARED = 8
 
@@ -31,7 +33,8 @@ class Windows(Source):
     Without `ends_us`, windows follow each other from the start of the recording for as long as a whole one
     fits. No window is ever dropped: one that reaches outside the recording raises ValueError, or with `clip`
     is cut to the part inside. `rectify_map[y, x]` replaces each raw pixel by its float32 (x, y); give an
-    array of shape (height, width, 2), or an HDF5 file with a `rectify_map` dataset.
+    array of shape (height, width, 2), or an HDF5 file with a `rectify_map` dataset. Both files may be URLs,
+    which `storage_options` give access to.
     """
 
     def __init__(
@@ -42,12 +45,14 @@ class Windows(Source):
         rectify_map: npt.ArrayLike | str | os.PathLike[str] | None = None,
         transform: Callable[[Events], Any] | None = None,
         clip: bool = False,
+        *,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         if np.ndim(duration_us) or _whole("duration_us", duration_us) <= 0:
             raise ValueError(f"duration_us must be one positive number, not {duration_us}")
         self.duration_us = int(duration_us)
-        self.recording = Recording(path)
-        self.rectify_map = None if rectify_map is None else _load_map(rectify_map)
+        self.recording = Recording(path, storage_options=storage_options)
+        self.rectify_map = None if rectify_map is None else _load_map(rectify_map, storage_options)
         self.transform = transform
         self.ends_us: range | npt.NDArray[np.int64]
         if ends_us is None:
@@ -98,6 +103,16 @@ class Windows(Source):
             return _JoinedWindows(leaves)
         return None
 
+    def expect(self, indices: npt.NDArray[np.int64]) -> Iterator[Ranges]:
+        """The chunks of each window."""
+        for index in indices.tolist():
+            yield from self.recording.expect(*self._window(index))
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the recording lies behind a URL."""
+        return isinstance(self.recording.path, Url)
+
     @property
     def runs_user_code(self) -> bool:
         """A `VoxelGrid` is our own, and draws nothing."""
@@ -126,9 +141,12 @@ class Windows(Source):
     def _clipped(self, time_us: int) -> int:
         return min(max(time_us, self.recording.start_us), self.recording.end_us)
 
-    def _events(self, index: int) -> Events:
+    def _window(self, index: int) -> tuple[int, int]:
         end = int(self.ends_us[operator.index(index)])
-        events = self.recording.between(self._clipped(end - self.duration_us), self._clipped(end))
+        return self._clipped(end - self.duration_us), self._clipped(end)
+
+    def _events(self, index: int) -> Events:
+        events = self.recording.between(*self._window(index))
         if self.rectify_map is not None:
             events["x"], events["y"] = self._rectified(self.rectify_map, events["x"], events["y"], index)
         return events
@@ -194,9 +212,11 @@ def _whole(name: str, values: npt.ArrayLike) -> npt.NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-def _load_map(source: npt.ArrayLike | str | os.PathLike[str]) -> npt.NDArray[np.float32]:
+def _load_map(
+    source: npt.ArrayLike | str | os.PathLike[str], storage_options: StorageOptions | None
+) -> npt.NDArray[np.float32]:
     if isinstance(source, str | os.PathLike):
-        source = _read_map(source)
+        source = _read_map(as_url(source, storage_options) or source)
     table = np.asarray(source).astype(np.float32, order="C")
     if table.ndim != 3 or table.shape[2] != 2:
         raise ValueError(f"rectify_map must have the shape (height, width, 2), not {table.shape}")

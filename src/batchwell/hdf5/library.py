@@ -39,7 +39,7 @@ def open_h5(path: str, **options: Any) -> H5File:
         for alternative in _other_ways_to_open(failure):
             with contextlib.suppress(*H5PY_ERRORS):
                 return h5py.File(path, "r", **{**options, **alternative})
-        raise DataError(f"{path}: {_why_not_open(failure)}") from failure
+        raise DataError(f"{path}: {why_not_open(failure)}") from failure
 
 
 def find(file: H5File, name: str, path: str) -> H5Object:
@@ -112,7 +112,8 @@ def _find_link_by_link(file: H5File, name: str, path: str, failure: BaseExceptio
     return found if parts else None
 
 
-def _why_not_open(error: BaseException) -> str:
+def why_not_open(error: BaseException) -> str:
+    """What h5py's failure to open a file means."""
     text, number = reason(error), getattr(error, "errno", None)
     if "signature not found" in text:
         return "not an HDF5 file (a MATLAB file must be saved with -v7.3)"

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import Any
+import zlib
 
 import numpy as np
 
 from batchwell.base.errors import DataError
 from batchwell.images import jpeg
+from batchwell.images.orientation import Orientation
 from batchwell.images.pillow_formats import decode_with_pillow
 from batchwell.images.pixels import Pixels, contiguous_copy
 from batchwell.storage.encoded import MAX_PIXELS, Encoded
+from batchwell.storage.encoded import as_encoded as as_encoded
+from batchwell.storage.encoded import is_encoded as is_encoded
+from batchwell.storage.url import Url, as_url
 
 MAX_FILE_BYTES = 1 << 32
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
@@ -25,7 +29,7 @@ def decode(
     exif_orientation: bool = True,
     max_pixels: int = MAX_PIXELS,
 ) -> Pixels:
-    """An image's bytes, or its path, as an upright array.
+    """An image's bytes, path or URL, as an upright array.
 
     `mode="RGB"` gives uint8, height x width x 3. `mode="unchanged"` keeps the file's channels and depth:
     grey is height x width, 16 bits stay uint16, and a palette image gives its indices.
@@ -48,39 +52,31 @@ def decode_encoded(data: Encoded, mode: str) -> Pixels:
 
 def open_image(data: Encoded, unchanged: bool = False) -> jpeg.Jpeg | Pixels:
     """An ordinary JPEG with only its header read, or anything else decoded."""
+    image, orientation = open_stored(data, unchanged)
+    if isinstance(image, jpeg.Jpeg):
+        return image
+    return orientation.upright(image)
+
+
+def open_stored(data: Encoded, unchanged: bool = False) -> tuple[jpeg.Jpeg | Pixels, Orientation]:
+    """As `open_image`, but with pixels as they are stored, and with what would make them upright."""
     if not data:
         raise DataError(f"{data.name}: empty, 0 bytes")
     if not data.startswith(jpeg.SIGNATURE):
         return decode_with_pillow(data, unchanged)
     header = jpeg.read_header(data)
     if header.is_ordinary and (not unchanged or header.channels == 3):
-        return header
+        return header, header.orientation
     if header.is_ordinary:
         header.whole(borrow=True)  # raises on damage that Pillow would paint grey
     header.require_end_marker()
     return decode_with_pillow(data, unchanged)
 
 
-def as_encoded(data: Any) -> Encoded:
-    """A copy of any buffer of bytes, with the default options."""
-    if not is_encoded(data):
-        raise TypeError(f"expected the bytes or the path of an image, not {type(data).__name__}")
-    if isinstance(data, np.ndarray | np.void):
-        return Encoded(data.tobytes())
-    return Encoded(data)
-
-
-def is_encoded(data: object) -> bool:
-    """Whether it is a buffer of bytes, and so neither pixels nor a path."""
-    if isinstance(data, np.ndarray):
-        return data.ndim == 1 and data.dtype == np.uint8
-    if isinstance(data, np.void):  # as h5py gives an opaque value, but also a record
-        return data.dtype.names is None
-    return isinstance(data, bytes | bytearray | memoryview)
-
-
 def read_file(path: str) -> Encoded:
-    """The bytes of a regular file, with its name and version."""
+    """The bytes of a regular file or a `Url`, with its name and version."""
+    if isinstance(path, Url):
+        return _read_object(path)
     try:
         descriptor = os.open(path, _OPEN_FLAGS)  # without blocking, or a pipe would hang us
         try:
@@ -105,8 +101,18 @@ def check_options(mode: str, max_pixels: int) -> None:
 
 def _loaded(data: object) -> Encoded:
     if isinstance(data, str | os.PathLike):
-        return read_file(os.fspath(data))
+        return read_file(as_url(data) or os.fspath(data))
     return as_encoded(data)
+
+
+def _read_object(url: Url) -> Encoded:
+    from batchwell.storage.remote.objects import read_whole
+
+    facts, content = read_whole(url)
+    data = Encoded(content)
+    data.name = str(url)
+    data.set_version(len(data), zlib.crc32(content if facts.etag is None else facts.etag.encode()))
+    return data
 
 
 def _content(descriptor: int, status: os.stat_result) -> bytes:

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from batchwell.base.blocks import Blocks
 from batchwell.images.decoding import decode_encoded, read_file
 from batchwell.images.pillow_formats import Image
 from batchwell.memory.flat_arrays import FlatArray, StringTable
 from batchwell.storage.encoded import Encoded, EncodedSource
+from batchwell.storage.url import StorageOptions, Url, is_url, options_text
 
 
 class ImageFiles(EncodedSource):
-    """Image files by their paths below `root`, with a label for each or for none."""
+    """Image files by their paths below `root`, with a label for each or for none. Both may be URLs."""
+
+    _url_options: str | None = None
+    """The `storage_options` as a `Url` holds them. None if all files are local."""
 
     def __init__(
         self,
@@ -25,6 +32,7 @@ class ImageFiles(EncodedSource):
         mode: str,
         exif_orientation: bool,
         max_pixels: int,
+        storage_options: StorageOptions | None,
     ) -> None:
         super().__init__(len(paths), labels, transform)
         self.root = root
@@ -32,13 +40,27 @@ class ImageFiles(EncodedSource):
         self.exif_orientation = exif_orientation
         self.max_pixels = max_pixels
         self._paths = paths
+        if isinstance(root, Url) or paths.mentions(b"://"):
+            self._url_options = options_text(storage_options)
 
     def __repr__(self) -> str:
         return f"<batchwell.images.{type(self).__name__} of {len(self):,} images under {self.root}>"
 
     def sample_name(self, index: int) -> str:
-        """The path of the file."""
-        return os.path.join(self.root, os.fsdecode(self._paths[index]))
+        """The path or URL of the file."""
+        name = os.fsdecode(self._paths[index])
+        if self._url_options is None:
+            return os.path.join(self.root, name)
+        return located(self.root, name, self._url_options)
+
+    def expect(self, indices: npt.NDArray[np.int64]) -> Iterable[str]:
+        """Each file is read whole."""
+        return map(self.sample_name, indices.tolist())
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any file lies behind a URL."""
+        return self._url_options is not None
 
     def stored_blocks(self) -> Blocks:
         """Each file is a block of its own."""
@@ -62,6 +84,15 @@ class ImageFiles(EncodedSource):
         data = read_file(self.sample_name(index))
         data.exif_orientation, data.max_pixels = self.exif_orientation, self.max_pixels
         return data
+
+
+def located(root: str, name: str, url_options: str) -> str:
+    """Where a name leads: a URL or an absolute path stands for itself, and all else starts at `root`."""
+    if is_url(name):
+        return Url(name, url_options)
+    if isinstance(root, Url) and not os.path.isabs(name):
+        return root.child(name)
+    return os.path.join(root, name)
 
 
 class _Samples(Sequence[Any]):

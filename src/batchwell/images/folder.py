@@ -15,8 +15,12 @@ from batchwell.lists.labels import class_numbers
 from batchwell.lists.names import IMAGE_EXTENSIONS
 from batchwell.memory.flat_arrays import FlatArray, StringTable, packed
 from batchwell.storage.encoded import MAX_PIXELS
+from batchwell.storage.folders import folders_under
+from batchwell.storage.paths import resolved
+from batchwell.storage.url import StorageOptions
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found", "@eaDir"})
+_LISTED_AHEAD = 64
 
 
 class Folder(ImageFiles):
@@ -24,7 +28,7 @@ class Folder(ImageFiles):
 
     `classes` fixes the numbering, so that a split which lacks a class keeps the labels of the others.
     `extensions` replaces the file endings that count as images. `mode`, `exif_orientation` and
-    `max_pixels` are those of `decode`.
+    `max_pixels` are those of `decode`. `root` may lie in a bucket, which `storage_options` give access to.
     """
 
     def __init__(
@@ -37,11 +41,12 @@ class Folder(ImageFiles):
         mode: str = "RGB",
         exif_orientation: bool = True,
         max_pixels: int = MAX_PIXELS,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         check_options(mode, max_pixels)
         if callable(classes):
             raise TypeError("the second argument of Folder is classes; pass the transform as transform=")
-        root = os.path.abspath(os.path.expanduser(root))
+        root = resolved(root, storage_options)
         if isinstance(extensions, str):
             extensions = [extensions]
         tree = ClassFolders(root, extensions)
@@ -62,7 +67,7 @@ class Folder(ImageFiles):
 
         numbers = [self.class_to_idx[folder] for folder in counts]
         labels = FlatArray([np.repeat(numbers, list(counts.values()))], np.int64)
-        super().__init__(root, paths, labels, transform, mode, exif_orientation, max_pixels)
+        super().__init__(root, paths, labels, transform, mode, exif_orientation, max_pixels, storage_options)
 
 
 def _refuse_unusable_folders(root: str, counts: dict[str, int], class_to_idx: dict[str, int]) -> None:
@@ -91,11 +96,13 @@ class ClassFolders:
         self.endings = tuple(extension.lower() for extension in extensions)
         self.hidden: list[str] = []
         """The hidden folders that have been passed over so far."""
+        self._reader = folders_under(root)
 
     def paths_under(self, folders: list[str]) -> tuple[StringTable, dict[str, int]]:
         """The images under one folder after the other, and how many each has that has any."""
         blocks, counts = [], {}
-        for folder in folders:
+        for number, folder in enumerate(folders):
+            self._reader.expect(folders[number : number + _LISTED_AHEAD])
             paths = [os.fsencode(path) for path in self.images(folder)]
             if paths:
                 blocks.append(packed(paths))
@@ -115,6 +122,7 @@ class ClassFolders:
                 raise DataError(f"{path} links back to {real}, which contains it")
             contents = self.entries(folder)
             images_in[folder] = contents.images
+            self._reader.expect([os.path.join(folder, name) for name in contents.folders])
             pending += [(os.path.join(folder, name), [*ancestors, real]) for name in contents.folders]
         for folder in sorted(images_in):
             prefix = folder + os.sep
@@ -122,21 +130,11 @@ class ClassFolders:
 
     def entries(self, folder: str) -> _Contents:
         """What lies directly in `folder`, less what systems and editors leave there."""
-        subfolders, images = [], []
-        try:
-            with os.scandir(os.path.join(self.root, folder)) as listing:
-                for entry in listing:
-                    name = entry.name
-                    if not entry.is_dir():
-                        # macOS keeps metadata in "._name.jpg" on foreign file systems.
-                        if name.lower().endswith(self.endings) and not name.startswith("._"):
-                            images.append(name)
-                    elif name.startswith("."):
-                        self.hidden.append(os.path.join(folder, name))
-                    elif name not in _SYSTEM_FOLDERS:
-                        subfolders.append(name)
-        except OSError as error:
-            raise DataError(f"{error.filename}: cannot be listed: {error.strerror}") from None
+        listing = self._reader.listing(folder)
+        self.hidden += [os.path.join(folder, name) for name in listing.folders if name.startswith(".")]
+        subfolders = [name for name in listing.folders if name[0] != "." and name not in _SYSTEM_FOLDERS]
+        # macOS keeps metadata in "._name.jpg" on foreign file systems.
+        images = [name for name in listing.files if name.lower().endswith(self.endings) and name[:2] != "._"]
         return _Contents(subfolders, images)
 
 

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchwell.base.errors import DataError
+from batchwell.base.errors import DataError, MissingFile
 from batchwell.images.decoding import check_options
-from batchwell.images.files import ImageFiles
+from batchwell.images.files import ImageFiles, located
 from batchwell.lists.listing import read_list
 from batchwell.lists.names import Store
 from batchwell.lists.options import Columns, ListOptions
+from batchwell.storage.contents import remote_content
 from batchwell.storage.encoded import MAX_PIXELS, Encoded
+from batchwell.storage.paths import folder_of, resolved
+from batchwell.storage.url import StorageOptions, Url, is_url, options_text
+
+_MOST_REMEMBERED = 4096  # answers of a server on whether an object exists
+_NOT_ONE_URL = re.compile(r"[?#].*[\s,;|]|^\w+://[^/]*[\s,;|]")
 
 
 class List(ImageFiles):
@@ -22,7 +30,8 @@ class List(ImageFiles):
     names; names are numbered in sorted order, or as in `classes`. `columns` picks the path and then the
     labels from a wider table, by title or position; several labels make a vector. `encoding`, `delimiter`
     and `header` (True or False) say what is otherwise judged from the file. `mode`, `exif_orientation` and
-    `max_pixels` are those of `decode`.
+    `max_pixels` are those of `decode`. The list, `root` and each path may be URLs, which `storage_options`
+    give access to.
     """
 
     def __init__(
@@ -39,15 +48,24 @@ class List(ImageFiles):
         mode: str = "RGB",
         exif_orientation: bool = True,
         max_pixels: int = MAX_PIXELS,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         check_options(mode, max_pixels)
         options = ListOptions(classes, columns, encoding, delimiter, header)
-        list_file = os.path.abspath(os.path.expanduser(list_file))
-        if root is None:
-            root = os.path.dirname(list_file)
-        root = os.path.abspath(os.path.expanduser(root))
-        listing = read_list(list_file, _files_under(root), options)
-        super().__init__(root, listing.names, listing.labels, transform, mode, exif_orientation, max_pixels)
+        list_file = resolved(list_file, storage_options)
+        root = resolved(folder_of(list_file) if root is None else root, storage_options)
+        files = _files_under(root, options_text(storage_options))
+        listing = read_list(list_file, files, options, remote_content(list_file))
+        super().__init__(
+            root,
+            listing.names,
+            listing.labels,
+            transform,
+            mode,
+            exif_orientation,
+            max_pixels,
+            storage_options,
+        )
         self.class_to_idx = listing.class_to_idx
         self.classes = listing.classes
 
@@ -55,18 +73,39 @@ class List(ImageFiles):
         try:
             return super()._read(index)
         except DataError as error:
-            if self._paths[index].isascii() or os.path.lexists(self.sample_name(index)):
+            if self._paths[index].isascii() or not self._is_missing(index, error):
                 raise
             raise DataError(
                 f"{error}. If the name is misread, give the list's encoding with encoding=."
             ) from None
 
+    def _is_missing(self, index: int, error: DataError) -> bool:
+        path = self.sample_name(index)
+        if isinstance(path, Url):
+            return isinstance(error, MissingFile)
+        return not os.path.lexists(path)
 
-def _files_under(root: str) -> Store:
+
+def _files_under(root: str, url_options: str) -> Store:
+    object_exists = functools.lru_cache(_MOST_REMEMBERED)(_object_exists)
+
     def holds(path: str) -> bool:
+        if isinstance(root, Url) or is_url(path):
+            place = located(root, path, url_options)
+            if isinstance(place, Url):
+                return object_exists(place)
         return os.path.isfile(os.path.join(os.fsencode(root), _path_bytes(path)))
 
     return Store(_path_bytes, holds)
+
+
+def _object_exists(url: Url) -> bool:
+    from batchwell.storage.remote.objects import exists
+
+    # A label may have been taken for the end of the query or the host, where a server might overlook it.
+    if url.is_web and _NOT_ONE_URL.search(url.address):
+        return False
+    return exists(url)
 
 
 def _path_bytes(path: str) -> bytes:

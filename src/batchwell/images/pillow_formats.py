@@ -18,6 +18,7 @@ from batchwell.images import png
 from batchwell.images.jpeg import check_size
 from batchwell.images.orientation import (
     ORIENTATION_TAG,
+    UPRIGHT,
     Orientation,
     from_jpeg_segments,
     from_metadata,
@@ -45,8 +46,8 @@ if hasattr(os, "register_at_fork"):  # a worker forked while another thread deco
     )
 
 
-def decode_with_pillow(data: Encoded, unchanged: bool) -> Pixels:
-    """The pixels of an image, turned as `data` asks. Whatever is wrong with it raises DataError."""
+def decode_with_pillow(data: Encoded, unchanged: bool) -> tuple[Pixels, Orientation]:
+    """An image as stored, and how `data` asks to have it turned. Whatever is wrong raises DataError."""
     try:
         with _our_settings(data.max_pixels):
             return _decode(data, unchanged)
@@ -91,7 +92,7 @@ def rgb_pixels(image: Any, name: str) -> Pixels:
     return np.stack([grey] * 3, axis=2)
 
 
-def _decode(data: Encoded, unchanged: bool) -> Pixels:
+def _decode(data: Encoded, unchanged: bool) -> tuple[Pixels, Orientation]:
     image = _opened(data)
     check_size(data, image.height, image.width)
     if image.format == "TIFF":
@@ -101,11 +102,11 @@ def _decode(data: Encoded, unchanged: bool) -> Pixels:
         png.require_enough_bytes(data)
     pixels = _load(image, data, unchanged)
     if not data.exif_orientation:
-        return pixels
-    return _orientation(image).upright(pixels)
+        return pixels, UPRIGHT
+    return pixels, _orientation(image)
 
 
-def _decode_tiff(image: Any, data: Encoded, unchanged: bool) -> Pixels:
+def _decode_tiff(image: Any, data: Encoded, unchanged: bool) -> tuple[Pixels, Orientation]:
     """Pillow turns a TIFF as it loads it, by what its release finds. That is undone first."""
     if sum(_area(*tile[1]) for tile in image.tile) < image.height * image.width:
         raise ValueError("its strips do not cover it")
@@ -113,8 +114,8 @@ def _decode_tiff(image: Any, data: Encoded, unchanged: bool) -> Pixels:
     orientation = from_metadata(image.tag_v2.get(ORIENTATION_TAG), _as_bytes(image.tag_v2.get(_XMP_TAG)))
     pixels = turned_by_pillow.stored(_load(image, data, unchanged))
     if not data.exif_orientation:
-        return pixels
-    return orientation.upright(pixels)
+        return pixels, UPRIGHT
+    return pixels, orientation
 
 
 def _load(image: Any, data: Encoded, unchanged: bool) -> Pixels:

@@ -34,9 +34,9 @@ class Listing:
         return list(self.class_to_idx)
 
 
-def read_list(path: str, store: Store, options: ListOptions) -> Listing:
+def read_list(path: str, store: Store, options: ListOptions, content: bytes | None = None) -> Listing:
     """The samples that the file at `path` lists, as names of things in `store`."""
-    file = TextFile(path, options.encoding)
+    file = TextFile(path, options.encoding, content)
     lines = file.lines()
     head = list(itertools.islice(lines, _HEAD))
     layout = find_layout(file, head, store, options)

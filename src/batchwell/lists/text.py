@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import io
 import itertools
 import os
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from batchwell.base.errors import DataError
 
@@ -27,12 +29,13 @@ Row = tuple[int, str, list[str]]
 
 
 class TextFile:
-    """A list file and its encoding, given or detected."""
+    """A list file and its encoding, given or detected. One that is not on disk comes with its `content`."""
 
-    def __init__(self, path: str, encoding: str | None) -> None:
-        if not os.path.isfile(path):
+    def __init__(self, path: str, encoding: str | None, content: bytes | None = None) -> None:
+        if content is None and not os.path.isfile(path):
             raise DataError(f"{path}: no such list file")
         self.path = path
+        self._content = content
         self.encoding = codecs.lookup(encoding or self._detected_encoding()).name
         self.is_legacy = not self.encoding.startswith(("utf", "ascii"))
         # Nearly any bytes are valid in a legacy encoding, so detecting one proves little.
@@ -53,11 +56,16 @@ class TextFile:
             f"The list was read as {self.encoding}; if it is in another encoding, name that with encoding=."
         )
 
+    def _open(self) -> BinaryIO:
+        if self._content is None:
+            return open(self.path, "rb")
+        return io.BytesIO(self._content)
+
     def _detected_encoding(self) -> str:
         import chardet
 
         try:
-            with open(self.path, "rb") as file:
+            with self._open() as file:
                 data = file.read(_EXAMINED)
         except OSError as error:
             raise self._unreadable(error) from None
@@ -91,7 +99,7 @@ class TextFile:
     def _texts(self) -> Iterator[str]:
         """The text in pieces that end where a line does."""
         try:
-            with open(self.path, encoding=self.encoding, errors="surrogateescape") as file:
+            with io.TextIOWrapper(self._open(), self.encoding, "surrogateescape") as file:
                 while text := file.read(_BLOCK):
                     yield text + file.readline(MAX_LINE + 1)
         except UnicodeError as error:

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwell.base.errors import DataError
+from batchwell.storage.contents import is_file, read
 from batchwell.storage.file_version import FileVersion, Stamp
+from batchwell.storage.url import Url
 
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _META = struct.Struct("<II16xIH42x48sQQ")
@@ -39,15 +41,16 @@ _FORMATS = {1: Format(16, 0, 1), 3: Format(24, 24, 2)}
 
 def data_file_of(path: str) -> str:
     """The file within an LMDB's folder, or else `path` itself."""
+    if isinstance(path, Url):
+        inside = path.child("data.mdb")
+        return inside if is_file(inside) else path
     return os.path.join(path, "data.mdb") if os.path.isdir(path) else path
 
 
 def is_lmdb(path: str) -> bool:
     """Whether `path` is an LMDB's folder or file, going by its first bytes."""
-    if not os.path.isfile(data_file_of(path)):
-        return False
-    with open(data_file_of(path), "rb") as file:
-        return _header_size(file.read(32)) is not None
+    file = data_file_of(path)
+    return is_file(file) and _header_size(read(file, 0, 32)) is not None
 
 
 def is_damage(error: DataError) -> bool:
@@ -60,7 +63,7 @@ class DataFile:
 
     def __init__(self, path: str) -> None:
         self.path = data_file_of(path)
-        if not os.path.isfile(self.path):
+        if not isinstance(self.path, Url) and not os.path.isfile(self.path):
             raise DataError(f"{path}: no LMDB here: expected a folder with data.mdb, or such a file")
         self._attach(FileVersion.of(self.path))
         self.size = self.identity.size
@@ -75,6 +78,8 @@ class DataFile:
         """Exactly `size` bytes. Call `confirm_unchanged` before trusting them."""
         if offset + size > self.size:
             raise self.damaged(f"{size:,} bytes at {offset:,} lie past its end")
+        if self.identity.is_remote:
+            return bytes(self.identity.read_ranges([offset], [size])[0])
         file = self.identity.opened()
         try:
             data = _pread(file.fd, size, offset)
@@ -91,6 +96,8 @@ class DataFile:
 
     def confirm_unchanged(self) -> None:
         """Call after reading. A writer leaves our pages alone until it has committed twice."""
+        if self.identity.is_remote:  # each of its reads has named the version
+            return
         # Every commit shows in the meta pages, also one that neither `stat` nor the fingerprint would see.
         if self.read(0, len(self._meta_pages)) != self._meta_pages:
             self.identity.release()

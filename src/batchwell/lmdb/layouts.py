@@ -24,6 +24,9 @@ _KEYS_AT_ONCE = 1 << 18
 _IMAGES_AND_LABELS = "image-N and label-N"
 _NUMBERS = "numbers, in numeric order"
 _NAMES = "names, in key order"
+AS_GIVEN = "as given"
+
+MISSING = -1
 
 Mask = npt.NDArray[np.bool_]
 
@@ -56,6 +59,20 @@ def index_samples(tree: Tree) -> Index:
     offsets = FlatArray([entries.offsets[rows]], np.int64)
     sizes = FlatArray([entries.sizes[rows]], np.uint32)
     return Index(keys.table(rows), offsets, sizes, layout)
+
+
+def index_keys(tree: Tree, keys: StringTable) -> Index:
+    """The records with these keys, found in one scan. One that does not exist has the offset `MISSING`."""
+    places = {keys[sample]: (MISSING, 0) for sample in range(len(keys))}
+    for entries in tree.scan():
+        stored = _Keys(entries.keys, entries.key_sizes)
+        for row in np.flatnonzero(~entries.is_subtree).tolist():
+            if (key := stored[row]) in places:
+                places[key] = entries.offsets.item(row), entries.sizes.item(row)
+    offsets, sizes = (
+        np.array([places[keys[sample]] for sample in range(len(keys))], np.int64).reshape(-1, 2).T
+    )
+    return Index(keys, FlatArray([offsets], np.int64), FlatArray([sizes], np.uint32), AS_GIVEN)
 
 
 def _sample_rows(keys: _Keys, path: str) -> tuple[Integers, str]:

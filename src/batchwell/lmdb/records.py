@@ -7,6 +7,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from batchwell.base.blocks import Blocks
 from batchwell.base.errors import DataError
 from batchwell.base.scope import transforming
@@ -14,10 +17,14 @@ from batchwell.lists.listing import read_list
 from batchwell.lists.names import Store
 from batchwell.lists.options import Columns, ListOptions
 from batchwell.lmdb.data_file import DataFile
-from batchwell.lmdb.layouts import Index, index_samples
+from batchwell.lmdb.layouts import AS_GIVEN, MISSING, Index, index_keys, index_samples
 from batchwell.lmdb.tree import Tree
 from batchwell.memory.flat_arrays import StringTable, packed
+from batchwell.storage.contents import remote_content
 from batchwell.storage.encoded import Encoded, EncodedSource
+from batchwell.storage.paths import resolved
+from batchwell.storage.read_ahead import Ranges
+from batchwell.storage.url import StorageOptions, Url, as_url
 
 _KEYS_AT_ONCE = 1 << 16
 
@@ -28,7 +35,8 @@ class Records(EncodedSource):
     `keys` chooses and orders the records: keys as bytes or text, or the path of a list file, whose labels
     make each sample a (record, label) pair. By default every record but the metadata of the common
     layouts is a sample. `database` names a database within the file. `classes`, `columns`, `encoding`,
-    `delimiter` and `header` describe the list file, as in `images.List`.
+    `delimiter` and `header` describe the list file, as in `images.List`. Both files may be URLs, which
+    `storage_options` give access to.
     """
 
     def __init__(
@@ -44,6 +52,7 @@ class Records(EncodedSource):
         encoding: str | None = None,
         delimiter: str | None = None,
         header: bool | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         if decode is not None and not callable(decode):
             raise TypeError(f"decode must be callable, not {type(decode).__name__}")
@@ -52,7 +61,7 @@ class Records(EncodedSource):
         list_options = ListOptions(classes, columns, encoding, delimiter, header)
         if not isinstance(keys, str | os.PathLike):
             list_options.refuse_any("describes a list file, but keys= is not one")
-        self.path = os.path.abspath(os.path.expanduser(path))
+        self.path = resolved(path, storage_options)
         self.decode = decode
         self.class_to_idx = labels = None
         file = DataFile(self.path)
@@ -63,11 +72,16 @@ class Records(EncodedSource):
             self._keys = self._index.keys
         elif isinstance(keys, str | os.PathLike):
             self._confirm_whole()
-            listing = read_list(os.path.expanduser(keys), Store(_as_key, self._holds), list_options)
+            list_file = as_url(keys, storage_options) or os.path.expanduser(keys)
+            listing = read_list(
+                list_file, Store(_as_key, self._holds), list_options, remote_content(list_file)
+            )
             self._keys, labels, self.class_to_idx = listing.names, listing.labels, listing.class_to_idx
         else:
             self._confirm_whole()
             self._keys = StringTable([packed(block) for block in _key_blocks(keys)])
+        if self._index is None and self.is_remote:  # a search for each key would wait for page after page
+            self._index = index_keys(self._tree, self._keys)
         self.classes = None if self.class_to_idx is None else list(self.class_to_idx)
         file.confirm_unchanged()
         super().__init__(len(self._keys), labels, transform)
@@ -95,15 +109,28 @@ class Records(EncodedSource):
 
     def stored_blocks(self) -> Blocks:
         """Runs of the file. Records that `keys` chose are found only when read, so they stay apart."""
-        if self._index is None:
+        if self._index is None or self._index.layout == AS_GIVEN:
             return Blocks.apart(len(self))
         return Blocks.of_records(self._index.sizes.values, self._index.offsets.values)
+
+    def expect(self, indices: npt.NDArray[np.int64]) -> list[Ranges]:
+        """Each record's value, where its place is known."""
+        if self._index is None:
+            return []
+        indices = indices[self._index.offsets.values[indices] != MISSING]
+        offsets, sizes = self._index.offsets.values[indices], self._index.sizes.values[indices]
+        return [Ranges(self._tree.file.identity, offsets, sizes.astype(np.int64))]
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the database lies behind a URL."""
+        return isinstance(self.path, Url)
 
     @property
     def layout(self) -> str:
         """How the samples were chosen, in words."""
         if self._index is None:
-            return "as given"
+            return AS_GIVEN
         return self._index.layout
 
     @property
@@ -140,14 +167,15 @@ class Records(EncodedSource):
         try:
             if self._index is None:
                 return self.read(self._keys[index])
-            value = self._tree.file.read(
-                self._index.offsets.values.item(index), self._index.sizes.values.item(index)
-            )
+            offset = self._index.offsets.values.item(index)
+            if offset == MISSING:
+                raise KeyError(index)
+            value = self._tree.file.read(offset, self._index.sizes.values.item(index))
             self._tree.file.confirm_unchanged()
         except KeyError:
             raise DataError(f"{self.sample_name(index)}: there is no such record") from None
         except DataError as error:
-            raise DataError(f"{error} (reading key {repr(self._keys[index])[1:]})") from None
+            raise type(error)(f"{error} (reading key {repr(self._keys[index])[1:]})") from None
         return value
 
     def _holds(self, key: str) -> bool:

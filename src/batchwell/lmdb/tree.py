@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from batchwell.base.errors import DataError
 from batchwell.lmdb.data_file import DataFile
+from batchwell.storage.read_ahead import Ranges, fetching
 
 Integers = npt.NDArray[np.int64]
 
@@ -169,7 +170,9 @@ class Tree:
     def _nodes(self, numbers: Integers, kind: int) -> tuple[npt.NDArray[np.uint8], Integers]:
         """The pages joined, and where each of their nodes starts in that."""
         size, layout = self.file.page_size, self.file.format
-        pages, counts = zip(*(self._page(number, kind) for number in numbers.tolist()), strict=True)
+        within_file = numbers[(numbers >= 0) & (numbers < self.file.size // size)]
+        with fetching(Ranges(self.file.identity, within_file * size, size)):
+            pages, counts = zip(*(self._page(number, kind) for number in numbers.tolist()), strict=True)
         data = np.frombuffer(b"".join(pages), np.uint8)
         # After its header, a page has a two-byte pointer to each of its nodes.
         words = data.view("<u2").reshape(len(pages), -1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import operator
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -69,6 +70,10 @@ class StringTable:
         index = checked_index(index, len(self))
         start, stop = self._bounds.values[index : index + 2].tolist()
         return self._bytes.values[start:stop].tobytes()
+
+    def mentions(self, text: bytes) -> bool:
+        """Whether `text` occurs in the strings, laid end to end."""
+        return re.search(re.escape(text), self._bytes.values.data) is not None
 
 
 def packed(strings: Iterable[bytes]) -> tuple[npt.NDArray[np.uint8], npt.NDArray[Any]]:

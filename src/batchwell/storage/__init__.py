@@ -1,1 +1,6 @@
-"""What all sources that read files share: paths, fields, versions, byte ranges and caches."""
+"""Bytes from files and URLs. All sources that read files share its paths, versions, read-ahead and caches."""
+
+from batchwell.storage.contents import read
+from batchwell.storage.settings import configure
+
+__all__ = ["configure", "read"]

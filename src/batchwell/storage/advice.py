@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 import sys
 from collections.abc import Iterable
 
 if sys.platform == "linux":
     import resource
+
+_MOST_ANNOUNCED = 16 << 20
 
 
 def announce_ranges(fd: int, ranges: Iterable[tuple[int, int]]) -> None:
@@ -19,6 +22,21 @@ def announce_ranges(fd: int, ranges: Iterable[tuple[int, int]]) -> None:
         for offset, length in ranges:
             if length > 0:  # 0 would mean the rest of the file
                 os.posix_fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def announce_file(path: str) -> None:
+    """Start reading the first megabytes of a file. What is wrong with it is for its reader to find."""
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe or a device would have effects
+            with open(path, "rb", buffering=0) as file:
+                announce_ranges(file.fileno(), [(0, _MOST_ANNOUNCED)])
+
+
+def device_activity() -> int:
+    """As `device_waits`, and it also rises with what any other thread of this process reads from a device."""
+    if sys.platform != "linux":
+        return 0
+    return device_waits() + resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 def device_waits() -> int:

@@ -1,4 +1,4 @@
-"""Reading byte ranges of a file: many at once, and announced together while the page cache is cold.
+"""Reading byte ranges of a local file: many at once, and announced together while the page cache is cold.
 
 Nothing here checks the file's version. The caller does, once it has read all that it needs.
 """
@@ -8,14 +8,16 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
 from batchwell.storage import mapped_file
 from batchwell.storage.advice import announce_ranges, device_waits
-from batchwell.storage.file_version import FileVersion
+
+if TYPE_CHECKING:
+    from batchwell.storage.file_version import FileVersion
 
 Offsets = npt.NDArray[np.int64]
 
@@ -64,6 +66,8 @@ def read(version: FileVersion, offsets: list[int], lengths: list[int]) -> list[b
 
 def announce(version: FileVersion, ranges: Offsets) -> None:
     """Say which (offset, length) rows will be read soon."""
+    if version.is_remote:
+        return
     file = version.opened()
     if file.is_cold:
         announce_ranges(file.fd, ranges.tolist())

@@ -10,25 +10,24 @@ import operator
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
-from batchwell.base.errors import DataError, warn
-from batchwell.storage import open_files
+import numpy.typing as npt
+
+from batchwell.base.errors import DataError, MissingFile, warn
+from batchwell.storage import byte_ranges, open_files
 from batchwell.storage.fingerprint import LARGEST_READ_WHOLE, fingerprint, has_same_bytes
 from batchwell.storage.mapped_file import MappedFile
 from batchwell.storage.open_files import OpenFile
 from batchwell.storage.paths import AnyPath, absolute
 from batchwell.storage.recent import Recent
+from batchwell.storage.url import Url
 
 _CLOCK_TICK = 0.011  # seconds between two values of a file's time
 _LARGEST_COMPARED = 1 << 30  # about a second's reading
 _COARSE_CLOCK_TICK = 2.0  # on a file system that keeps whole seconds
-
-
-class MissingFile(DataError, FileNotFoundError):
-    """No file has this path. Code that was written for other libraries catches it too."""
 
 
 class Stamp(NamedTuple):
@@ -46,7 +45,13 @@ _stamp_fields = operator.attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctim
 
 @dataclass(unsafe_hash=True)
 class FileVersion:
-    """A file as it was at one moment. Offsets, indexes and cached blocks hold for one version only."""
+    """A file as it was at one moment. Offsets, indexes and cached blocks hold for one version only.
+
+    Sources read through `read_ranges`, `gather` and `stream`, and call `check` afterwards. For a URL, `of`
+    gives an `ObjectVersion`, which has the same methods.
+    """
+
+    is_remote: ClassVar[bool] = False
 
     path: str
     stamp: Stamp
@@ -68,6 +73,8 @@ class FileVersion:
     def of(cls, path: AnyPath, kind: str = "a file") -> FileVersion:
         """The file as it is now. `kind` says what was expected, should it be a folder."""
         path = absolute(path)
+        if isinstance(path, Url):
+            return _object_versions([path])[0]
         status = _settled_status(path)
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{path}: not {kind}, but a folder or a device")
@@ -79,16 +86,37 @@ class FileVersion:
         return cls(path, stamp, checksum)
 
     @classmethod
-    def from_row(cls, row: list[Any]) -> FileVersion:
-        """The inverse of `as_row`. The first release's rows end before the fingerprint."""
+    def from_row(cls, row: list[Any], urls: Mapping[str, Url] | None = None) -> FileVersion:
+        """The inverse of `as_row`. A row holds only the text of a URL, so `urls` must have the rest."""
         path, stamp = row[0], Stamp(*row[1:5])
-        if len(row) == 5:
+        if urls and path in urls:
+            from batchwell.storage.remote.version import ObjectVersion
+
+            return ObjectVersion(urls[path], stamp, None, etag=row[6])
+        if len(row) == 5:  # from the first release
             return cls(path, stamp, None)
         return cls(path, stamp, row[5])
 
     def as_row(self) -> list[Any]:
         """Text and numbers only, for an index."""
         return [self.path, *self.stamp, self.fingerprint]
+
+    def read_ranges(self, offsets: list[int], lengths: list[int]) -> list[bytes] | list[memoryview]:
+        """The bytes of each range. One that runs past the end comes back short."""
+        return byte_ranges.read(self, offsets, lengths)
+
+    def gather(self, offsets: byte_ranges.Offsets, length: int, out: npt.NDArray[Any]) -> None:
+        """Fill contiguous `out` with `length` bytes from each offset. Raises OSError if the file ends."""
+        byte_ranges.gather(self, offsets, length, out)
+
+    def stream(self) -> BinaryIO:
+        """The file as a Python file, for a library that reads by itself."""
+        return open(self.path, "rb")
+
+    @property
+    def is_provable(self) -> bool:
+        """Whether another process, on another day, can tell that it has not changed."""
+        return True
 
     def check(self, subject: str) -> None:
         """Raise unless the path still holds this content. Called after a read, it vouches for that read.
@@ -179,6 +207,34 @@ def release(versions: Iterable[FileVersion]) -> None:
     """Close this process's handles on all these files."""
     for version in list(versions):  # another thread may be adding one
         version.release()
+
+
+def urls_among(paths: Iterable[str]) -> dict[str, Url]:
+    """By their text, as `FileVersion.from_row` needs them."""
+    return {str(path): path for path in paths if isinstance(path, Url)}
+
+
+def are_untouched(versions: Sequence[FileVersion]) -> bool:
+    """`is_untouched` of all, with the servers asked about all objects at once."""
+    if not all(version.is_untouched() for version in versions if not version.is_remote):
+        return False
+    remote = [version for version in versions if version.is_remote]
+    urls = [version.path for version in remote if isinstance(version.path, Url)]
+    return not urls or _object_versions(urls) == remote
+
+
+def versions_of(paths: Sequence[str], kind: str = "a file") -> Iterator[FileVersion]:
+    """`FileVersion.of` for each absolute path or `Url`, with the servers asked about all objects at once."""
+    urls = [path for path in paths if isinstance(path, Url)]
+    objects = iter(_object_versions(urls) if urls else ())
+    for path in paths:
+        yield next(objects) if isinstance(path, Url) else FileVersion.of(path, kind)
+
+
+def _object_versions(urls: list[Url]) -> Sequence[FileVersion]:
+    from batchwell.storage.remote.version import ObjectVersion
+
+    return ObjectVersion.of_each(urls)
 
 
 def _describe_change(before: Stamp, now: Stamp) -> str:

@@ -9,13 +9,14 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from batchwell.base.scope import derive_seed
 from batchwell.base.version import __version__
 from batchwell.storage.cache_folder import cache_folder, write_private
-from batchwell.storage.file_version import FileVersion
+from batchwell.storage.file_version import FileVersion, are_untouched
+from batchwell.storage.url import Url
 
 # A saved index is this preface, the versions of its files as JSON, and the index.
 _PREFACE = struct.Struct("<8sQQ")  # magic, CRC-32 of all that follows it, length of the JSON
@@ -30,8 +31,11 @@ class SavedIndex:
         self._purpose = purpose
         self._name = f"{derive_seed(json.dumps([request, __version__])):032x}"
 
-    def load(self) -> bytes | None:
-        """The index, or None if none is saved, it is damaged, or one of its files was touched."""
+    def load(self, urls: Mapping[str, Url] | None = None) -> bytes | None:
+        """The index, or None if none is saved, it is damaged, or one of its files was touched.
+
+        `urls` are those among its files, by their text.
+        """
         try:
             path = cache_folder(self._purpose) / self._name
             content = path.read_bytes()
@@ -42,14 +46,16 @@ class SavedIndex:
         _, _, length = _PREFACE.unpack_from(content)
         index_start = _PREFACE.size + length
         rows = json.loads(content[_PREFACE.size : index_start])
-        if not all(FileVersion.from_row(row).is_untouched() for row in rows):
+        if not are_untouched([FileVersion.from_row(row, urls) for row in rows]):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)  # so that it is not pruned
         return content[index_start:]
 
-    def save(self, index: bytes, files: Iterable[FileVersion]) -> None:
+    def save(self, index: bytes, files: Collection[FileVersion]) -> None:
         """Keep the index for as long as these files stay untouched."""
+        if not all(version.is_provable for version in files):
+            return
         rows = json.dumps([version.as_row() for version in files]).encode()
         body = rows + index
         preface = _PREFACE.pack(_MAGIC, _checksum(len(rows), body), len(rows))

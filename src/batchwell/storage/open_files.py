@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from batchwell.base.errors import DataError
 from batchwell.storage.mapped_file import MappedFile
 from batchwell.storage.recent import Recent
+from batchwell.storage.url import Url
 
 Handle = TypeVar("Handle")
 
@@ -49,7 +50,8 @@ class OpenFile:
     def handle(self, make: Callable[[], Handle]) -> Handle:
         """The handle of the library that knows the file's format. `make` is called for the first."""
         if self._handle is None:
-            _ = self.fd  # so that `status` can tell which file the library reads
+            if not isinstance(self.path, Url):
+                _ = self.fd  # so that `status` can tell which file the library reads
             self._handle = make()
         return self._handle  # type: ignore[no-any-return]
 

@@ -1,4 +1,4 @@
-"""The paths that a source is given: one, a glob pattern, or a list of those."""
+"""The paths that a source is given: one, a glob pattern, or a list of those. Each may be a URL."""
 
 from __future__ import annotations
 
@@ -7,31 +7,56 @@ import os
 from collections.abc import Iterable
 
 from batchwell.base.errors import DataError
+from batchwell.storage.url import StorageOptions, Url, as_url
 
 AnyPath = str | os.PathLike[str]
 
 
-def expand_paths(paths: AnyPath | Iterable[AnyPath]) -> list[str]:
-    """The absolute path of each file, in the order given. A pattern's matches are sorted as text."""
+def expand_paths(
+    paths: AnyPath | Iterable[AnyPath], storage_options: StorageOptions | None = None
+) -> list[str]:
+    """The absolute path or `Url` of each file, in the order given. A pattern's matches are sorted as text."""
     if isinstance(paths, str | bytes | os.PathLike):
         paths = [paths]
-    return [absolute(match) for path in paths for match in _matches(path)]
+    return [absolute(match) for path in paths for match in _matches(path, storage_options)]
 
 
-def absolute(path: AnyPath) -> str:
+def absolute(path: AnyPath, storage_options: StorageOptions | None = None) -> str:
     """Unlike `os.path.abspath`, this leaves `link/..` to mean what it means to the system."""
     path = os.fsdecode(path)
     if os.path.isabs(path):
         return path
-    return os.path.join(os.getcwd(), path)
+    return as_url(path, storage_options) or os.path.join(os.getcwd(), path)
 
 
-def _matches(path: AnyPath) -> list[str]:
-    path = os.path.expanduser(os.fsdecode(path))
-    is_pattern = glob.escape(path) != path and not os.path.lexists(path)
-    if not is_pattern:
-        return [path]
-    matches = sorted(glob.glob(path, recursive=True))
+def resolved(path: AnyPath, storage_options: StorageOptions | None = None) -> str:
+    """A `Url`, or the absolute path with `~` and `..` written out."""
+    return as_url(path, storage_options) or os.path.abspath(os.path.expanduser(path))
+
+
+def folder_of(path: str) -> str:
+    """As `os.path.dirname`, also for a `Url`."""
+    if isinstance(path, Url):
+        return path.parent()
+    return os.path.dirname(path)
+
+
+def _matches(path: AnyPath, storage_options: StorageOptions | None) -> list[str]:
+    matches: list[str]
+    if url := as_url(path, storage_options):
+        from batchwell.storage.remote import buckets
+
+        path, matches = url, [*buckets.matches(url)]
+    else:
+        path = os.path.expanduser(os.fsdecode(path))
+        matches = _local_matches(path)
     if not matches:
         raise DataError(f"{path}: no file matches this pattern")
     return matches
+
+
+def _local_matches(path: str) -> list[str]:
+    is_pattern = glob.escape(path) != path and not os.path.lexists(path)
+    if not is_pattern:
+        return [path]
+    return sorted(glob.glob(path, recursive=True))

@@ -37,6 +37,9 @@ class Recent(Generic[Value]):
         """Forget the value under `key`, if there is one."""
         self._entries.pop(key, None)
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Recent, (self._limit,)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from batchwell.base.errors import is_outage
 from batchwell.base.offload import Deferral, PictureCounts
 from batchwell.base.scope import BatchScope, derive_seed, transforming
 from batchwell.base.wrappers import unwrap
@@ -72,7 +73,7 @@ class BatchReader(Reader):
             samples: Any = self._dataset.__getitems__(task.indices) if self.has_getitems else None
         except Exception as error:
             row = self.status.cursor[0]
-            if row >= 0 and task.on_error == "raise":
+            if is_outage(error) or (row >= 0 and task.on_error == "raise"):
                 result.failures = [Failure("exception", row, error=error)]
             else:
                 located = self._try_singly(task, scope)
@@ -112,7 +113,7 @@ class BatchReader(Reader):
                 samples.append(dataset[index])
             except Exception as error:
                 result.failures.append(Failure("exception", cursor[0], error=error))
-                if task.on_error == "raise":
+                if task.on_error == "raise" or is_outage(error):
                     break
             now = clock()
             if now - before > longest:
@@ -133,7 +134,7 @@ class BatchReader(Reader):
                 dataset.__getitems__([index]) if self.has_getitems else dataset[index]
             except Exception as error:
                 failures.append(Failure("exception", row, error=error))
-                if task.on_error == "raise":
+                if task.on_error == "raise" or is_outage(error):
                     break
         return failures
 

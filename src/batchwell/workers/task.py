@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
+from batchwell.base.errors import is_outage
 from batchwell.base.offload import Offload, PictureCounts, Refusal
 from batchwell.base.scope import WHOLE_BATCH
 from batchwell.order.bookmark import Bookmark, Mark, Seeds
@@ -121,6 +122,11 @@ class Failure:
     """A stream has passed over it by itself."""
     in_flight: dict[int, list[int]] = field(default_factory=dict)
     """If threads were reading: the rows that were running, by their task's serial."""
+    is_outage: bool = field(init=False)
+    """Storage is at fault, and not the sample, so nothing may pass over it."""
+
+    def __post_init__(self) -> None:
+        self.is_outage = is_outage(self.error)  # now, since the error is packed on its way to the trainer
 
 
 @dataclass(slots=True)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
 
 from batchwell import DataError
 from batchwell.cli.data import source_facts
 from batchwell.cli.data.kinds import Kind, add_source_options, chosen_data, hdf5_files
+from batchwell.cli.data.places import place
 from batchwell.cli.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's options."""
     parser.add_argument(
-        "path", type=Path, metavar="PATH", help="an HDF5 file, LMDB, image folder or image list"
+        "path", type=place, metavar="PATH", help="an HDF5 file, LMDB, image folder or image list; or a URL"
     )
     add_source_options(parser)
     parser.add_argument("--json", action="store_true", help="print the facts as JSON")

@@ -6,11 +6,11 @@ import argparse
 import codecs
 import enum
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import batchwell
 from batchwell import DataError
+from batchwell.cli.data.places import Place
 from batchwell.lists.options import Column, ListOptions
 from batchwell.lmdb import Records
 from batchwell.lmdb.data_file import is_lmdb
@@ -44,7 +44,7 @@ class Data:
     """What the command line points at."""
 
     kind: Kind
-    path: Path
+    path: Place
     options: dict[str, Any] = field(default_factory=dict)
     """Further arguments of its source."""
 
@@ -87,7 +87,7 @@ def chosen_data(arguments: argparse.Namespace) -> Data:
     return Data(kind, arguments.path, {name: value for name, value in options.items() if value is not None})
 
 
-def hdf5_files(path: Path) -> list[str]:
+def hdf5_files(path: Place) -> list[str]:
     """The files that a path of HDF5 data stands for: itself, or those in the folder."""
     if not path.is_dir():
         return [str(path)]
@@ -128,7 +128,7 @@ def _delimiter(text: str) -> str:
     return delimiter
 
 
-def _kind_of(path: Path) -> Kind:
+def _kind_of(path: Place) -> Kind:
     if not path.exists():
         raise DataError(f"{path}: no such file or folder")
     if path.is_dir():
@@ -148,11 +148,12 @@ def _kind_of(path: Path) -> Kind:
     raise DataError(f"{path}: not an HDF5 file, an LMDB database, a folder of images or a list of images")
 
 
-def _visible_entries(folder: Path) -> list[Path]:
-    return [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+def _visible_entries(folder: Place) -> list[Place]:
+    entries: list[Place] = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+    return sorted(entries, key=str)
 
 
-def _has_hdf5_signature(path: Path) -> bool:
+def _has_hdf5_signature(path: Place) -> bool:
     with path.open("rb") as file:
         for offset in (0, *(512 << doublings for doublings in range(24))):  # after any user block
             file.seek(offset)
@@ -161,7 +162,7 @@ def _has_hdf5_signature(path: Path) -> bool:
     return False
 
 
-def _starts_as_text(path: Path) -> bool:
+def _starts_as_text(path: Place) -> bool:
     with path.open("rb") as file:
         start = file.read(4096)
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

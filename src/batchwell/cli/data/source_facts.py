@@ -5,22 +5,22 @@ from __future__ import annotations
 import collections
 import dataclasses
 import io
-import os
 import re
 import statistics
 import time
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import batchwell
-from batchwell import BatchwellWarning, DataError
+from batchwell import BatchwellWarning, DataError, StorageUnavailable
 from batchwell.cli.data.kinds import Data, Kind, holds_images, spread
+from batchwell.cli.data.places import Place
 from batchwell.cli.data.script import NO_SCRIPT, Script, call, closing_lines
 from batchwell.libraries.extras import require
 from batchwell.lmdb import Records
+from batchwell.storage.contents import is_file
 
 if TYPE_CHECKING:
     from batchwell.images import Folder, List
@@ -131,7 +131,7 @@ def _measure(data: Data) -> tuple[Facts, _Trial]:
         paths = [source.sample_name(index) for index in indices]
         facts["first"] = paths[:1]
         trial = _try_files(paths)
-        if data.kind is Kind.LIST and not any(map(os.path.exists, paths)):
+        if data.kind is Kind.LIST and not any(map(is_file, paths)):
             notes.append("None of these files exists. Say where the list's paths start with --root.")
     facts |= _trial_facts(trial)
     if trial.sizes and facts["median_width"] * facts["median_height"] > _LARGE_SIDE**2:
@@ -161,33 +161,40 @@ def _try_records(records: Records, indices: list[int]) -> _Trial:
             value = records[index]
             if decode is not None:
                 trial.sizes.append(decode(value).shape[:2])
+        except StorageUnavailable:
+            raise
         except DataError as error:
             trial.bad.append(f"{records.sample_name(index)}: {error}")
             continue
         trial.seconds.append(time.perf_counter() - start)
         trial.byte_counts.append(len(value))
         if decode is not None:
-            trial.formats.append(_format_of(io.BytesIO(value)))
+            trial.formats.append(_format_of(value))
     return trial
 
 
 def _try_files(paths: list[str]) -> _Trial:
-    trial, decode = _Trial(), batchwell.images.decode
+    from batchwell.images.decoding import decode_encoded, read_file  # loads the image libraries
+
+    trial = _Trial()
     for path in paths:
         start = time.perf_counter()
         try:
-            trial.sizes.append(decode(path).shape[:2])
+            content = read_file(path)
+            trial.sizes.append(decode_encoded(content, "RGB").shape[:2])
+        except StorageUnavailable:
+            raise
         except DataError as error:
             trial.bad.append(str(error))
             continue
         trial.seconds.append(time.perf_counter() - start)
-        trial.byte_counts.append(os.path.getsize(path))
-        trial.formats.append(_format_of(path))
+        trial.byte_counts.append(len(content))
+        trial.formats.append(_format_of(content))
     return trial
 
 
-def _format_of(file: str | io.BytesIO) -> str:
-    with require("PIL.Image", "images").open(file) as image:
+def _format_of(content: bytes) -> str:
+    with require("PIL.Image", "images").open(io.BytesIO(content)) as image:
         return f"{image.format} {image.mode}"
 
 
@@ -204,7 +211,7 @@ def _trial_facts(trial: _Trial) -> Facts:
     return facts
 
 
-def _script_facts(data: Data, trial: _Trial, other_splits: dict[str, Path] | None = None) -> dict[str, str]:
+def _script_facts(data: Data, trial: _Trial, other_splits: dict[str, Place] | None = None) -> dict[str, str]:
     """No code where no sample could be read."""
     if not trial.seconds:
         return NO_SCRIPT
@@ -218,7 +225,7 @@ def _script_facts(data: Data, trial: _Trial, other_splits: dict[str, Path] | Non
     return Script(dataset, sample_bytes, has_bad_samples=bool(trial.bad), other_datasets=others).facts()
 
 
-def _statement_for(split: str, path: Path) -> str:
+def _statement_for(split: str, path: Place) -> str:
     variable = re.sub(r"\W+", "_", split.lower(), flags=re.ASCII) + "_dataset"
     if variable[0].isdigit():
         variable = f"_{variable}"

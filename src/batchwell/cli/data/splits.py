@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
+from batchwell.cli.data.places import Place
 from batchwell.images.folder import ClassFolders
 from batchwell.lists.names import IMAGE_EXTENSIONS
 
@@ -20,15 +20,15 @@ _SPLIT_WORDS = _TRAINING_WORDS | {
 class Splits:
     """Where the classes of a tree are. A tree without splits has just `main`."""
 
-    main: Path
+    main: Place
     """The folder to train on."""
     classes: list[str]
     """Its subfolders that hold images."""
-    others: dict[str, Path]
+    others: dict[str, Place]
     """The other splits, by their names."""
 
 
-def find_splits(root: Path) -> Splits:
+def find_splits(root: Place) -> Splits:
     """Looks through any folder that only wraps another, as unpacked archives leave them."""
     root, names = _unwrapped(root)
     split_names = [name for name in names if _words(name) & _SPLIT_WORDS]
@@ -39,18 +39,18 @@ def find_splits(root: Path) -> Splits:
     return Splits(*_unwrapped(root / main), others)
 
 
-def folders_with_images(parent: Path) -> list[str]:
+def folders_with_images(parent: Place) -> list[str]:
     """The sorted names of the subfolders that hold an image at any depth."""
     subfolders, _ = _entries(parent)
     return [name for name in sorted(subfolders) if _holds_an_image(parent / name)]
 
 
-def _entries(folder: Path) -> tuple[list[str], list[str]]:
+def _entries(folder: Place) -> tuple[list[str], list[str]]:
     """The names of the subfolders and of the images that `images.Folder` would see directly in `folder`."""
     return ClassFolders(str(folder), IMAGE_EXTENSIONS).entries("")
 
 
-def _holds_an_image(top: Path) -> bool:
+def _holds_an_image(top: Place) -> bool:
     pending, seen = [top], set()
     while pending:
         folder = pending.pop().resolve()
@@ -64,7 +64,7 @@ def _holds_an_image(top: Path) -> bool:
     return False
 
 
-def _unwrapped(folder: Path) -> tuple[Path, list[str]]:
+def _unwrapped(folder: Place) -> tuple[Place, list[str]]:
     """The first folder down from `folder` that holds more than one other, and `folders_with_images` of it."""
     names = folders_with_images(folder)
     while len(names) == 1:
@@ -76,7 +76,7 @@ def _unwrapped(folder: Path) -> tuple[Path, list[str]]:
     return folder, names
 
 
-def _are_splits(root: Path, split_names: list[str], folders: int) -> bool:
+def _are_splits(root: Place, split_names: list[str], folders: int) -> bool:
     """A train is also a vehicle, and a test tube a class of ImageNet, so one name does not decide."""
     if not split_names or 2 * len(split_names) < folders:
         return False

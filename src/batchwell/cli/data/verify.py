@@ -5,14 +5,16 @@ from __future__ import annotations
 import argparse
 import json
 import warnings
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 import batchwell
 from batchwell.base.source import Source
+from batchwell.base.wrappers import Numbers
 from batchwell.cli.data.kinds import Data, Kind, add_source_options, chosen_data, hdf5_files, holds_images
+from batchwell.cli.data.places import place
 from batchwell.cli.terminal import printable
 from batchwell.lmdb import Records
 from batchwell.lmdb.data_file import is_damage
@@ -36,9 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's options."""
     parser.add_argument(
         "path",
-        type=Path,
+        type=place,
         metavar="PATH",
-        help="an HDF5 file or a folder of them, an LMDB, image folder or image list",
+        help="an HDF5 file or a folder of them, an LMDB, image folder or image list; or a URL",
     )
     add_source_options(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -116,6 +118,13 @@ class _ReadAndDrop(Source):
 
     def sample_name(self, index: int) -> str | None:
         return self.source.sample_name(index)
+
+    def expect(self, indices: Numbers) -> Iterable[Any]:
+        return self.source.expect(indices)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.source.is_remote
 
 
 def _damage_in(source: Source, arguments: argparse.Namespace, unit: str) -> list[Damage]:

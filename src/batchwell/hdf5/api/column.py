@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,11 @@ from batchwell.hdf5.index.catalog import Catalog
 from batchwell.hdf5.reading.contiguous_reader import ContiguousReader
 from batchwell.hdf5.reading.reader import Array, Reader, direct_target
 from batchwell.hdf5.reading.resident_rows import LONGEST_ROW, ResidentRows
-from batchwell.hdf5.reading.selection import grouped
+from batchwell.hdf5.reading.selection import along, grouped
 from batchwell.hdf5.reading.waste import row_waste
 from batchwell.storage.block_cache import Numbers
 from batchwell.storage.byte_ranges import AcrossFiles
+from batchwell.storage.read_ahead import Ranges
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +129,13 @@ class Column:
             return True
         self._fill_by_file(picks, out)
         return False
+
+    def expect(self, picks: Picks) -> Iterator[Ranges]:
+        """What reading these rows will read."""
+        if self._resident is not None and self._resident.is_held:
+            return
+        for reader, members in self._by_file(picks):
+            yield from reader.expect(along(self._axis_of(reader), picks.rows[members], reader.shape))
 
     def check(self, picks: Picks) -> None:
         """Raise if one of the files has changed."""

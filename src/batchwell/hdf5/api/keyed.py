@@ -16,13 +16,16 @@ from batchwell.base.source import BatchRequest, Source
 from batchwell.hdf5.api.values import NUMBERS, as_sample, checked_cast, collates_as_tensor, sample_type
 from batchwell.hdf5.index.catalog import Catalog, CatalogBuilder, cached_catalog
 from batchwell.hdf5.index.survey import Survey, joined
-from batchwell.hdf5.library import H5Id, blaming, decoded, encoded, h5py, open_h5
+from batchwell.hdf5.library import H5Id, blaming, decoded, encoded, h5py
 from batchwell.hdf5.reading.contiguous_reader import ContiguousReader
-from batchwell.hdf5.reading.handles import handle_of, version_of
+from batchwell.hdf5.reading.handles import handle_of, open_version, version_of
 from batchwell.hdf5.reading.reader import Reader
 from batchwell.memory.flat_arrays import checked_index
+from batchwell.storage.block_cache import Numbers
 from batchwell.storage.paths import AnyPath, absolute
 from batchwell.storage.progress_bar import with_progress
+from batchwell.storage.read_ahead import Ranges
+from batchwell.storage.url import StorageOptions
 
 _KEYS_SHOWN = 5
 
@@ -30,7 +33,8 @@ _KEYS_SHOWN = 5
 class Keyed(Source):
     """The members of one group, in h5py's order: a dataset gives an array, and a group a dict.
 
-    `store[3]` and `store["key"]` both give a sample. `dtype` casts all numbers.
+    `store[3]` and `store["key"]` both give a sample. `dtype` casts all numbers. `path` may be a URL, which
+    `storage_options` give access to.
     """
 
     def __init__(
@@ -39,13 +43,17 @@ class Keyed(Source):
         group: str = "/",
         dtype: Any = None,
         transform: Callable[[Any], Any] | None = None,
+        *,
+        storage_options: StorageOptions | None = None,
     ) -> None:
-        self.path = absolute(path)
+        self.path = absolute(path, storage_options)
         self.group = joined("/", group)
         self.transform = transform
         self._cast = checked_cast(dtype)
         self._catalog = cached_catalog(
-            ["keyed", self.path, self.group], lambda builder: _index(builder, self.path, self.group)
+            ["keyed", self.path, self.group],
+            [self.path],
+            lambda builder: _index(builder, self.path, self.group),
         )
         self._keys = Keys(self._catalog)
 
@@ -110,6 +118,17 @@ class Keyed(Source):
                     catalog.reader(int(numbers[row])).read(everything, out[row, ...])
             batch.append((name, torch.from_numpy(out)))
         return _nested(batch)
+
+    def expect(self, indices: Numbers) -> Iterator[Ranges]:
+        """All of each sample's datasets."""
+        for index in indices.tolist():
+            for _, reader in self._parts(index):
+                yield from reader.expect(tuple(map(range, reader.shape)))
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the file lies behind a URL."""
+        return self._catalog.is_remote
 
     def _fills_tensors(self, reader: Reader) -> bool:
         is_plain_numbers = reader.layout.encoding.dtype is not None
@@ -219,7 +238,7 @@ def _index(builder: CatalogBuilder, path: str, group_name: str) -> None:
     version.release()
     keys, firsts, forms = [], array("q", [0]), array("q")
     form_numbers: dict[tuple[object, ...], int] = {}
-    with open_h5(path) as h5:
+    with open_version(version) as h5:
         survey = Survey(version, h5)
         group = survey.require(group_name, h5py.h5g.GroupID)
         for key in with_progress(survey.members(group, group_name), "indexing", "key"):

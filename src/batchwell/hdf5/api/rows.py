@@ -21,15 +21,17 @@ from batchwell.hdf5.api.joined_rows import JoinedRows
 from batchwell.hdf5.api.values import checked_cast
 from batchwell.hdf5.index.catalog import CatalogBuilder, cached_catalog
 from batchwell.hdf5.index.survey import Survey, joined
-from batchwell.hdf5.library import h5py, open_h5
-from batchwell.hdf5.reading.handles import version_of
+from batchwell.hdf5.library import h5py
+from batchwell.hdf5.reading.handles import open_version
 from batchwell.hdf5.reading.waste import WASTEFUL, warn_of_waste
 from batchwell.memory.flat_arrays import checked_index
 from batchwell.storage.block_cache import Numbers, cache_size, claim_warning
 from batchwell.storage.fields import Fields
-from batchwell.storage.file_version import release
+from batchwell.storage.file_version import release, versions_of
 from batchwell.storage.paths import AnyPath, expand_paths
 from batchwell.storage.progress_bar import with_progress
+from batchwell.storage.read_ahead import Ranges
+from batchwell.storage.url import StorageOptions
 
 _FEWEST_BLOCKS = 3  # a smaller window mixes nothing
 
@@ -40,6 +42,7 @@ class Rows(Source):
     `paths` is a path, a glob pattern (its matches are sorted) or a list of those. `fields` gives the sample
     its form: "data" an array, ["data", "label"] a tuple, {"x": "data"} a dict. `axis` is the axis that
     runs over samples and `dtype` casts numbers; each is one value, or a dict with a value for some fields.
+    Paths may be URLs, which `storage_options` give access to.
     """
 
     _has_warned = False
@@ -51,8 +54,10 @@ class Rows(Source):
         axis: int | Mapping[Any, int] = 0,
         dtype: Any = None,
         transform: Callable[[Any], Any] | None = None,
+        *,
+        storage_options: StorageOptions | None = None,
     ) -> None:
-        self.paths = expand_paths(paths)
+        self.paths = expand_paths(paths, storage_options)
         if not self.paths:
             raise DataError("Rows was given an empty list of files")
         self.transform = transform
@@ -63,7 +68,9 @@ class Rows(Source):
         casts = map(checked_cast, self._fields.option_for_each("dtype", dtype, None))
 
         distinct = list(dict.fromkeys(self.paths))  # a file may be listed twice
-        self._catalog = cached_catalog(["rows", distinct, names], lambda into: _index(into, distinct, names))
+        self._catalog = cached_catalog(
+            ["rows", distinct, names], distinct, lambda into: _index(into, distinct, names)
+        )
         self._columns = [
             Column(self._catalog, range(field, len(self._catalog), len(names)), own_axis, cast)
             for field, (own_axis, cast) in enumerate(zip(axes, casts, strict=True))
@@ -124,6 +131,16 @@ class Rows(Source):
         if all(type(other) is Rows and JoinedRows.can_join(self, other) for other in leaves.datasets):
             return JoinedRows(leaves)
         return None
+
+    def expect(self, indices: Numbers) -> list[Ranges]:
+        """The rows of each field, or the chunks that hold them."""
+        picks = self._picks(indices)
+        return [ranges for column in self._columns for ranges in column.expect(picks)]
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any file lies behind a URL."""
+        return self._catalog.is_remote
 
     def sample_name(self, index: int) -> str:
         """The file, and the row within it."""
@@ -209,12 +226,12 @@ class Rows(Source):
 
 def _index(builder: CatalogBuilder, paths: list[str], names: list[str]) -> None:
     """The datasets are numbered file by file, and within a file in the order of `names`."""
-    versions = [version_of(path) for path in with_progress(paths, "opening", "file")]
+    versions = list(with_progress(versions_of(paths, "an HDF5 file"), "opening", "file"))
     for version in versions:  # first, so that a file's number is its place in `paths`
         builder.add_file(version)
     release(versions)
     for version in with_progress(versions, "indexing", "file"):
-        with open_h5(version.path) as h5:
+        with open_version(version) as h5:
             survey = Survey(version, h5)
             for name in names:
                 builder.add(survey, survey.require(name, h5py.h5d.DatasetID), joined("/", name))

@@ -19,12 +19,16 @@ import numpy as np
 from batchwell.hdf5.index.lookup import look_up, name_of
 from batchwell.hdf5.index.survey import Survey, joined, open_reader
 from batchwell.hdf5.library import H5Object, blaming, decoded, h5py
+from batchwell.hdf5.reading.chunked_reader import ChunkedReader
 from batchwell.hdf5.reading.handles import handle_of, version_of
 from batchwell.hdf5.reading.reader import Array, Reader
+from batchwell.hdf5.reading.selection import along
 from batchwell.hdf5.reading.views import read_as_text, read_as_type, read_members
 from batchwell.memory.shared_file import is_spawning
 from batchwell.storage.block_cache import CacheTicket
 from batchwell.storage.file_version import FileVersion, release
+from batchwell.storage.read_ahead import Ranges
+from batchwell.storage.url import StorageOptions, as_url
 
 # These only say how h5py gets at the bytes of one ordinary file.
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "core", "direct", "windows", "fileobj")
@@ -174,19 +178,28 @@ class Group(Node, Mapping[str, Any]):
 class File(Group):
     """A read-only stand-in for `h5py.File`, which takes its arguments.
 
-    It reads chunks outside HDF5's lock, and it can be forked, pickled and shared among threads.
+    It reads chunks outside HDF5's lock, and it can be forked, pickled and shared among threads. `name` may be
+    a URL, which `storage_options` give access to.
     """
 
     _stands_for = h5py.File
     _borrowed = Group._borrowed | {"driver", "libver", "swmr_mode", "userblock_size"}
     mode = "r"
 
-    def __init__(self, name: Any, mode: str = "r", *arguments: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        name: Any,
+        mode: str = "r",
+        *arguments: Any,
+        storage_options: StorageOptions | None = None,
+        **options: Any,
+    ) -> None:
         if arguments or options:
             options = _SIGNATURE.bind(name, mode, *arguments, **options).arguments
         _check_arguments(mode, options)
         if not isinstance(name, str | bytes | os.PathLike):
             name = _path_of(name)
+        name = as_url(name, storage_options) or name
         version = version_of(name, **{key: options[key] for key in _PASSED_ON if key in options})
         self._attach(os.fsdecode(name), version, CacheTicket())
         look_up(version, "/")  # to raise now if it is no HDF5 file
@@ -361,6 +374,16 @@ class Dataset(Node):
         if dest_sel is None:
             dest_sel = ...
         dest[dest_sel] = self.astype(dest.dtype)[source_sel]
+
+    def expect(self, rows: range) -> list[Ranges]:
+        """What reading these rows will read, for the `expect` of a source that holds this dataset."""
+        return self._reader.expect(along(0, rows, self._reader.shape))
+
+    def list_chunks(self) -> None:
+        """Find out now where all chunks lie, so that no forked worker has to."""
+        if isinstance(self._reader, ChunkedReader):
+            self._reader.chunks.expect(math.prod(self._reader.layout.grid))
+            self._reader.check()
 
     def refresh(self) -> None:
         """In a file opened with `swmr=True`: see what the writer has appended."""

@@ -22,9 +22,10 @@ from batchwell.hdf5.reading.layout import BEING_WRITTEN, Encoding, Layout
 from batchwell.hdf5.reading.reader import Location, Reader
 from batchwell.memory.shared_file import SharedFile, is_spawning
 from batchwell.storage.block_cache import CacheTicket
-from batchwell.storage.file_version import FileVersion, release
+from batchwell.storage.file_version import FileVersion, release, urls_among
 from batchwell.storage.index_cache import SavedIndex
 from batchwell.storage.recent import Recent
+from batchwell.storage.url import Url
 
 # A block is this preface, a JSON header, arrays of int64, and text. Pickles hold it, so its layout is fixed.
 _PREFACE = struct.Struct("<16xQ")  # the length of the header
@@ -37,7 +38,11 @@ _WORTH_SHARING = 1 << 18  # bytes; a smaller index is copied to spawned workers 
 class Catalog:
     """Datasets by number, with their names, layouts and chunk tables, and any other named arrays."""
 
-    def __init__(self, block: bytes | SharedFile, ticket: CacheTicket | None = None) -> None:
+    def __init__(
+        self, block: bytes | SharedFile, ticket: CacheTicket | None = None, urls: dict[str, Url] | None = None
+    ) -> None:
+        """`urls` are those among its files, by their text. The block holds none of their secrets."""
+        self._urls = urls
         self._ticket = ticket or CacheTicket()
         self._shared: SharedFile | None = None
         self._block: bytes | mmap.mmap
@@ -48,7 +53,7 @@ class Catalog:
             self._block = block
         (length,) = _PREFACE.unpack_from(self._block)
         header = json.loads(self._block[_PREFACE.size : _PREFACE.size + length])
-        self.files = [FileVersion.from_row(row) for row in header["files"]]
+        self.files = [FileVersion.from_row(row, urls) for row in header["files"]]
         self._encodings = [
             Encoding(storage, dtype, tuple(Filter(code, tuple(values)) for code, values in filters), obstacle)
             for storage, dtype, filters, obstacle in header["encodings"]
@@ -68,13 +73,18 @@ class Catalog:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not is_spawning() or len(self._block) < _WORTH_SHARING:
-            return Catalog, (bytes(self._block), self._ticket)
+            return Catalog, (bytes(self._block), self._ticket, self._urls)
         if self._shared is None:
             shared = SharedFile("index")
             with open(shared.fd, "wb", closefd=False) as file:
                 file.write(self._block)
             self._shared = shared
-        return Catalog, (self._shared, self._ticket)
+        return Catalog, (self._shared, self._ticket, self._urls)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any of its files lies behind a URL."""
+        return bool(self._urls)
 
     def text(self, number: int) -> bytes:
         """What `CatalogBuilder.add_text` gave this number."""
@@ -195,17 +205,18 @@ class CatalogBuilder:
         self.arrays["names"].append(self.add_text(encoded(name)))
 
 
-def cached_catalog(request: object, build: Callable[[CatalogBuilder], None]) -> Catalog:
-    """The catalog that `build` fills, from disk if none of its files has changed. `request` names it."""
+def cached_catalog(request: object, paths: list[str], build: Callable[[CatalogBuilder], None]) -> Catalog:
+    """The catalog that `build` fills, from disk if none of its `paths` has changed. `request` names it."""
+    urls = urls_among(paths)
     saved = SavedIndex("hdf5-index", [request, h5py.version.hdf5_version, installed_libraries()])
-    block = saved.load()
+    block = saved.load(urls)
     if block is None:
         builder = CatalogBuilder()
         build(builder)
         block = builder.block()
         if builder.is_lasting:
             saved.save(block, builder.files)
-    return Catalog(block)
+    return Catalog(block, urls=urls)
 
 
 def _follows_sources(dataset: H5Id, layout: Layout) -> bool:

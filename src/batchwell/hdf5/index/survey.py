@@ -19,6 +19,7 @@ from batchwell.storage.file_version import FileVersion
 
 DEEPEST = 100  # groups within groups
 _MOST_SEARCHED, _MOST_LISTED = 2000, 30  # objects, for an error that says what a file holds
+_IN_OTHER_FILES = "lie in other files, which cannot be followed from a URL"
 
 
 def reader_for(location: Location, layout: Layout, table: ChunkTable | ListChunks | None) -> Reader:
@@ -59,6 +60,8 @@ class Survey:
         with blaming(self.version.path, name):
             home = self._home(dataset)
             layout = describe(dataset, home.version.size, home.is_being_written)
+            if self.version.is_remote and layout.encoding.storage in ("virtual", "external"):
+                raise DataError(f"{self.version.path}: {name}: its values {_IN_OTHER_FILES}")
             return Location(self.version, name, home.version), layout
 
     def home_of(self, item: H5Id) -> FileVersion:
@@ -159,6 +162,8 @@ class Survey:
     def _home(self, item: H5Id) -> _Home:
         path = h5py.h5f.get_name(item)
         if path not in self._homes:
+            if self.version.is_remote:  # HDF5 would read this same object in the other's place
+                raise DataError(f"{self.version.path}: the objects in {decoded(path)} {_IN_OTHER_FILES}")
             version = version_of(os.fsdecode(path), **self.version.options)
             self._homes[path] = _Home.of(version, h5py.h5i.get_file_id(item))
         return self._homes[path]

@@ -82,7 +82,7 @@ class ChunkStore:
             offsets, lengths, masks = table[group].T.tolist()
             if UNWRITTEN in offsets:  # for those, read nothing
                 offsets, lengths = np.maximum(table[group, :2], 0).T.tolist()
-            stored = byte_ranges.read(self._reader.location.home, offsets, lengths)
+            stored = self._reader.location.home.read_ranges(offsets, lengths)
             for number, data, mask in zip(group.tolist(), stored, masks, strict=True):
                 if mask == UNWRITTEN:
                     yield self._through_h5py(number)

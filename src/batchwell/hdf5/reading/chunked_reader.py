@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from batchwell.hdf5.reading.chunk_store import ChunkStore, ListChunks
-from batchwell.hdf5.reading.layout import ChunkTable, Layout
+from batchwell.hdf5.reading.layout import UNWRITTEN, ChunkTable, Layout
 from batchwell.hdf5.reading.reader import Array, Location, Reader, direct_target
 from batchwell.hdf5.reading.selection import Axis, Selection, as_array, by_chunk, grouped, is_whole
 from batchwell.hdf5.reading.waste import WASTEFUL, waste_meter
-from batchwell.storage import byte_ranges
 from batchwell.storage.block_cache import BlockCache, Numbers, shared_cache
+from batchwell.storage.read_ahead import Ranges
 
 
 class ChunkedReader(Reader):
@@ -37,11 +37,28 @@ class ChunkedReader(Reader):
         self._is_raw = self._is_direct and not layout.encoding.filters
         self._row_per_chunk = self._is_direct and self._sides == (1, *self.shape[1:])
 
+    def expect(self, selection: Selection) -> list[Ranges]:
+        """The pieces of unfiltered rows, or else the chunks that the shared cache lacks."""
+        if not self._is_direct or not all(map(len, selection)):
+            return []
+        is_raw_rows = self._is_raw and self._partial_axes(selection) == [0]
+        if is_raw_rows and (pieces := self._raw_rows(selection[0])):
+            return [Ranges(self.location.home, *pieces)]
+        numbers = self._numbers(map(_touched, selection, self._sides))
+        if self._pays_to_cache(selection) and (cache := shared_cache()):
+            numbers = numbers[cache.find(self.chunks.token, numbers) == 0]
+        self.chunks.expect(len(numbers))
+        if self.chunks.table is None:
+            return []
+        entries = self.chunks.table[numbers]
+        written = entries[entries[:, 0] != UNWRITTEN]
+        return [Ranges(self.location.home, written[:, 0], written[:, 1])]
+
     def _fill(self, selection: Selection, out: Array) -> None:
         if self.dtype.hasobject or self.dtype.subdtype:
             super()._fill(selection, out)  # their chunks do not hold what h5py returns
             return
-        partial_axes = [axis for axis, part in enumerate(selection) if not is_whole(part, self.shape[axis])]
+        partial_axes = self._partial_axes(selection)
         if partial_axes == [0] and self._is_raw and self._fill_raw_rows(selection[0], out):
             return
         if partial_axes in ([], [0]) and self._row_per_chunk:
@@ -50,26 +67,38 @@ class ChunkedReader(Reader):
             self._fill_from_chunks(selection, partial_axes, out)
 
     def _fill_from_chunks(self, selection: Selection, partial_axes: list[int], out: Array) -> None:
-        """Through the shared cache, if much more is decoded than returned, or the rest will be asked for."""
-        touched = [_count_touched(part, side) for part, side in zip(selection, self._sides, strict=True)]
-        decoded = math.prod(map(min, map(operator.mul, touched, self._sides), self.shape))
-        is_wasteful = decoded >= WASTEFUL * out.size
-        if not is_wasteful and decoded > out.size and len(partial_axes) == 1:
-            is_wasteful = _is_shuffled(selection[partial_axes[0]])  # later batches take the other rows
-        if not self.may_cache or not is_wasteful:
+        """Through the shared cache, where that pays."""
+        if not self._pays_to_cache(selection):
             self._fill_uncached(selection, out)
             return
         cache = shared_cache()
         if cache is None or not cache.fits(self.chunks.size):
             cache = None
             self._fill_uncached(selection, out)
-            waste_meter.note_decoded(math.prod(touched) * self.chunks.size)
+            waste_meter.note_decoded(
+                math.prod(map(_count_touched, selection, self._sides)) * self.chunks.size
+            )
         elif len(partial_axes) == 1:
             axis = partial_axes[0]
             self._fill_cached_rows(cache, axis, as_array(selection[axis]), out)
         else:
             self._fill_by_chunk(cache, selection, out)
         waste_meter.note_read(self.location, out.size * self.dtype.itemsize, self.chunks.size, cache)
+
+    def _partial_axes(self, selection: Selection) -> list[int]:
+        return [axis for axis, part in enumerate(selection) if not is_whole(part, self.shape[axis])]
+
+    def _pays_to_cache(self, selection: Selection) -> bool:
+        """Whether much more is decoded than returned, or later batches will ask for the rest."""
+        touched = map(_count_touched, selection, self._sides)
+        decoded = math.prod(map(min, map(operator.mul, touched, self._sides), self.shape))
+        returned = math.prod(map(len, selection))
+        if not self.may_cache or decoded <= returned:
+            return False
+        if decoded >= WASTEFUL * returned:
+            return True
+        partial_axes = self._partial_axes(selection)
+        return len(partial_axes) == 1 and _is_shuffled(selection[partial_axes[0]])
 
     def _fill_uncached(self, selection: Selection, out: Array) -> None:
         if self._is_direct:
@@ -124,24 +153,30 @@ class ChunkedReader(Reader):
             pieces = flat
         self._join(pieces, axis, out)
 
-    def _fill_raw_rows(self, positions: Axis, out: Array) -> bool:
-        """Rows of unfiltered chunks are read in place, piece by piece. False if that cannot be done."""
+    def _raw_rows(self, positions: Axis) -> tuple[Numbers, int] | None:
+        """The offsets of these rows' pieces, and the length of each. None if they are not read in place."""
         if isinstance(positions, range) and len(positions) >= self._sides[0] > 1:
-            return False  # a slice of whole chunks is quicker to read chunk by chunk
+            return None  # a slice of whole chunks is quicker to read chunk by chunk
         self.chunks.expect(len(positions) * self._steps[0])
         if self.chunks.table is None:
-            return False
+            return None
         bands, within = np.divmod(as_array(positions), self._sides[0])
         entries = self.chunks.table[np.add.outer(bands * self._steps[0], self._band(0))]
         if (entries[..., 1] != self.chunks.size).any():  # some were never written
-            return False
+            return None
         length = self.chunks.size // self._sides[0]
-        offsets = (entries[..., 0] + within[:, None] * length).reshape(-1)
+        return (entries[..., 0] + within[:, None] * length).reshape(-1), length
+
+    def _fill_raw_rows(self, positions: Axis, out: Array) -> bool:
+        """Rows of unfiltered chunks are read in place, piece by piece. False if that cannot be done."""
+        if (places := self._raw_rows(positions)) is None:
+            return False
+        offsets, length = places
         if self._sides[1:] == self.shape[1:] and direct_target(out, self.dtype) is out:
-            byte_ranges.gather(self.location.home, offsets, length, out)
+            self.location.home.gather(offsets, length, out)
         else:
             pieces = np.empty(len(offsets) * length, np.uint8)
-            byte_ranges.gather(self.location.home, offsets, length, pieces)
+            self.location.home.gather(offsets, length, pieces)
             self._join(pieces, 0, out)
         return True
 
@@ -196,3 +231,10 @@ def _count_touched(positions: Axis, side: int) -> int:
     if isinstance(positions, range):
         return min(len(positions), positions[-1] // side - positions[0] // side + 1)
     return len(set((positions // side).tolist()))
+
+
+def _touched(positions: Axis, side: int) -> list[int]:
+    """The places, along one axis, of the chunks that hold these positions."""
+    if isinstance(positions, range) and positions.step <= side:
+        return list(range(positions[0] // side, positions[-1] // side + 1))
+    return sorted(set((as_array(positions) // side).tolist()))

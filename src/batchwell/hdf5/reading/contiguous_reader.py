@@ -9,9 +9,9 @@ import numpy as np
 from batchwell.hdf5.reading.layout import Layout
 from batchwell.hdf5.reading.reader import Array, Location, Reader, direct_target
 from batchwell.hdf5.reading.selection import Selection, as_array, is_whole
-from batchwell.storage import byte_ranges
 from batchwell.storage.byte_ranges import Offsets
 from batchwell.storage.mapped_file import can_gather
+from batchwell.storage.read_ahead import Ranges
 
 _MOST_PIECES = 1 << 18  # offsets held at once
 _MANY_PIECES, _SHORT_PIECE = 4096, 256  # past both, a system call for each piece is slower than HDF5
@@ -33,6 +33,13 @@ class ContiguousReader(Reader):
         except OSError as error:
             raise self.failure(error) from error
         self.check()
+
+    def expect(self, selection: Selection) -> list[Ranges]:
+        """Its pieces, unless they are too many."""
+        outer_axes, start, length = self._first_piece(selection)
+        if not length or not 0 < math.prod(map(len, selection[:outer_axes])) <= _MOST_PIECES:
+            return []
+        return [Ranges(self.location.home, self._offsets(selection[:outer_axes], start), length)]
 
     def _fill(self, selection: Selection, out: Array) -> None:
         outer_axes, start, length = self._first_piece(selection)
@@ -74,7 +81,7 @@ class ContiguousReader(Reader):
 
     def _gather(self, offsets: Offsets, length: int, out: Array) -> None:
         target = direct_target(out, self.dtype)
-        byte_ranges.gather(self.location.home, offsets, length, target)
+        self.location.home.gather(offsets, length, target)
         if target is not out:
             out[...] = target
 

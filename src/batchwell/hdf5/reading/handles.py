@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from batchwell.hdf5.library import H5File, H5Object, find, open_h5
+from batchwell.hdf5.reading.remote_file import open_object
 from batchwell.storage.file_version import FileVersion
 from batchwell.storage.paths import AnyPath
 from batchwell.storage.recent import Recent
@@ -24,7 +25,7 @@ class Handle:
     def h5(self) -> H5File:
         """The file, opened again if someone has closed it."""
         if not self._file:
-            self._file = open_h5(self.version.path, **self.version.options)
+            self._file = open_version(self.version)
         return self._file
 
     def find(self, name: str) -> H5Object:
@@ -36,11 +37,20 @@ class Handle:
         self._objects.drop(name)
 
 
+def open_version(version: FileVersion) -> H5File:
+    """A new `h5py.File`, which the caller closes."""
+    if version.is_remote:
+        return open_object(version)
+    return open_h5(version.path, **version.options)
+
+
 def version_of(path: AnyPath, **options: Any) -> FileVersion:
     """An HDF5 file as it is now. `options` are for `h5py.File`."""
     version = FileVersion.of(path, kind="an HDF5 file")
     if not options:
         return version
+    if version.is_remote and options.get("swmr"):
+        raise ValueError(f"{version.path}: an object cannot grow, so swmr=True does not apply to it")
     return dataclasses.replace(version, may_grow=bool(options.get("swmr")), options=options)
 
 

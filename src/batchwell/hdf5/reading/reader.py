@@ -19,6 +19,7 @@ from batchwell.hdf5.reading.selection import Axis, Selection, along, parse
 from batchwell.hdf5.reading.virtual_sources import VirtualSources
 from batchwell.storage.block_cache import Token, token_of
 from batchwell.storage.file_version import FileVersion
+from batchwell.storage.read_ahead import Ranges
 
 Array = npt.NDArray[Any]
 H5View = Callable[[H5Object], Any]
@@ -97,6 +98,10 @@ class Reader:
             out = np.moveaxis(out, 0, axis)
         self.read(along(axis, positions, self.shape), out)
 
+    def expect(self, selection: Selection) -> list[Ranges]:
+        """What `read` will read for this selection, as far as that is known without HDF5."""
+        return []
+
     def through_h5py(self, key: Any, view: H5View | None = None) -> Any:
         """`dataset[key]` as h5py has it, with its own errors for a key that it does not take."""
         try:
@@ -121,7 +126,7 @@ class Reader:
         """The error to raise for one met while reading. A file that has changed explains any."""
         self.check()
         if isinstance(error, DataError):
-            return DataError(*error.args)
+            return type(error)(*error.args)
         cause = reason(error)
         if self.layout.encoding.obstacle:
             cause = missing_filter(self.layout.encoding.filters) or cause

@@ -32,6 +32,11 @@ class ResidentRows:
     def __reduce__(self) -> tuple[Any, ...]:
         return ResidentRows, (self._rows, self._row_bytes)
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the rows came from the cache when last asked for."""
+        return self._copy is not None
+
     def take(self, rows: Numbers, out: Array) -> bool:
         """Fill `out`, of the stored type, with these rows if the cache holds them."""
         if (copy := self._copy) is None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from batchwell.base.errors import DataError
 from batchwell.hdf5.index.survey import Survey
-from batchwell.hdf5.library import H5Id, blaming, h5py, open_h5
+from batchwell.hdf5.library import H5Id, blaming, h5py
 from batchwell.hdf5.reading.filters import missing_filter
-from batchwell.hdf5.reading.handles import version_of
+from batchwell.hdf5.reading.handles import open_version, version_of
 from batchwell.hdf5.reading.waste import row_waste
 from batchwell.storage.block_cache import cache_size
 from batchwell.storage.progress_bar import with_progress
@@ -21,9 +21,9 @@ def describe_file(path: str, axis: int | None = None) -> Facts:
     """JSON-able facts. `axis` runs over samples: by default the first, and in a MATLAB file the last."""
     version = version_of(path)
     datasets, problems = [], []
-    with open_h5(version.path) as h5:
+    with open_version(version) as h5:
         if axis is None:
-            with open(version.path, "rb") as file:
+            with version.stream() as file:
                 axis = -1 if file.read(10) == b"MATLAB 7.3" else 0
         survey = Survey(version, h5)
         for name, item in with_progress(survey.everything(), "reading the index", "object"):
@@ -34,6 +34,8 @@ def describe_file(path: str, axis: int | None = None) -> Facts:
                     datasets.append(_describe_dataset(survey, item, name, axis))
             except DataError as error:
                 problems.append(str(error))
+    if version.is_remote:
+        version.check(path)
     return {
         "kind": "hdf5",
         "path": path,

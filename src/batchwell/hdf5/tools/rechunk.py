@@ -24,6 +24,7 @@ from batchwell.hdf5.reading.waste import WASTEFUL, row_waste
 from batchwell.hdf5.tools.replica import Replica
 from batchwell.memory.limits import memory_limit
 from batchwell.storage.file_version import FileVersion
+from batchwell.storage.url import as_url
 
 COMPRESSIONS = {"gzip": 1, "lzf": 32000, "lz4": 32004, "zstd": 32015}
 
@@ -51,6 +52,8 @@ def rechunk(
     source: str, target: str, axis: int = 0, compression: str = "keep", only: Collection[str] = ()
 ) -> list[Change]:
     """Write `target`, which appears only when it is complete and has been compared with `source`."""
+    for url in filter(None, map(as_url, (source, target))):
+        raise DataError(f"{url}: rechunk reads and writes only local files")
     version = version_of(source)
     _refuse_existing(target)
     folder = os.path.dirname(target) or "."

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from batchwell.base.errors import DataError
+from batchwell.base.errors import DataError, StorageUnavailable
 from batchwell.base.source import Source
 from batchwell.hdf5.index.catalog import Catalog, CatalogBuilder
 from batchwell.hdf5.index.survey import Survey
-from batchwell.hdf5.library import H5Id, blaming, h5py, open_h5
+from batchwell.hdf5.library import H5Id, blaming, h5py
 from batchwell.hdf5.reading.chunked_reader import ChunkedReader
-from batchwell.hdf5.reading.handles import version_of
+from batchwell.hdf5.reading.handles import open_version, version_of
 from batchwell.hdf5.reading.layout import UNWRITTEN
 from batchwell.hdf5.reading.reader import Reader
-from batchwell.storage.file_version import FileVersion
+from batchwell.storage.block_cache import Numbers
+from batchwell.storage.file_version import FileVersion, urls_among
 from batchwell.storage.progress_bar import with_progress
+from batchwell.storage.read_ahead import Ranges
 
 Damage = tuple[str, str]
 """What is damaged, and the error."""
@@ -37,9 +39,11 @@ class Scan(Source):
         for path in with_progress(paths, "indexing", "file"):
             try:
                 self._index(builder, version_of(path))
+            except StorageUnavailable:
+                raise
             except DataError as error:
                 self.damage.append((path, str(error)))
-        self._catalog = Catalog(builder.block())
+        self._catalog = Catalog(builder.block(), urls=urls_among(version.path for version in builder.files))
         self._starts = [0]
         for reader in map(self._catalog.new_reader, range(len(self._catalog))):
             self._starts.append(self._starts[-1] + _Tiling.of(reader).pieces)
@@ -68,10 +72,24 @@ class Scan(Source):
                     reader.read(region)
                 else:
                     reader.through_h5py(())
+            except StorageUnavailable:
+                raise
             except DataError as error:
                 place = ", ".join(f"{part.start}:{part.stop}" for part in region)
                 damage.append((f"{reader.location.name}[{place}]", str(error)))
         return damage
+
+    def expect(self, indices: Numbers) -> Iterator[Ranges]:
+        """Each tile of each piece."""
+        for reader, piece in map(self._locate, indices.tolist()):
+            tiling = _Tiling.of(reader)
+            for tile in tiling.tiles_of(piece):
+                yield from reader.expect(tiling.region(tile))
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any file lies behind a URL."""
+        return self._catalog.is_remote
 
     def sample_name(self, index: int) -> str:
         """The file, the dataset and the piece."""
@@ -83,7 +101,7 @@ class Scan(Source):
         return self._catalog.reader(number), index - self._starts[number]
 
     def _index(self, builder: CatalogBuilder, version: FileVersion) -> None:
-        with open_h5(version.path) as h5:
+        with open_version(version) as h5:
             survey = Survey(version, h5)
             for name, item in with_progress(survey.everything(), "indexing", "object"):
                 try:
@@ -96,6 +114,7 @@ class Scan(Source):
                             dict(h5py.AttributeManager(h5py.HLObject(item)))  # reads each
                 except DataError as error:
                     self.damage.append((name, str(error)))
+        version.check("while it was indexed")
 
 
 def _holds_data(dataset: H5Id, path: str, name: str) -> bool:

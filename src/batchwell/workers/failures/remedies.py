@@ -54,7 +54,7 @@ def replaying(failure: Failure, report: WrittenReport | None) -> list[str]:
 
 def passing_over(failure: Failure, on_error: str, max_errors: int | None) -> list[str]:
     """For a batch of a map-style dataset. Only a failure in one sample can be passed over."""
-    if failure.cursor < 0:
+    if failure.cursor < 0 or failure.is_outage:
         return []
     if on_error != "raise":
         return [f'on_error="{on_error}" needed another sample in its place, and found none that can be read.']

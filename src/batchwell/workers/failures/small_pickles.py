@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 from types import CodeType
 from typing import Any
 
@@ -17,11 +18,21 @@ from batchwell.workers.processes.handles import reduce_handle
 
 MOST_PICKLED_BYTES = 512 << 10
 
+# A URL with a query or a password, or the name of one of the `storage_options` that hold secrets.
+_SECRET = re.compile(
+    rb"https?://[!-~]{1,2000}?\?[!-~]|://[^/\s]{0,200}:[^/\s]{1,200}@"
+    rb'|secret_access_key|session_token|service_account_key|account_key|sas_key|sas_token|client_secret|_headers"'
+    rb'|"(secret|token|bearer_token|access_key|sse_customer_key_base64|headers)":',
+    re.IGNORECASE,
+)
+
 
 def small_pickle(item: Any) -> str:
-    """In base64. Raises ValueError for one that is too large."""
+    """In base64. Raises ValueError for one that is too large, or that seems to hold a secret."""
     stream = _BoundedStream()
     _BoundedPickler(stream, 5).dump(item)
+    if _SECRET.search(stream.getvalue()):
+        raise ValueError("it holds credentials or a signed URL, which a report must not keep")
     return base64.b64encode(stream.getvalue()).decode()
 
 

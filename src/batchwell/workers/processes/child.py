@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset
 from batchwell.libraries import generators, torch_private
 from batchwell.memory.shared_file import SharedFile, has_memfd
 from batchwell.order.own_state import is_stateful
+from batchwell.storage import meter
 from batchwell.transport.channel import Channel
 from batchwell.transport.collation import Allocate, take_over_default_collate
 from batchwell.transport.packer import Packer
@@ -57,6 +58,7 @@ def run_worker(worker: int, ties: Ties, signals: tuple[int, ...], get_recipe: Ca
         status.can_dump[0] = 1
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=ties.connection.close)  # or our death would go unnoticed
+    meter.watch_waiting(status.note_waiting)
     _note_memory(status)
     try:
         reader = _prepare(worker, get_recipe(), status)

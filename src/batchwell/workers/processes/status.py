@@ -48,6 +48,10 @@ class Lane:
         self.since[0] = clock()
         self.cursor[0] = cursor
 
+    def note_waiting(self) -> None:
+        """A wait for a server ends by itself, and is no fault of the sample: it must not count as a hang."""
+        self.since[0] = clock()
+
     def rest(self) -> None:
         """No task is running."""
         self.enter(IDLE)

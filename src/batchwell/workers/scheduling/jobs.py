@@ -121,6 +121,9 @@ class Job:
         for failure in failures:
             if 0 <= failure.cursor < len(indices):
                 failure.index, failure.position = indices[failure.cursor], task.positions[failure.cursor]
+        if outage := next((failure for failure in failures if failure.is_outage), None):
+            self.fatal = outage
+            return
         if policy.on_error == "raise" or failures[-1].cursor < 0:
             self.fatal = failures[-1]
             return

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from batchwell.base.errors import is_outage
 from batchwell.base.scope import BatchScope, running_scope
 from batchwell.libraries import torch_private
 from batchwell.libraries.generators import GeneratorStates
@@ -177,6 +178,8 @@ class Cursor:
 
     def _may_pass_over(self, error: Exception, earlier_errors: int) -> bool:
         if self.rules.on_error == "raise" or earlier_errors >= _MOST_ERRORS_IN_A_BATCH:
+            return False
+        if is_outage(error):
             return False
         if _has_ended_a_generator(error):
             add_to_message(error, _DEAD_GENERATOR)

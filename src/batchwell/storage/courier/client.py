@@ -1,0 +1,106 @@
+"""Single requests, made through obstore."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from batchwell.storage.courier.faults import explained
+from batchwell.storage.courier.messages import Facts, Fault, ListFolder, Listing, Order, Read, Trouble
+from batchwell.storage.courier.stores import endpoint_of, make_store
+from batchwell.storage.recent import Recent
+
+Answer = TypeVar("Answer")
+Body = bytes | memoryview
+
+_MOST_STORES = 64
+_RETRIES_OF_A_PAGE = 6  # obstore's own, or one failed page would start a long listing again
+
+
+class Client:
+    """Keeps a store, with its connections and credentials, for each server. It raises only `Fault`."""
+
+    def __init__(self) -> None:
+        self.has_connected = False
+        self._stores: Recent[Any] = Recent(_MOST_STORES)
+        self._making_store = threading.Lock()
+
+    def get(self, order: Read, unless_etag: str | None) -> tuple[Facts, Body]:
+        """The object's facts, and the bytes asked for. A range that runs past the end comes back short."""
+        options: dict[str, Any] = {}
+        if order.end is not None:
+            options["range"] = order.start, order.end
+        elif order.start:
+            options["range"] = {"offset": order.start}
+        if order.version is not None and order.version.etag is not None:
+            options["if_match"] = order.version.etag
+        if unless_etag is not None:
+            options["if_none_match"] = unless_etag
+        return self._ask(order, 0, lambda store, key: _taken(store.get(key, options=options), order))
+
+    def list_folder(self, order: ListFolder) -> Listing:
+        """All pages."""
+        return self._ask(order, _RETRIES_OF_A_PAGE * self.has_connected, _listing)
+
+    def identity(self, order: Order) -> tuple[str, str]:
+        """What tells an object from all others: buckets on different servers may have one name."""
+        return order.address, endpoint_of(order.address, order.options)
+
+    def _ask(self, order: Order, retries: int, request: Callable[[Any, str], Answer]) -> Answer:
+        base, key = _base_and_key(order.address)
+        store_key = base, order.options, retries
+        try:
+            with self._making_store:
+                store = self._stores.get(store_key, lambda: make_store(*store_key))
+            answer = request(store, key)
+        except Exception as error:
+            fault = explained(error)
+            self.has_connected |= fault.trouble is not Trouble.UNREACHABLE
+            if fault.trouble is Trouble.REFUSED:
+                self._stores.drop(store_key)  # so that credentials which were renewed are read
+            raise fault from None
+        self.has_connected = True
+        return answer
+
+
+def _base_and_key(address: str) -> tuple[str, str]:
+    """The URL of a store, and the object's name in it."""
+    scheme, _, rest = address.partition("://")
+    server, _, path = rest.partition("/")
+    if not scheme.startswith("http"):
+        return f"{scheme}://{server}", path.rstrip("/")
+    path, mark, query = path.partition("#")[0].partition("?")
+    key = unquote(path)
+    # obstore encodes a key anew. Where that would change the URL, the store is made for the whole of it.
+    if "?" in server or "%2f" in path.lower() or "\ufffd" in key or {"", ".", ".."} & set(key.split("/")):
+        return address, ""
+    if query and key != path:  # a signature covers the spelling
+        return address, ""
+    return f"{scheme}://{server}{mark}{query}", key
+
+
+def _taken(result: Any, order: Read) -> tuple[Facts, Body]:
+    meta = result.meta
+    start, end = result.range
+    if order.most_bytes is not None and end - start > order.most_bytes:
+        raise Fault(Trouble.BAD_OBJECT, f"{end - start:,} bytes is over the limit of {order.most_bytes:,}")
+    body = memoryview(result.bytes())
+    if len(body) != end - start:
+        raise Fault(Trouble.PASSING, f"the server sends {len(body):,} bytes in place of {end - start:,}")
+    etag = meta["e_tag"]
+    if etag and not etag.startswith("W/"):
+        return Facts(meta["size"], etag, 0), body
+    return Facts(meta["size"], None, round(meta["last_modified"].timestamp())), body
+
+
+def _listing(store: Any, key: str) -> Listing:
+    found = store.list_with_delimiter(key or None)
+    prefix = f"{key}/".lstrip("/")
+
+    def names(paths: list[str]) -> list[str]:
+        # Some tools leave an empty object that stands for the folder itself.
+        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix) and path != prefix]
+
+    return Listing(names(found["common_prefixes"]), names([each["path"] for each in found["objects"]]))

@@ -1,0 +1,163 @@
+"""Bytes of remote objects, kept in a folder that all processes of a machine share.
+
+Each entry is a file with a checksum, so one that a kill left half written is a miss. A ledger holds their
+total size. It is raised before a file grows, so a kill can only make it too high, until the next sweep.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_SUBFOLDER = "batchwell-objects-1"  # ends in the version of the format. Nothing outside it is ever deleted
+_HEAD = struct.Struct("<IH")  # CRC-32 of the entry's name and all that follows, length of the ETag
+_LEDGER = struct.Struct("<qd")  # bytes in use, and the time before which no sweep is due
+_UNCOUNTED = 1 << 62
+_DISK_BLOCK = 4096
+_IDLE_SECONDS = 3600  # only an entry that was not used for so long makes room for another
+_SWEPT_DOWN_TO = 0.8
+_LOCK_TRIES, _LOCK_PAUSE = 500, 0.002
+
+
+class Entry(NamedTuple):
+    """Some bytes, and the version that they are of if their key does not tell it."""
+
+    etag: str
+    data: bytes | memoryview
+
+
+class DiskCache:
+    """It only saves time, so no failure of the disk is an error.
+
+    Each epoch reads everything once, in a new order. An entry that replaced a recent one would be no more
+    likely to be read, so a full cache keeps what it has.
+    """
+
+    def __init__(self, folder: str, size: int) -> None:
+        self._folder = Path(folder, _SUBFOLDER)
+        self._ledger = self._folder / "ledger"
+        self._size = size
+
+    def get(self, key: str) -> Entry | None:
+        """None unless the entry is there and whole."""
+        path = self._path(key)
+        try:
+            content = memoryview(path.read_bytes())
+            checksum, etag_length = _HEAD.unpack_from(content)
+        except (OSError, struct.error):
+            return None
+        if checksum != _checksum(path, etag_length, content[_HEAD.size :]):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        data_start = _HEAD.size + etag_length
+        return Entry(bytes(content[_HEAD.size : data_start]).decode(), content[data_start:])
+
+    def has_room(self, size: int) -> bool:
+        """Whether an entry of this size fits, or a sweep may make it fit."""
+        try:
+            used, next_sweep = _parsed(self._ledger.read_bytes())
+        except OSError:
+            return True
+        return used + _on_disk(size) <= self._size or time.time() >= next_sweep
+
+    def put(self, key: str, entry: Entry) -> None:
+        """Keep the entry if there is room."""
+        path, etag = self._path(key), entry.etag.encode()
+        size = _HEAD.size + len(etag) + len(entry.data)
+        if not self.has_room(size):
+            return
+        with contextlib.suppress(OSError, struct.error):
+            rest = etag + entry.data
+            head = _HEAD.pack(_checksum(path, len(etag), rest), len(etag))
+            if self._reserve(path, size):
+                with path.open("r+b") as file:
+                    file.write(head + rest)
+
+    def _path(self, key: str) -> Path:
+        name = hashlib.blake2b(os.fsencode(key), digest_size=20).hexdigest()
+        return self._folder / name[:2] / name
+
+    def _reserve(self, path: Path, size: int) -> bool:
+        """Book the room and make the file at its full size, at which a sweep will count it."""
+        with self._locked_ledger() as ledger:
+            used, next_sweep = _parsed(os.pread(ledger, _LEDGER.size, 0))
+            if used + _on_disk(size) > self._size and time.time() >= next_sweep:
+                used, next_sweep = self._sweep(ledger, used)
+            with contextlib.suppress(FileNotFoundError):
+                old_size = path.stat().st_size
+                path.unlink()  # whoever still writes to it then harms nothing
+                used -= _on_disk(old_size)
+            fits = used + _on_disk(size) <= self._size
+            if fits:
+                used += _on_disk(size)
+            os.pwrite(ledger, _LEDGER.pack(used, next_sweep), 0)
+            if fits:
+                path.parent.mkdir(exist_ok=True)
+                with path.open("xb") as file:
+                    file.truncate(size)
+            return fits
+
+    def _sweep(self, ledger: int, used: int) -> tuple[int, float]:
+        """Count all entries and delete idle ones. Gives the ledger's new values."""
+        start = time.time()
+        if used != _UNCOUNTED:
+            os.pwrite(
+                ledger, _LEDGER.pack(used, start + 60), 0
+            )  # so that nobody waits for the lock meanwhile
+        entries = sorted(self._entries())
+        used = sum(size for _, size, _ in entries)
+        for last_used, size, path in entries:
+            is_in_the_way = last_used < start - _IDLE_SECONDS and used > _SWEPT_DOWN_TO * self._size
+            if not is_in_the_way and used <= self._size:
+                break
+            os.unlink(path)
+            used -= size
+        return used, time.time() + max(60, 100 * (time.time() - start))
+
+    def _entries(self) -> Iterator[tuple[float, int, str]]:
+        """(time of last use, size, path) of each."""
+        for folder in self._folder.glob("??"):
+            for entry in os.scandir(folder):
+                status = entry.stat()
+                yield status.st_mtime, _on_disk(status.st_size), entry.path
+
+    @contextlib.contextmanager
+    def _locked_ledger(self) -> Iterator[int]:
+        """Raises OSError if the lock stays taken, as by a process that is stopped. A kill frees it."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        ledger = os.open(self._ledger, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            for _ in range(_LOCK_TRIES):
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(_LOCK_PAUSE)
+            else:
+                raise TimeoutError("the ledger stays locked")
+            yield ledger
+        finally:
+            os.close(ledger)
+
+
+def _parsed(ledger: bytes) -> tuple[int, float]:
+    """A new or damaged ledger says that the cache is full, and so brings on a sweep that counts."""
+    if len(ledger) != _LEDGER.size:
+        return _UNCOUNTED, 0.0
+    return _LEDGER.unpack(ledger)
+
+
+def _checksum(path: Path, etag_length: int, rest: bytes | memoryview) -> int:
+    return zlib.crc32(rest, zlib.crc32(f"{path.name}{etag_length}".encode()))
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _DISK_BLOCK) * _DISK_BLOCK

@@ -1,0 +1,123 @@
+"""URLs, which pass for paths everywhere and never show their secrets."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote_plus
+
+from batchwell.base.errors import DataError
+
+StorageOptions = Mapping[str, Any]
+
+_START = re.compile(r"(s3|gs|az|https?)://", re.IGNORECASE)
+_WEB_PARTS = re.compile(r"(\w+://)(?:[^/?#]*@)?([^?#]*)\??([^#]*)")  # scheme, host and path, query
+# The parts of a query that sign it, and so differ from day to day for one object.
+_SIGNING = re.compile(r"x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|sig|se|st")
+
+
+class Url(str):
+    """As text it lacks any password and query, so it is safe in messages and indexes. `address` has them.
+
+    A query that chooses the object shows as a digest, so that different objects have different texts.
+    """
+
+    address: str
+    options: str
+    """The `storage_options`, as JSON."""
+
+    def __new__(cls, address: str, options: str = "{}") -> Url:
+        scheme, _, rest = address.partition("://")
+        address = f"{scheme.lower()}://{rest}"
+        url = super().__new__(cls, _shown(address))
+        url.address, url.options = address, options
+        return url
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Url, (self.address, self.options)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Url):
+            return (self.address, self.options) == (other.address, other.options)
+        return str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    @property
+    def is_web(self) -> bool:
+        """Whether it is HTTP or HTTPS. If not, all after the bucket is a key, in which no sign is special."""
+        return self.startswith("http")
+
+    def child(self, name: str) -> Url:
+        """The URL of `name`, a relative path, in this folder. A query is kept."""
+        folder, query = self._path_and_query()
+        if self.is_web:
+            name = quote(os.fsencode(name))
+        path = f"{folder.rstrip('/')}/{name}"
+        if "./" in name or "//" in name:
+            scheme, _, server, key = path.split("/", 3)
+            path = f"{scheme}//{server}{posixpath.normpath('/' + key)}"
+        return Url(path + query, self.options)
+
+    def parent(self) -> Url:
+        """The folder that holds it, with the same query."""
+        path, query = self._path_and_query()
+        return Url(path.rpartition("/")[0] + query, self.options)
+
+    def _path_and_query(self) -> tuple[str, str]:
+        if not self.is_web:
+            return self.address, ""
+        path, mark, query = self.address.partition("?")
+        return path, mark + query
+
+
+def is_url(path: object) -> bool:
+    """Whether it is text that starts as one of the URLs that can be read."""
+    return isinstance(path, str) and _START.match(path) is not None
+
+
+def as_url(path: Any, storage_options: StorageOptions | None = None) -> Url | None:
+    """None for a local path, to which `storage_options` do not apply."""
+    text = os.fsdecode(path)
+    if not is_url(text):
+        return None
+    if not isinstance(text, Url):
+        return Url(text, options_text(storage_options))
+    if storage_options:
+        return Url(text.address, options_text(storage_options))
+    return text
+
+
+def options_text(storage_options: StorageOptions | None) -> str:
+    """The form in which a `Url` holds them."""
+    if not storage_options:
+        return "{}"
+    try:
+        return json.dumps(dict(storage_options), sort_keys=True)
+    except (TypeError, ValueError):
+        raise TypeError("storage_options must be a dict of texts, numbers, booleans and such dicts") from None
+
+
+def _shown(address: str) -> str:
+    if not address.startswith("http"):
+        if "@" in address.split("/")[2]:
+            raise DataError("the URL of a bucket cannot hold credentials: give them as storage_options=")
+        return address
+    scheme, place, query = _WEB_PARTS.match(address).groups()  # type: ignore[union-attr]
+    choosing = [part for part in query.split("&") if part and not _is_signing(part)]
+    if not choosing:
+        return scheme + place
+    digest = hashlib.blake2b(os.fsencode("&".join(choosing)), digest_size=8).hexdigest()
+    return f"{scheme}{place}#query-{digest}"
+
+
+def _is_signing(part: str) -> bool:
+    return _SIGNING.fullmatch(unquote_plus(part.partition("=")[0]).lower()) is not None

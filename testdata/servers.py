@@ -1,0 +1,196 @@
+"""Servers on loopback: a small HTTP server that can delay and misbehave, and a real S3 server."""
+
+import contextlib
+import email.utils
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.parse
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    path: str
+    query: str
+    headers: dict
+
+
+class FileServer:
+    """Serves the files under `root`, with ranges and ETags.
+
+    `mischief(request)` may return a status to answer with, or one of "reset", "cut short", "stall",
+    "ignore range" and "ignore if-match". `etags` is "strong", "weak" or None.
+    """
+
+    def __init__(self, root, delay=0.0, port=0):
+        self.root, self.delay = os.fspath(root), delay
+        self.mischief = lambda request: None
+        self.etags = "strong"
+        self.requests = []
+        self.sent = []  # (path, start, length) of each body
+        self._listener = socket.create_server(("127.0.0.1", port), backlog=1024)
+        self._connections = set()
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    @property
+    def bytes_sent(self):
+        return sum(length for _, _, length in self.sent)
+
+    def forget(self):
+        self.requests.clear()
+        self.sent.clear()
+
+    def close(self):
+        for each in (self._listener, *self._connections):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)  # which reaches the copies in forked processes too
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._connections.add(connection)
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+
+    def _serve(self, connection):
+        with connection, contextlib.suppress(OSError):
+            while (request := _next_request(connection)) and self._answer(connection, request):
+                pass
+            connection.shutdown(socket.SHUT_RDWR)
+        self._connections.discard(connection)
+
+    def _answer(self, connection, request):
+        """False if the connection is to be closed."""
+        self.requests.append(request)
+        trick = self.mischief(request)
+        if self.delay:
+            time.sleep(self.delay)
+        if trick == "stall":
+            connection.recv(1)  # until the client gives up
+        if trick in ("reset", "stall"):
+            return False
+        status, headers, body = self._reply(request, trick)
+        headers["Content-Length"] = len(body)
+        lines = [f"HTTP/1.1 {status} -", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+        if trick == "cut short":
+            body = body[: len(body) // 2]
+        connection.sendall("\r\n".join(lines).encode() + body)
+        return trick != "cut short"
+
+    def _reply(self, request, trick):
+        if isinstance(trick, int):
+            return trick, {}, f"no, to {request.path}?{request.query}".encode()
+        if not os.path.isfile(self.root + request.path):
+            return 404, {}, b""
+        with open(self.root + request.path, "rb", buffering=0) as file:
+            facts = os.fstat(file.fileno())
+            etag = f'"{facts.st_ino}-{facts.st_ctime_ns}-{facts.st_size}"'
+            headers = {"Last-Modified": email.utils.formatdate(facts.st_mtime, usegmt=True)}
+            if self.etags:
+                headers["ETag"] = {"strong": etag, "weak": f"W/{etag}"}[self.etags]
+            if request.headers.get("if-match", etag) != etag and trick != "ignore if-match":
+                return 412, {}, b""
+            if request.headers.get("if-none-match") == etag:
+                return 304, headers, b""
+            status, start, end = 200, 0, facts.st_size
+            if "range" in request.headers and trick != "ignore range":
+                first, last = request.headers["range"].removeprefix("bytes=").split("-")
+                status, start, end = 206, int(first), min(int(last or end) + 1, end)
+                if start >= end:
+                    return 416, {}, b""
+                headers["Content-Range"] = f"bytes {start}-{end - 1}/{facts.st_size}"
+            self.sent.append((request.path, start, end - start))
+            return status, headers, os.pread(file.fileno(), end - start, start)
+
+
+def _next_request(connection):
+    received = b""
+    while not received.endswith(b"\r\n\r\n"):
+        if not (more := connection.recv(65536)):
+            return None
+        received += more
+    first, *lines = received.decode().strip().split("\r\n")
+    path, _, query = first.split(" ")[1].partition("?")
+    headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
+    return Request(urllib.parse.unquote(path), query, headers)
+
+
+def seaweedfs():
+    """The path of its program, or None where it is not installed."""
+    beside_python = Path(sys.prefix, "s3-server", "bin")
+    return shutil.which("weed", path=os.pathsep.join([str(beside_python), os.environ.get("PATH", "")]))
+
+
+class S3Server:
+    """SeaweedFS, with one bucket named "data". `options` are the `storage_options` that reach it."""
+
+    def __init__(self, folder):
+        keys = {"accessKey": "dummy-key", "secretKey": "dummy-secret"}
+        identity = {"name": "tests", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+        Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
+        services = [
+            f"{service}.port{kind}"
+            for service in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        ]
+        ports = dict(zip(services, _free_ports(len(services)), strict=True))
+        self.options = {
+            "endpoint": f"http://127.0.0.1:{ports['s3.port']}",
+            "access_key_id": keys["accessKey"],
+            "secret_access_key": keys["secretKey"],
+        }
+        command = [seaweedfs(), "server", "-s3", "-s3.config=s3.json", "-dir=."]
+        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
+        command += ["-master.volumeSizeLimitMB=64", "-master.raftHashicorp", "-volume.minFreeSpace=0"]
+        command += [f"-{name}={port}" for name, port in ports.items()]
+        self._log = Path(folder, "log")
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        try:
+            self._wait_until_writable()
+        except BaseException:
+            self.close()
+            raise
+
+    def put(self, key, content):
+        self._store.put(key, content)
+
+    def upload(self, folder, prefix):
+        """All files under `folder`. Gives the URL that stands for it."""
+        for path in Path(folder).rglob("*"):
+            if path.is_file():
+                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+        return f"s3://data/{prefix}"
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+
+    def _wait_until_writable(self):
+        from obstore.exceptions import BaseError
+        from obstore.store import S3Store
+
+        self._store = S3Store("data", **self.options, client_options={"allow_http": True})
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                return self.put("ready", b"yes")  # which also makes the bucket
+            except (BaseError, OSError):
+                if time.monotonic() > deadline or self._process.poll() is not None:
+                    raise RuntimeError(f"SeaweedFS did not start:\n{self._log.read_text()[-3000:]}") from None
+                time.sleep(0.2)
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
