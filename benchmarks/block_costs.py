@@ -1,4 +1,4 @@
-"""`python -m benchmarks.block_costs [reads] [scale]`: what `shuffle="blocks"` reads, and what its order costs."""
+"""`python -m benchmarks.block_costs [reads] [scale]`: what `shuffle="blocks"` reads and costs."""
 
 import itertools
 import sys
@@ -22,7 +22,7 @@ BILLION = 10**9
 
 
 def bytes_read_by_rank(path, window, rank, ranks, workers, threads):
-    """What the kernel counts for the processes that read samples, over one epoch, with a cache of one window."""
+    """What the kernel counts for the readers over one epoch, with a cache of one window."""
     hdf5.set_cache_size(window)
     loader = batchwell.DataLoader(
         hdf5.Rows(path, "data"),
@@ -101,9 +101,8 @@ def scale():
         start, steps = time.process_time(), 2_000_000 // batch_size
         for _ in itertools.islice(batches, steps):
             pass
-        print(
-            f"shuffle={shuffle!r}, batch {batch_size}: {(time.process_time() - start) / steps * 1e6:.1f} µs a step"
-        )
+        seconds = (time.process_time() - start) / steps
+        print(f"shuffle={shuffle!r}, batch {batch_size}: {seconds * 1e6:.1f} µs a step")
 
 
 if __name__ == "__main__":

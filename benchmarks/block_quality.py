@@ -1,8 +1,8 @@
 """`python -m benchmarks.block_quality`: how well `shuffle="blocks"` mixes data that is sorted by class.
 
-The data is 20,000 noisy points in 100 classes, in an HDF5 file with chunks of 25 rows. A small network trains on
-it for two epochs, once with a learning rate that falls to zero and once with a constant one. The buffer is that of
-streaming loaders. It has as many samples as the window holds, and reads 20 shards in a shuffled order.
+The data is 20,000 noisy points in 100 classes, in an HDF5 file with chunks of 25 rows. A small network trains
+on it for two epochs, once with a learning rate that falls to zero and once with a constant one. The buffer is
+that of streaming loaders. It holds as many samples as the window, and reads 20 shards in a shuffled order.
 """
 
 import tempfile
@@ -51,7 +51,7 @@ def from_buffer(size, seed):
 
 
 def accuracy(batches, seed, train, test, last_rate):
-    """In percent, on other points. The learning rate goes in a line from the first to `last_rate` times it."""
+    """In percent, on other points. The learning rate goes in a line to `last_rate` times the first."""
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(FEATURES, 64), torch.nn.ReLU(), torch.nn.Linear(64, CLASSES))
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)

@@ -1,5 +1,7 @@
 """Each source says which samples are stored together, and `shuffle="blocks"` then reads each byte once."""
 
+# ruff: noqa: F811 (a fixture is imported)
+
 import os
 import random
 import warnings
@@ -64,7 +66,7 @@ def test_a_cache_of_one_window_is_enough_to_read_each_chunk_once(
         assert 0.9 <= bytes_read() / file["data"].id.get_storage_size() <= 1.1
 
 
-def test_workers_that_want_one_chunk_at_once_read_it_once(tmp_path, cache_of, bytes_read, monkeypatch):  # noqa: F811
+def test_workers_that_want_one_chunk_at_once_read_it_once(tmp_path, cache_of, bytes_read, monkeypatch):
     monkeypatch.setattr("batchwell.hdf5.reading.chunk_store._PATIENCE", 60)
     path = files.write(tmp_path / "a.h5", {"data": ROWS}, chunks=(2000, 16, 16), compression="gzip")
     cache_of("32M")
@@ -72,7 +74,7 @@ def test_workers_that_want_one_chunk_at_once_read_it_once(tmp_path, cache_of, by
     assert bytes_read() <= os.path.getsize(path)
 
 
-def test_the_warning_of_waste_offers_blocks_and_is_silent_once_their_window_fits(tmp_path, cache_of):  # noqa: F811
+def test_the_warning_of_waste_offers_blocks_and_is_silent_once_their_window_fits(tmp_path, cache_of):
     path = files.write(tmp_path / "a.h5", {"data": ROWS}, chunks=(25, 8, 8), compression="gzip")
     cache_of("1M")
     for options in ({"shuffle": True}, {"shuffle": "blocks"}, {"shuffle": "blocks", "shuffle_window": "2M"}):

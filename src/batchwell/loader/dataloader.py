@@ -41,6 +41,8 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         shuffle: also "blocks", which shuffles stored blocks, and then the samples within a moving window.
         shuffle_window: that window for each rank, in decoded bytes or as "4G". None: 1 GiB, or more for
             large blocks.
+        repeats: repeated augmentation. Each chosen index comes so many times, on different ranks and with
+            draws of its own. The epoch keeps its length.
         num_workers: also "auto", for the cores that this rank may use.
         threads: how many samples each worker reads at once, or the training process if there is none.
         prefetch_epochs: begin the next epoch before it is asked for. Needs `seed` and persistent workers.
@@ -95,6 +97,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         in_order: bool = True,
         seed: int | None = None,
         shuffle_window: int | str | None = None,
+        repeats: int = 1,
         shard: bool | tuple[int, int] = False,
         tail: Literal["pad", "exact"] = "pad",
         on_error: Literal["raise", "skip", "replace"] = "raise",
@@ -151,6 +154,8 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         if unknown := set(changes) - set(NAMES):
             raise TypeError(f"with_options() takes {', '.join(NAMES)}, but not {', '.join(unknown)}")
         options = self._options.changed(self.dataset, **changes)
+        if options.effective_seed is None and "seed" not in changes:  # it stays if it was only implied
+            options = options.changed(self.dataset, seed=self._options.effective_seed)
         clone = copy.copy(self)
         clone._configure(options)
         if order_choice.shuffle_alike(options, self._options):

@@ -45,15 +45,16 @@ class Options:
     retry_on: RetryOn = ()
     prefetch_epochs: bool = False
     shuffle_window: int | str | None = None
+    repeats: int = 1
     shuffles_blocks: bool = False
     """Whether `shuffle` was "blocks". That argument is torch's, so it is not among `NAMES`."""
 
     @property
     def effective_seed(self) -> int | None:
-        """Sharding, budgets and blocks need a seed, and use 0 if none is given."""
+        """Sharding, budgets, blocks and repeats need a seed, and use 0 if none is given."""
         if self.seed is not None:
             return int(self.seed)
-        if self.shard or self.sizes is not None or self.shuffles_blocks:
+        if self.shard or self.sizes is not None or self.shuffles_blocks or self.repeats > 1:
             return 0
         return None
 
@@ -92,22 +93,32 @@ class Options:
             raise ValueError('shuffle_window needs shuffle="blocks"')
         if self.shuffles_blocks and self.sizes is not None:
             raise ValueError('shuffle="blocks" cannot go with batch_budget: use shuffle=True')
-        if self.shuffles_blocks and isinstance(dataset, IterableDataset):
-            raise ValueError(
-                'shuffle="blocks" needs a map-style dataset: an IterableDataset has no positions'
-            )
+        if self.repeats > 1 and self.sizes is not None:
+            raise ValueError("repeats cannot go with batch_budget, which rearranges the samples")
+        if self.repeats > 1 and self.shuffles_blocks:
+            raise ValueError('repeats go to different ranks, but under shuffle="blocks" a block goes to one')
         if isinstance(dataset, IterableDataset):
-            for name in ("shard", "batch_budget"):
-                if getattr(self, name) not in (None, False):
-                    raise ValueError(f"{name} needs a map-style dataset: an IterableDataset has no positions")
-            if self.retry_on:
-                raise ValueError("retry_on needs a map-style dataset: a stream gives each sample once")
+            self._check_for_stream()
+
+    def _check_for_stream(self) -> None:
+        needs_positions = {
+            'shuffle="blocks"': self.shuffles_blocks,
+            "shard": self.shard not in (None, False),
+            "batch_budget": self.batch_budget is not None,
+            "repeats": self.repeats > 1,
+        }
+        for name, is_used in needs_positions.items():
+            if is_used:
+                raise ValueError(f"{name} needs a map-style dataset: an IterableDataset has no positions")
+        if self.retry_on:
+            raise ValueError("retry_on needs a map-style dataset: a stream gives each sample once")
 
 
 NAMES = tuple(each.name for each in fields(Options) if each.name != "shuffles_blocks")
 DEFAULTS = Options()
 FIXED = frozenset(
-    {"seed", "shard", "tail", "sizes", "batch_budget", "budget_measure", "equal_epochs", "shuffle_window"}
+    {"seed", "shard", "tail", "sizes", "batch_budget", "budget_measure", "equal_epochs"}
+    | {"shuffle_window", "repeats"}
 )
 """These make the order, so they cannot change in a loader's life."""
 
@@ -142,6 +153,7 @@ _RULES: dict[str, tuple[_Test, str]] = {
     "sample_timeout": (_optional(_number(numbers.Real, 1e-9)), "a positive number of seconds"),
     "max_memory": (_optional(_number(numbers.Real, 1)), "a positive number of bytes"),
     "shuffle_window": (_optional(lambda size: bool(parse_size(size))), 'bytes, or a size such as "4G"'),
+    "repeats": (_number(numbers.Integral, 1, 1 << 31), "an int from 1 up"),
     "batch_transform": (_optional(callable), "callable"),
     "transform_on": (_one_of("cpu", "gpu", "auto"), '"cpu", "gpu" or "auto"'),
     "snapshot_every_n_steps": _COUNT_OR_NONE,

@@ -19,6 +19,7 @@ from batchwell.order.budget import Budget
 from batchwell.order.budgeted import BudgetedOrder
 from batchwell.order.order import Dealing, Order
 from batchwell.order.permuted import PermutedOrder
+from batchwell.order.repeats import check_repeats
 from batchwell.order.sampled import SampledOrder
 from batchwell.workers.failures.messages import describe_sample
 
@@ -27,23 +28,33 @@ _SHUFFLING_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.Weight
 
 
 def with_shuffle(options: Options, shuffle: Any, sampler: Any, batch_sampler: Any) -> Options:
-    """Frameworks rebuild a loader from its sampler, with `shuffle=False`. So that can mean blocks too."""
+    """Frameworks rebuild a loader from its sampler, with `shuffle=False`. So the sampler has a say too."""
     if isinstance(shuffle, str) and shuffle.lower().startswith("block"):
         if shuffle != "blocks":
             raise ValueError(f'shuffle must be True, False or "blocks", not {shuffle!r}')
         return replace(options, shuffles_blocks=True)
     ours = _ours_within(sampler if batch_sampler is None else batch_sampler)
-    if ours is None or not isinstance(ours.order, BlockOrder):
+    if ours is None:
         return options
-    if options.seed is None and ours.order.seed:
-        options = replace(options, seed=ours.order.seed)
-    return replace(options, shuffles_blocks=True, shuffle_window=options.shuffle_window or ours.order.window)
+    order = ours.order
+    if isinstance(order, BlockOrder):
+        options = replace(
+            options, shuffles_blocks=True, shuffle_window=options.shuffle_window or order.window
+        )
+    elif order.dealing.repeats > 1 and options.repeats == 1:
+        options = replace(options, repeats=order.dealing.repeats)
+    else:
+        return options
+    if options.seed is None and order.seed:
+        return replace(options, seed=order.seed)
+    return options
 
 
 def shuffle_alike(first: Options, second: Options) -> bool:
     """Whether a position within an epoch means the same under both."""
     has_same_window = parse_size(first.shuffle_window) == parse_size(second.shuffle_window)
-    return has_same_window and first.effective_seed == second.effective_seed
+    has_same_seed = first.effective_seed == second.effective_seed
+    return has_same_window and has_same_seed and first.repeats == second.repeats
 
 
 def tell_sources(order: Order) -> None:
@@ -68,6 +79,9 @@ def own_order(loader: data.DataLoader[Any], options: Options) -> Order | None:
         return None
     order.dealing = replace(order.dealing, shard_option=options.shard, tail=options.tail)
     order = _simplified(order)
+    if options.repeats > 1 and not _repeats_already(order.sampler):
+        order.dealing = replace(order.dealing, repeats=int(options.repeats))
+        check_repeats(order)
     if order.dealing.shard_option and order.distributed_sampler is not None:
         raise ValueError("sharding on top of a DistributedSampler would shard twice: remove the sampler")
     if options.sizes is not None:
@@ -79,7 +93,10 @@ def own_order(loader: data.DataLoader[Any], options: Options) -> Order | None:
         return _block_order(order, options, loader.sampler)
     if order.sampler is None:
         return PermutedOrder(order.dataset, order.dealing, order.seed, order.shuffle)
-    return order if order.dealing.shard_option else None
+    # A copy whose repeats were turned off must not go on showing its original's sampler.
+    if order.dealing.shard_option or order.dealing.repeats > 1 or _repeats_already(loader.sampler):
+        return order
+    return None
 
 
 def current_order(loader: data.DataLoader[Any], own: Order | None, seed: int | None) -> Order | None:
@@ -126,13 +143,19 @@ def _ours_within(sampler: Any) -> OrderSampler | None:
 
 
 def _is_settled_within(batch_sampler: Any, options: Options) -> bool:
-    """Whether it wraps an order of ours that is sharded and budgeted already, as far as `options` ask."""
+    """Whether it wraps an order of ours with all the sharding, budget and repeats of `options`."""
     ours = _ours_within(batch_sampler)
     if ours is None:
         return False
     lacks_shard = options.shard and not ours.order.dealing.shard_option
     lacks_budget = options.sizes is not None and not isinstance(ours.order, BudgetedOrder)
-    return not lacks_shard and not lacks_budget
+    lacks_repeats = options.repeats > 1 and not _repeats_already(ours)
+    return not (lacks_shard or lacks_budget or lacks_repeats)
+
+
+def _repeats_already(sampler: Any) -> bool:
+    ours = _ours_within(sampler)
+    return ours is not None and ours.order.dealing.repeats > 1
 
 
 def _simplified(order: Order) -> Order:

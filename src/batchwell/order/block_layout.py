@@ -132,7 +132,7 @@ def _chosen(runs: Runs, chosen: Any) -> Runs:
     ends, length = np.cumsum(runs.counts), runs.length
     is_slice = isinstance(chosen, range) and chosen.step == 1 and 0 <= chosen.start <= chosen.stop <= length
     if is_slice and runs.indices is None:
-        counts = np.diff(np.clip(ends, chosen.start, chosen.stop), prepend=chosen.start)
+        counts = np.diff(np.clip(ends, chosen.start, chosen.stop), prepend=chosen.start).astype(np.int64)
         return Runs(counts[counts > 0], runs.sizes[counts > 0])
     places = np.asarray(chosen).reshape(-1)
     if len(places) and places.dtype.kind not in "iu":

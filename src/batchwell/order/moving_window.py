@@ -151,7 +151,8 @@ class MovingWindow:
         gaps = self._gaps[pieces]
         keys = hashed(self._pieces.blocks[pieces], self._salt)
         chance = (hashed(self._pieces.firsts[pieces] + numbers, keys) >> np.uint64(1)).view(np.int64)
-        return self._opens[pieces] + numbers * gaps + chance % gaps
+        ticks: Numbers = self._opens[pieces] + numbers * gaps + chance % gaps
+        return ticks
 
     def _samples_in(self, span: _Span) -> tuple[Numbers, Numbers, Numbers]:
         """The piece, the turn and the tick of each, in the order in which they are given."""

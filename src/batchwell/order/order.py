@@ -53,6 +53,8 @@ class Dealing:
     drop_last: bool = False
     shard_option: ShardOption = False
     tail: str = "pad"
+    repeats: int = 1
+    """Each chosen index fills so many positions in a row."""
 
     @property
     def shard(self) -> Shard:
@@ -60,7 +62,8 @@ class Dealing:
         block = 0
         if isinstance(self.shard_option, InBlocks):
             block = self.batch_size or 1
-        return Shard(*resolve_shard(self.shard_option), self.tail == "pad", self.drop_last, block)
+        rank, world_size = resolve_shard(self.shard_option)
+        return Shard(rank, world_size, self.tail == "pad", self.drop_last, block, self.repeats > 1)
 
 
 @dataclass(eq=False)
@@ -114,7 +117,10 @@ class Order(ABC):
     def identity(self) -> dict[str, Any]:
         """What must be the same for positions to mean the same. Part of the stored state."""
         length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        return {"order": self._kind(), "seed": self.seed, "dataset length": length}
+        kind = self._kind()
+        if self.dealing.repeats > 1:
+            kind += f", each sample {self.dealing.repeats} times"
+        return {"order": kind, "seed": self.seed, "dataset length": length}
 
     def whole_epoch(self, epoch: int) -> Iterator[Step]:
         """This rank's steps from the epoch's start."""

@@ -61,8 +61,8 @@ def shuffled_within(
 ) -> npt.NDArray[np.int64]:
     """Many shuffles at once: what lies at each position in the shuffle of `range(length)` that its key picks.
 
-    The Feistel network's halves are the two digits of a number in a base near sqrt(length), so that few values
-    fall outside. The base is even, since with an odd one the network makes only half of all orders.
+    The Feistel network's halves are the two digits of a number in a base near sqrt(length), so that few
+    values fall outside. The base is even, since with an odd one the network makes only half of all orders.
     """
     bases = (np.sqrt(lengths).astype(np.uint64) | np.uint64(1)) + np.uint64(1)
     values = _enciphered(positions.astype(np.uint64), bases, keys).view(np.int64)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from batchwell.order.coverage import Coverage
-from batchwell.order.order import Order, Walk
+from batchwell.order.order import Dealing, Order, Walk
 from batchwell.order.permutation import Permutation
 from batchwell.order.position import Position
 from batchwell.order.shard import Shard, Step
@@ -17,7 +17,7 @@ _BLOCK = 16384  # positions shuffled at once, to spread NumPy's cost per call
 
 
 class PermutedOrder(Order):
-    """Every sample once, in a sequence that depends on the seed and the epoch alone."""
+    """A sequence of the samples that depends on the seed and the epoch alone."""
 
     def count_steps(self, epoch: int, position: Position) -> int:
         return self.dealing.shard.count_steps(len(self.dataset), self.dealing.batch_size or 1)
@@ -30,13 +30,14 @@ class PermutedOrder(Order):
             return None
         length = len(self.dataset)
         shuffle = Permutation(length, self.seed or 0, epoch) if self.shuffle else None
-        steps = _steps(length, self.dealing.batch_size or 1, shuffle, self.dealing.shard, position.done)
+        steps = _steps(length, self.dealing, self.dealing.shard, shuffle, position.done)
         return Walk(position._replace(has_begun=True), steps, lambda at, index: range(length))
 
 
 def _steps(
-    length: int, batch_size: int, shuffle: Permutation | None, shard: Shard, done: Coverage
+    length: int, dealing: Dealing, shard: Shard, shuffle: Permutation | None, done: Coverage
 ) -> Iterator[Step]:
+    batch_size = dealing.batch_size or 1
     global_size = batch_size * shard.world_size
     groups = done.remaining_in_groups(length, global_size)
     if shard.drop_last:
@@ -45,7 +46,9 @@ def _steps(
     while block := [(group, *shard.share(group)) for group in itertools.islice(groups, steps_at_once)]:
         steps_at_once = min(4 * steps_at_once, max(_BLOCK // max(batch_size, 16), 1))
         wrapped = np.concatenate([_as_array(positions) for _, positions, _ in block]) % length
-        indices = wrapped if shuffle is None else shuffle[wrapped]
+        indices = wrapped // dealing.repeats
+        if shuffle is not None:
+            indices = shuffle[indices]
         start = 0
         for group, positions, padding in block:
             if positions:

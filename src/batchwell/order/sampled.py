@@ -13,6 +13,7 @@ from batchwell.libraries.generators import generators_put_back
 from batchwell.order import sampler_chain
 from batchwell.order.order import NotRepeated, Order, Walk
 from batchwell.order.position import Position
+from batchwell.order.repeats import repeated
 from batchwell.order.sampler_run import SamplerRun
 from batchwell.order.sampler_steps import SamplerSteps
 from batchwell.order.shard import Step
@@ -55,7 +56,7 @@ class SampledOrder(Order):
 
     def _run(self, epoch: int, position: Position) -> SamplerRun:
         if self.seed is not None:
-            return SamplerRun.seeded(self.sampler, self.seed, epoch)
+            return SamplerRun.seeded(repeated(self.sampler, self.dealing.repeats), self.seed, epoch)
         assert position.snapshots is not None
         if "next" in position.snapshots:
             return SamplerRun.replayed(self.sampler, position.snapshots)

@@ -37,6 +37,8 @@ class Shard:
     drop_last: bool = False
     block: int = 0
     """If not 0, each rank takes a run of that many rows, and a short last step is padded to full size."""
+    parts_neighbours: bool = False
+    """Whether neighbouring positions go to different ranks in spite of `block`, in every full step."""
 
     def share(self, group: Spans) -> tuple[Sequence[int], int]:
         """This rank's positions of a global batch, and how many of them, at the end, are padding.
@@ -54,7 +56,8 @@ class Shard:
 
     def rows(self, count: int) -> range:
         """This rank's rows of a global batch of `count`. Those from `count` on are padding."""
-        if self.block:
+        is_strided = self.parts_neighbours and count == self.block * self.world_size
+        if self.block and not is_strided:
             rows = range(self.rank * self.block, (self.rank + 1) * self.block)
             return rows if self.pad else range(rows.start, min(rows.stop, count))
         if self.pad:

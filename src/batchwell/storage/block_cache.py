@@ -251,7 +251,7 @@ class BlockCache:
         return any(self._keep_if_used(head + offset) for offset in np.flatnonzero(maybe_keys).tolist())
 
     def _keep_if_used(self, stamp: int) -> bool:
-        """`stamp` is not behind the head. Only the table proves that an entry of the last lap starts there."""
+        """`stamp` is not behind the head. Only the table proves that a last lap's entry starts there."""
         *_, units, slot = _KEY.unpack_from(self._memory, _RING_START + self.position(stamp) * UNIT)
         is_entry = 0 <= slot < self._slot_count and self._slots.item(slot) == stamp - _LAP
         if not is_entry or self._last_uses.item(slot) <= self._header[_IDLE]:
