@@ -33,7 +33,7 @@ __all__ = [
     "rng",
 ]
 
-_LOADED_ON_USE = ("augment", "events", "hdf5", "images", "lmdb")
+_LOADED_ON_USE = ("arrays", "augment", "events", "hdf5", "images", "lmdb", "parquet", "tar")
 
 _install_old_names()
 _after_import("h5py", _register_plugins)

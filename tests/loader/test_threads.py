@@ -190,6 +190,30 @@ def test_the_trainers_threads_end_with_the_pass():
     assert set(ours()) <= set(earlier)
 
 
+class Seeking:
+    def __init__(self, path, is_lazy):
+        self.path, self.file = path, None if is_lazy else open(path, "rb")  # noqa: SIM115
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        self.file = self.file or open(self.path, "rb")  # noqa: SIM115
+        self.file.seek(index)
+        return self.file.read(1)
+
+
+@either_side
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_file_whose_offset_the_threads_would_share_is_refused_by_name(tmp_path, workers, is_lazy):
+    (tmp_path / "bytes").write_bytes(bytes(range(64)))
+    loader = DataLoader(
+        Seeking(tmp_path / "bytes", is_lazy), 4, num_workers=workers, threads=4, on_error="skip"
+    )
+    with pytest.raises(ValueError, match=r"dataset\.file"):
+        next(iter(loader))
+
+
 def test_what_threads_cannot_read_is_refused():
     class Stateful(Draws):
         def state_dict(self):

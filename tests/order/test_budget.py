@@ -10,6 +10,8 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from batchwell import BatchwellWarning, DataLoader
 from batchwell.integrations.trainers import make_epochs_equal
+from batchwell.order.budget import Budget
+from batchwell.order.budgeted_walk import SizeIndex
 from tests.support import Noise, indices_of
 
 COST = {"sum": sum, "padded": lambda sizes: len(sizes) * max(sizes)}
@@ -125,6 +127,36 @@ def test_a_replacement_fits_the_budget():
     batches = list(loader)
     assert max(sizes[batch[0].numpy()].sum() for batch in batches) <= 150
     assert len(indices_of(batches)) == 100
+
+
+@pytest.mark.filterwarnings("ignore::batchwell.BatchwellWarning")
+@pytest.mark.parametrize("measure", COST)
+@pytest.mark.parametrize("bad", [[7], [7, 8, 9, 150]])
+def test_the_smallest_samples_can_be_bad(measure, bad):
+    sizes = 100 + np.arange(200) % 50
+    sizes[bad] = 0
+    options = {"sizes": sizes, "batch_budget": 1000, "budget_measure": measure, "on_error": "replace"}
+    batches = list(DataLoader(Noise(200, bad, "raise"), 1, True, **options))
+    assert max(COST[measure](sizes[batch[0].numpy()]) for batch in batches) <= 1000
+    assert set(indices_of(batches)) == set(range(200)) - set(bad)
+
+
+@pytest.mark.filterwarnings("ignore::batchwell.BatchwellWarning")
+def test_a_rank_keeps_its_step_when_its_only_sample_is_the_smallest_and_bad():
+    options = {"sizes": [5, 5, 5, 5, 5, 1], "batch_budget": 10, "on_error": "skip"}
+    ranks = [list(DataLoader(Noise(6, [5], "raise"), shard=(rank, 2), **options)) for rank in (0, 1)]
+    assert len(ranks[0]) == len(ranks[1])
+    assert 5 not in indices_of(ranks[1])
+
+
+@given(kinds=st.integers(1, 2), count=st.integers(1, 90), seed=st.integers(0, 999))
+def test_substitutes_are_chosen_among_all_of_the_epochs_samples_that_are_no_larger(kinds, count, seed):
+    rng = np.random.default_rng(seed)
+    sizes, epoch = rng.integers(0, 9, (kinds, count)), rng.integers(0, count, count)
+    index = SizeIndex(Budget(dict(enumerate(sizes)), dict.fromkeys(range(kinds), 9), "sum", None), epoch)
+    expected = [each for each in sorted(set(epoch)) if (sizes[:, each] <= sizes[:, epoch[0]]).all()]
+    found = index.no_larger(0, epoch[0])
+    assert [found[number] for number in range(len(found))] == expected
 
 
 @pytest.mark.parametrize("measure", COST)

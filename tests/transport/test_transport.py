@@ -181,7 +181,8 @@ def test_keeping_more_batches_than_mappings_allow_copies_them(monkeypatch):
 
 
 def test_slots_are_reused():
-    files = {file_behind(batch[0].data_ptr()) for batch in DataLoader(Made(800, image), 4, num_workers=2)}
+    loader = DataLoader(Made(800, image), 4, num_workers=2, prefetch_factor=2)
+    files = {file_behind(batch[0].data_ptr()) for batch in loader}
     assert len(files) <= 10
 
 

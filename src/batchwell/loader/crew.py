@@ -10,10 +10,12 @@ from batchwell.loader.map_pass import MapPass
 from batchwell.loader.settings import Settings
 from batchwell.loader.stats import Tally
 from batchwell.loader.stream_pass import StreamPass
+from batchwell.order.own_state import is_stateful
 from batchwell.order.ranks import group_ranks
 from batchwell.workers.drivers.driver import Driver
 from batchwell.workers.drivers.inline import InlineDriver, InlineStreamDriver
 from batchwell.workers.drivers.pooled import PoolDriver
+from batchwell.workers.holdings.stored_generators import holds_generator
 from batchwell.workers.processes.pool import Pool
 from batchwell.workers.reading import batches_to_keep_busy
 from batchwell.workers.scheduling.allowance import Allowance
@@ -67,7 +69,8 @@ class Crew:
             self.close()
         if self.pool is not None:
             return self._pool_driver(self.pool, settings, this_pass)
-        self.recipe, self._pool_terms = _recipe(settings, this_pass.workers_seed, offload), terms
+        self.recipe = _recipe(settings, this_pass.workers_seed, offload, is_first=not self._tally.batches)
+        self._pool_terms = terms
         if not settings.num_workers:
             return self._inline_driver(settings, this_pass)
         self.pool = Pool(self.recipe, settings.multiprocessing_context)
@@ -161,10 +164,12 @@ def _new_map_scheduler(settings: Settings, recipe: Recipe, jobs: Iterator[Job]) 
 
 def _are_workers_alike(settings: Settings) -> bool:
     """Whether any of them may be given any batch. Those with threads go on beside a straggler anyway."""
-    return settings.worker_init_fn is None and not settings.tracks_copies and settings.threads == 1
+    if settings.worker_init_fn is not None or settings.tracks_copies or settings.threads > 1:
+        return False
+    return not holds_generator(settings.dataset)
 
 
-def _recipe(settings: Settings, base_seed: int, offload: Offload | None) -> Recipe:
+def _recipe(settings: Settings, base_seed: int, offload: Offload | None, is_first: bool) -> Recipe:
     return Recipe(
         dataset=settings.dataset,
         collate_fn=settings.collate_fn,
@@ -179,4 +184,12 @@ def _recipe(settings: Settings, base_seed: int, offload: Offload | None) -> Reci
         threads=settings.threads,
         retry_on=settings.options.passing_errors,
         retries=settings.options.retries,
+        watches_generators=is_first and _would_a_held_generator_mislead(settings),
     )
+
+
+def _would_a_held_generator_mislead(settings: Settings) -> bool:
+    """A stream's replay is checked, and a dataset with a state of its own can save its generator."""
+    if settings.order is None or is_stateful(settings.dataset):
+        return False
+    return settings.num_workers > 0 or settings.seed is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -90,7 +91,7 @@ class MapPass:
             options.retries,
             options.max_errors,
             keep_steps=is_sharded or group_ranks()[1] > 1,
-            substitute=lambda position, attempt, index: walk.substitute(key, position, attempt, index),
+            substitute=functools.partial(walk.substitute, key),
         )
 
     def _key_of(self, step: Step) -> tuple[int, ...]:

@@ -63,19 +63,21 @@ class Budget:
         """The samples that exceed the budget alone."""
         return np.flatnonzero((self.sizes > np.array(self.limits.budgets)[:, None]).any(axis=0))
 
-    def no_larger_than(self, index: int) -> Indices:
-        """The samples that are no larger than this one in any size."""
-        return np.flatnonzero((self.sizes <= self.sizes[:, [index]]).all(axis=0))
+    def room_beside(self, others: list[int]) -> npt.NDArray[np.float64]:
+        """How large one more sample in this batch may be, in each size."""
+        budgets = np.array(self.limits.budgets)
+        unused = budgets - self.sizes[:, others].sum(axis=1)
+        return np.asarray(np.where(self.padded, budgets / (len(others) + 1), unused))
 
     def pack(self, indices: Indices, limits: Limits, key: tuple[int, ...] | None) -> Packing:
         """Cut `indices` into batches. With a `key` they may be rearranged, to fill the batches better."""
         if key is None or not len(indices):
-            return Packing(indices, np.array(self._cut(indices, limits, top_up=False), np.int64))
+            return Packing(indices, np.fromiter(self._cut(indices, limits, top_up=False), np.int64))
         if not self.padded.any():
             indices = indices.copy()
-            return Packing(indices, np.array(self._cut(indices, limits, top_up=True), np.int64))
+            return Packing(indices, np.fromiter(self._cut(indices, limits, top_up=True), np.int64))
         indices = self._sorted_in_windows(indices, limits, key)
-        ends = np.array(self._cut(indices, limits, top_up=False), np.int64)
+        ends = np.fromiter(self._cut(indices, limits, top_up=False), np.int64)
         shuffled = Permutation(len(ends), *key, "batches")[np.arange(len(ends))]
         lengths = np.diff(ends, prepend=0)[shuffled]
         new_ends = np.cumsum(lengths)
@@ -83,13 +85,11 @@ class Budget:
             indices[np.arange(len(indices)) + np.repeat(ends[shuffled] - new_ends, lengths)], new_ends
         )
 
-    def recut(self, packing: Packing, done: Coverage) -> list[tuple[int, int]]:
+    def recut(self, packing: Packing, done: Coverage) -> Iterator[tuple[int, int]]:
         """The rest of an epoch that was packed for other limits, as spans within today's."""
-        spans: list[tuple[int, int]] = []
         for start, stop in done.gaps(len(packing.indices)):
             ends = self._cut(packing.indices[start:stop], self.limits, top_up=False)
-            spans += itertools.pairwise([start, *(start + end for end in ends)])
-        return spans
+            yield from itertools.pairwise(itertools.chain([start], (start + end for end in ends)))
 
     def fullest(self, packing: Packing) -> list[int]:
         """The batch closest to its budget: one of this epoch, or one built from the largest samples."""
@@ -131,15 +131,15 @@ class Budget:
             parts.append(start + np.argsort(part, kind="stable"))
         return indices[np.concatenate(parts)]
 
-    def _cut(self, indices: Indices, limits: Limits, top_up: bool) -> list[int]:
-        ends, start, count = [], 0, 8
+    def _cut(self, indices: Indices, limits: Limits, top_up: bool) -> Iterator[int]:
+        """Where each batch ends."""
+        start, count = 0, 8
         while start < len(indices):
             count = self._fitting(indices, start, limits, 2 * count)
             if top_up:
                 count = self._top_up(indices, start, start + count, limits) - start
             start += count
-            ends.append(start)
-        return ends
+            yield start
 
     def _fitting(self, indices: Indices, start: int, limits: Limits, guess: int) -> int:
         """How many samples from `start` on fit into one batch."""
@@ -196,18 +196,15 @@ class Packing:
             ends = np.union1d(ends, ends[longest] - lengths[longest] // 2)
         return Packing(self.indices, ends)
 
-    def remaining(self, done: Coverage) -> list[tuple[int, int]]:
+    def remaining(self, done: Coverage) -> Iterator[tuple[int, int]]:
         """The batches that are left, as spans of positions."""
-        spans: list[tuple[int, int]] = []
         for start, stop in done.gaps(len(self.indices)):
-            inner = self.ends[(self.ends > start) & (self.ends < stop)]
-            spans += itertools.pairwise([start, *inner.tolist(), stop])
-        return spans
+            inner = self.ends[self.ends.searchsorted(start, "right") : self.ends.searchsorted(stop)]
+            yield from itertools.pairwise(itertools.chain([start], map(int, inner), [stop]))
 
-    def steps(self, batches: list[tuple[int, int]], shard: Shard) -> Iterator[Step]:
+    def steps(self, batches: Iterator[tuple[int, int]], shard: Shard) -> Iterator[Step]:
         """This rank's steps through these batches."""
-        for first in range(0, len(batches), shard.world_size):
-            covers = tuple(batches[first : first + shard.world_size])
+        while covers := tuple(itertools.islice(batches, shard.world_size)):
             if len(covers) < shard.world_size and shard.drop_last:
                 return
             shares = _split(covers, shard.world_size)

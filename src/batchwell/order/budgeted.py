@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from torch.utils import data
 
 from batchwell.order import sampler_chain
 from batchwell.order.budget import Budget, Indices, Limits, Packing
+from batchwell.order.budgeted_walk import BudgetedWalk, SizeIndex
 from batchwell.order.order import NotRepeated, Order, Walk
 from batchwell.order.permutation import Permutation
 from batchwell.order.position import Position
@@ -48,8 +51,9 @@ class BudgetedOrder(Order):
     def is_complete(self, epoch: int, position: Position) -> bool:
         if not position.done:
             return False
-        left = len(self._remaining_batches(epoch, position))
-        return left == 0 or (self.dealing.drop_last and left < self.dealing.shard.world_size)
+        needed = self.dealing.shard.world_size if self.dealing.drop_last else 1
+        following = itertools.islice(self._remaining_batches(epoch, position), needed)
+        return len(list(following)) < needed
 
     def walk(self, epoch: int, position: Position, snapshot_every: int = 1) -> Walk | None:
         start = self._draw(epoch, position).start
@@ -63,7 +67,8 @@ class BudgetedOrder(Order):
         )
         packing = self._packing(epoch, position, limits)
         steps = packing.steps(self._remaining_batches(epoch, position), self.dealing.shard)
-        return Walk(position, steps, lambda at, index: self._no_larger(packing, index))
+        sizes = SizeIndex(self.budget, packing.indices)
+        return BudgetedWalk(position, steps, sizes.no_larger, sizes)
 
     def resting(self, epoch: int) -> Position:
         drawn = self._drawn_already(epoch, Position())
@@ -156,11 +161,8 @@ class BudgetedOrder(Order):
         then = position.packed_for or now
         return then if (then.budgets, then.most_samples) == (now.budgets, now.most_samples) else now
 
-    def _remaining_batches(self, epoch: int, position: Position) -> list[tuple[int, int]]:
+    def _remaining_batches(self, epoch: int, position: Position) -> Iterator[tuple[int, int]]:
         packing = self._packing(epoch, position, position.packed_for or self.budget.limits)
         if position.packed_for in (None, self._limits_at(position)):
             return packing.remaining(position.done)
         return self.budget.recut(packing, position.done)
-
-    def _no_larger(self, packing: Packing, index: int) -> list[int]:
-        return [int(each) for each in np.intersect1d(self.budget.no_larger_than(index), packing.indices)]

@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils import data
@@ -24,7 +24,22 @@ class NotRepeated(Exception):
     """A sampler gives another order than it gave before the state was saved."""
 
 
-@dataclass(frozen=True, slots=True)
+class Gap(NamedTuple):
+    """The place of a bad sample in a batch."""
+
+    position: int
+    attempt: int
+    """1 for the first substitute, 2 if that was bad too, and so on."""
+    index: Any
+    others: list[Any]
+    """The rest of the batch."""
+
+
+LEAVE_OUT = object()
+"""In place of a substitute: the batch is to do without this sample."""
+
+
+@dataclass(frozen=True)
 class Walk:
     """One pass through an epoch."""
 
@@ -33,15 +48,19 @@ class Walk:
     candidates: Callable[[int, Any], Sequence[Any]]
     """The indices that may stand in for the bad one at a position. A sampler may hold others back."""
 
-    def substitute(self, key: tuple[int, ...], position: int, attempt: int, index: Any) -> Any:
-        """Another index for the bad one at `position`, or None if there is none."""
-        candidates = self.candidates(position, index)
-        first = derive_seed(*key, "substitute", position, attempt)
-        for offset in range(min(len(candidates), _MOST_CANDIDATES_TRIED)):
-            candidate = candidates[(first + offset) % len(candidates)]
-            if not np.array_equal(candidate, index):
-                return candidate
-        return None
+    def substitute(self, key: tuple[int, ...], gap: Gap) -> Any:
+        """Another index for the bad one, None if there is none, or `LEAVE_OUT`."""
+        return choose_among(self.candidates(gap.position, gap.index), key, gap)
+
+
+def choose_among(candidates: Sequence[Any], key: tuple[int, ...], gap: Gap) -> Any:
+    """Any but the bad one, by the key, the position and the attempt alone. None if there is no other."""
+    first = derive_seed(*key, "substitute", gap.position, gap.attempt)
+    for offset in range(min(len(candidates), _MOST_CANDIDATES_TRIED)):
+        candidate = candidates[(first + offset) % len(candidates)]
+        if not np.array_equal(candidate, gap.index):
+            return candidate
+    return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,7 +63,7 @@ class _Search:
                 changes[key] = replacement
         if not changes:
             return item
-        return _changed(item, changes)
+        return with_parts(item, changes)
 
 
 def _parts(item: Any) -> Mapping[Any, Any]:
@@ -91,8 +91,8 @@ def _slot_names(kind: type) -> Iterator[str]:
                 yield name
 
 
-def _changed(item: Any, changes: dict[Any, Any]) -> Any:
-    """A copy of `item` with some of its `_parts` replaced."""
+def with_parts(item: Any, changes: dict[Any, Any]) -> Any:
+    """A copy of `item` with some of its parts replaced, each by its key, position or attribute."""
     if isinstance(item, tuple):
         parts = [changes.get(position, part) for position, part in enumerate(item)]
         if hasattr(item, "_fields"):  # a named tuple

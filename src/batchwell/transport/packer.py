@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import itertools
 import math
@@ -29,15 +30,17 @@ from batchwell.transport.parcel import (
 from batchwell.transport.pickles import dump_batch
 
 _LEAST_CAPACITY = 1 << 20
+_MOST_CLAIMS_UNUSED = 256
 
 
 class Packer:
-    """Lays out one batch at a time: a header, what was stacked in place, what is copied, and a pickle."""
+    """Lays out one batch at a time: a header, what was stacked in place, what is copied, and the rest."""
 
     def __init__(self) -> None:
         self._has_shared_memory = has_memfd()
         self._slots: list[_OwnedSlot] = []  # the most recently used last
         self._numbers = itertools.count()
+        self._claims = 0
         self._dropped: list[int] = []
         self._last_size = 0
         self._slot: _OwnedSlot | None = None  # that of the batch being made, once `empty` has needed one
@@ -65,23 +68,25 @@ class Packer:
     def pack(self, take_batch: Callable[[], Any]) -> tuple[Parcel, SharedFile | None]:
         """Pack what `take_batch()` gives up. Also returns the slot's file if the trainer has not seen it."""
         pickled = dump_batch(take_batch(), self._place)
-        pickle_offset = aligned(self._end, len(pickled))
+        table_offset = aligned(self._end, 0)
+        pickle_offset = table_offset + len(self._table) * self._table.itemsize
         size = self._last_size = pickle_offset + len(pickled)
+        layout = (table_offset, pickle_offset, size)
         if not self._has_shared_memory:
             content = np.zeros(size, np.uint8)
-            self._fill(content.data, content.ctypes.data, pickle_offset, pickled)
+            self._fill(content.data, content.ctypes.data, layout, pickled)
             self._begin_batch()
-            return Parcel(NO_SLOT, size, pickle_offset, size, (), is_new=False, content=content), None
+            return Parcel(NO_SLOT, size, *layout, (), is_new=False, content=content), None
         slot = self._slot or self._claim(size)
         if size > slot.memory.size:
             slot = self._move(slot, size, used=self._stacked_end())
-        self._fill(slot.content, slot.memory.address, pickle_offset, pickled)
+        self._fill(slot.content, slot.memory.address, layout, pickled)
         if slot is self._slot and any(span() is not None for span in self._spans):
             # The user's collate_fn kept something that it stacked, so that memory is now its own.
             slot = self._move(slot, size, used=size)
         file, slot.unsent_file = slot.unsent_file, None
         is_new = file is not None
-        parcel = Parcel(slot.number, slot.memory.size, pickle_offset, size, tuple(self._dropped), is_new)
+        parcel = Parcel(slot.number, slot.memory.size, *layout, tuple(self._dropped), is_new)
         self._dropped.clear()
         self._begin_batch()
         return parcel, file
@@ -107,27 +112,26 @@ class Packer:
         self._spans: list[weakref.ref[Span]] = []  # of the arrays that `empty` gave out
         self._in_place: dict[int, int] = {}  # their sizes by address, until the pickler meets them
         self._copies: list[_Copy] = []
+        self._table = array.array("q")
 
-    def _place(self, owner: Any, address: int, size: int) -> int:
-        """The offset of an array: where it was stacked, or where it will be copied to."""
-        if address and self._slot is not None:
-            stacked_size = self._in_place.pop(address, -1)
-            if size <= stacked_size:
-                return address - int(self._slot.memory.address)
-        offset = aligned(self._end, size)
-        self._end = offset + size
-        self._copies.append(_Copy(offset, owner, address, size))
-        return offset
+    def _place(self, owner: Any, address: int, size: int) -> None:
+        """Enter an array in the table: where it was stacked, or where it will be copied to."""
+        if self._slot is not None and size <= self._in_place.pop(address, -1):
+            offset = address - self._slot.memory.address
+        else:
+            offset = aligned(self._end, size)
+            self._end = offset + size
+            self._copies.append(_Copy(offset, owner, address, size))
+        self._table.extend((offset, size))
 
-    def _fill(self, content: memoryview, base: int, pickle_offset: int, pickled: bytes) -> None:
-        """Write the copies and the pickle into `content`, whose address is `base`."""
+    def _fill(self, content: memoryview, base: int, layout: tuple[int, int, int], pickled: bytes) -> None:
+        """Write the copies, the table and the pickle into `content`, whose address is `base`."""
         while self._copies:
-            offset, owner, address, size = self._copies.pop()
-            if address:
-                ctypes.memmove(base + offset, address, size)
-            elif size:
-                content[offset : offset + size] = owner
-        content[pickle_offset : pickle_offset + len(pickled)] = pickled
+            copy = self._copies.pop()
+            ctypes.memmove(base + copy.offset, copy.address, copy.size)
+        table_offset, pickle_offset, size = layout
+        content[table_offset:pickle_offset] = self._table.tobytes()
+        content[pickle_offset:size] = pickled
 
     def _stacked_end(self) -> int:
         if self._copies:
@@ -145,19 +149,22 @@ class Packer:
     def _claim(self, size: int) -> _OwnedSlot:
         """The most recently used free slot, or a new one. Those that are of no more use are dropped."""
         found = None
-        for slot in self._slots[::-1]:
-            state = slot.state[0]
-            if state == RETIRED or (state == FREE and slot.memory.size < size):
+        self._claims += 1
+        for slot in [each for each in reversed(self._slots) if each.state[0] != BUSY]:
+            if slot.state[0] == RETIRED or slot.memory.size < size:
                 self._drop(slot)
-            elif state == FREE and found is None:
+            elif found is None:
                 found = slot
+            elif self._claims - slot.last_claim > _MOST_CLAIMS_UNUSED:  # left from a wider window
+                slot.memory.discard(HEADER, slot.memory.size)
+                self._drop(slot)
         if found is None:
             capacity = max(2 * size, _LEAST_CAPACITY)  # untouched pages cost nothing
             found = _OwnedSlot(next(self._numbers), rounded_up(capacity, PAGE))
         else:
             self._slots.remove(found)
         self._slots.append(found)
-        found.state[0] = BUSY
+        found.state[0], found.last_claim = BUSY, self._claims
         return found
 
     def _drop(self, slot: _OwnedSlot) -> None:
@@ -171,7 +178,7 @@ class _Copy(NamedTuple):
 
     offset: int
     owner: Any
-    """Keeps `address` valid. Where that is 0, it is the bytes themselves."""
+    """Keeps `address` valid."""
     address: int
     size: int
 
@@ -183,6 +190,7 @@ class _OwnedSlot:
         file = SharedFile("slot")
         os.ftruncate(file.fd, capacity)
         self.number = number
+        self.last_claim = 0
         self.memory = Mapping(file.fd, capacity)
         self.content = self.memory.bytes().data
         self.state = self.content[:1]

@@ -17,11 +17,13 @@ SMALL = 64 << 10
 
 
 class Parcel(NamedTuple):
-    """A packed batch: its arrays, and a pickle of everything else at `pickle_offset:size`."""
+    """A packed batch: its arrays, a table of them, and a pickle of everything else up to `size`."""
 
     slot: int
     """Its number among the worker's slots, or NO_SLOT."""
     capacity: int
+    table_offset: int
+    """The table has an offset and a size for each array, as 64-bit integers."""
     pickle_offset: int
     size: int
     dropped: tuple[int, ...]

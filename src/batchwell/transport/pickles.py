@@ -5,11 +5,12 @@ from __future__ import annotations
 import copyreg
 import functools
 import io
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -17,38 +18,24 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from batchwell.libraries import torch_private
-from batchwell.transport.parcel import SMALL
 
 Sizes = tuple[int, ...]
-PlaceArray = Callable[[Any, int, int], int]
-"""Is told (owner, address, size) of each array, and answers with its offset in the slot.
+PlaceArray = Callable[[Any, int, int], None]
+"""Is told (owner, address, size) of each array that is left out of the pickle."""
 
-A small tensor's owner is its `bytes`, and its address is 0.
-"""
-
-
-class Memory(Protocol):
-    """Where an unpickled batch finds its arrays."""
-
-    def tensor(
-        self, offset: int, size: int, dtype: torch.dtype, shape: Sizes, strides: Sizes | None
-    ) -> torch.Tensor:
-        """The tensor in the `size` bytes at `offset`."""
-
-    def array(self, offset: int, size: int, dtype: np.dtype[Any], shape: Sizes) -> npt.NDArray[Any]:
-        """The contiguous array in the `size` bytes at `offset`."""
+_TINY = 4096  # bytes; a tensor up to this size costs least inside the pickle
+_LEFT_OUT = pickle.PickleBuffer(bytearray(1))
+_SHARED_DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+_DTYPES = {name: getattr(torch, name) for name in _SHARED_DTYPES.split()}
+"""Those that NumPy has too. They travel by name, since each global in a pickle costs an import."""
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def dump_batch(batch: Any, place: PlaceArray) -> bytes:
-    """A pickle that holds, for each tensor and array, only the offset that `place` gave."""
+    """A pickle for `pickle.loads`, whose `buffers` must be the arrays that `place` was told of, in order."""
     stream = io.BytesIO()
     _BatchPickler(stream, place).dump(batch)
     return stream.getvalue()
-
-
-def load_batch(pickled: memoryview, memory: Memory) -> Any:
-    """The opposite of `dump_batch`."""
-    return _BatchUnpickler(pickled, memory).load()
 
 
 def dump_plain(item: Any) -> bytes:
@@ -73,32 +60,18 @@ class _BatchPickler(pickle.Pickler):
 
     def __init__(self, stream: io.BytesIO, place: PlaceArray) -> None:
         self.dispatch_table = _reducers()
-        super().__init__(stream, 4)
+        super().__init__(stream, 5, buffer_callback=functools.partial(operator.is_not, _LEFT_OUT))
         self._place = place
 
     def reducer_override(self, item: Any) -> Any:
         """Takes over tensors, arrays and classes."""
         if isinstance(item, torch.Tensor):
-            return self._reduce_small_tensor(item) or self._reduce_tensor(item)
+            return _reduce_tiny_tensor(item) or self._reduce_tensor(item)
         if type(item) is np.ndarray:
             return self._reduce_array(item)
         if isinstance(item, type):
             return _reduce_class(item)
         return NotImplemented
-
-    def _reduce_small_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
-        """A quicker way for the commonest kind, of which a batch may hold thousands. None for any other."""
-        if type(tensor) is not torch.Tensor or tensor.__dict__:
-            return None
-        try:
-            values = tensor.numpy()  # one call that fails for everything unusual
-        except (TypeError, RuntimeError):
-            return None
-        size = values.nbytes
-        if not 0 < size < SMALL or not values.flags.c_contiguous:
-            return None
-        offset = self._place(values.tobytes(), 0, size)
-        return _tensor, (offset, size, tensor.dtype, values.shape, None)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
@@ -113,10 +86,15 @@ class _BatchPickler(pickle.Pickler):
             return _dress_tensor, (values, kind, tensor.requires_grad, tensor.__dict__)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
+        shape, dtype, width = tuple(tensor.shape), tensor.dtype, tensor.element_size()
+        if not tensor.numel():
+            return _empty_tensor, (dtype, shape, tensor.stride())
         tensor, elements = _without_gaps(tensor)
-        size = elements * tensor.element_size()
-        offset = self._place(tensor, tensor.data_ptr(), size)
-        return _tensor, (offset, size, tensor.dtype, tuple(tensor.shape), tensor.stride())
+        self._place(tensor, tensor.data_ptr(), elements * width)
+        if dtype not in _DTYPE_NAMES:
+            return _tensor_of_other_dtype, (_LEFT_OUT, dtype, shape, tensor.stride())
+        byte_strides = tuple(stride * width for stride in tensor.stride())
+        return _tensor, (_LEFT_OUT, _DTYPE_NAMES[dtype], shape, byte_strides)
 
     def _reduce_array(self, array: npt.NDArray[Any]) -> Any:
         if array.dtype.hasobject or not array.nbytes:
@@ -125,30 +103,50 @@ class _BatchPickler(pickle.Pickler):
             if array.flags.f_contiguous:
                 return np.transpose, (array.T,)
             array = array.copy()
-        offset = self._place(array, array.__array_interface__["data"][0], array.nbytes)
-        return _array, (offset, array.nbytes, array.dtype, array.shape)
+        self._place(array, array.__array_interface__["data"][0], array.nbytes)
+        return _array, (_LEFT_OUT, array.dtype, array.shape)
 
 
-class _BatchUnpickler(pickle.Unpickler):
-    """Puts the methods of a `Memory` in the place of `_tensor` and `_array`."""
+def _reduce_tiny_tensor(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """A quicker way for the commonest kind, of which a batch may hold thousands. None for any other."""
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        return None
+    try:
+        if not 0 < tensor.nbytes <= _TINY:
+            return None
+        dtype = _DTYPE_NAMES[tensor.dtype]
+        values = tensor.numpy()  # one call that fails for everything unusual
+    except (TypeError, RuntimeError, KeyError):
+        return None
+    if values.ndim == 1:
+        return _vector, (bytearray(values.data), dtype)
+    if not values.flags.c_contiguous:
+        return None
+    return _tensor, (bytearray(values.data), dtype, values.shape, values.strides)
 
-    def __init__(self, pickled: memoryview, memory: Memory) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._memory = memory
 
-    def find_class(self, module: str, name: str) -> Any:
-        """As usual, but for the two stand-ins."""
-        if module == __name__ and name in ("_tensor", "_array"):
-            return getattr(self._memory, name[1:])
-        return super().find_class(module, name)
+def _vector(content: bytearray, dtype: str) -> torch.Tensor:
+    return torch.frombuffer(content, dtype=_DTYPES[dtype])
 
 
-def _tensor(*description: Any) -> None:
-    """Stands for `Memory.tensor` in a pickle."""
+def _tensor(content: Any, dtype: str, shape: Sizes, byte_strides: Sizes) -> torch.Tensor:
+    """By way of NumPy, which takes a third of the time of torch's own views."""
+    return torch.from_numpy(np.ndarray(shape, dtype, content, 0, byte_strides))
 
 
-def _array(*description: Any) -> None:
-    """Stands for `Memory.array` in a pickle."""
+def _tensor_of_other_dtype(content: Any, dtype: torch.dtype, shape: Sizes, strides: Sizes) -> torch.Tensor:
+    """Detached, because autograd treats views differently."""
+    return torch.frombuffer(content, dtype=dtype).as_strided(shape, strides).detach()
+
+
+def _empty_tensor(dtype: torch.dtype, shape: Sizes, strides: Sizes) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def _array(content: Any, dtype: np.dtype[Any], shape: Sizes) -> npt.NDArray[Any]:
+    """One that is not lent from a slot owns its memory, as after any other pickle."""
+    array: npt.NDArray[Any] = np.ndarray(shape, dtype, content)
+    return array.copy() if type(content) is bytearray else array
 
 
 def _without_gaps(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
@@ -157,7 +155,7 @@ def _without_gaps(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     Permuted and expanded tensors keep their strides; a slice leaves its gaps behind.
     """
     elements = tensor.numel()
-    if not elements or tensor.is_contiguous():
+    if tensor.is_contiguous():
         return tensor, elements
     spanned = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
     if spanned <= elements:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
+import pickle
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
 from batchwell.memory.mapping import Mapping, Span
 from batchwell.transport.parcel import FREE, HEADER, RETIRED, SMALL, Parcel
-from batchwell.transport.pickles import Sizes, load_batch
 
 _MOST_LENT = 8  # per worker; a batch that the loop holds for longer is being kept, and leaves the rotation
 _MOST_KEPT = 4096  # per process, far below vm.max_map_count; past it, batches are copied out instead
@@ -54,12 +52,12 @@ class Unpacker:
 
     def note_lent(self, lease: Lease) -> None:
         """The loop has been given arrays in this slot. If it holds too many, the oldest is retired."""
-        self._lent = deque(reference for reference in self._lent if reference() is not None)
         self._lent.append(weakref.ref(lease))
-        if len(self._lent) > _MOST_LENT:
-            reference = self._lent.popleft()
-            if (oldest := reference()) is not None:
-                oldest.retire()
+        if len(self._lent) <= _MOST_LENT:
+            return
+        self._lent = deque(reference for reference in self._lent if reference() is not None)
+        if len(self._lent) > _MOST_LENT and (oldest := self._lent.popleft()()) is not None:
+            oldest.retire()
 
     def forget(self, number: int) -> None:
         """The slot will get no more batches, so it is unmapped once its lease has died."""
@@ -105,38 +103,12 @@ class Lease:
         """The batch. Without `reuse`, the slot's memory goes back to the system instead of the worker."""
         self._forks_at_opening = _forks
         start = self._parcel.pickle_offset
-        batch = load_batch(self._content[start : self.size], self)
+        batch = pickle.loads(self._content[start : self.size], buffers=self._arrays())
         if self.slot is not None and not reuse:
             self.retire()
         elif self._alive:
             self._unpacker.note_lent(self)
         return batch
-
-    def tensor(
-        self, offset: int, size: int, dtype: torch.dtype, shape: Sizes, strides: Sizes | None
-    ) -> torch.Tensor:
-        """The tensor at `offset`. `strides` is None for a contiguous one that is not empty."""
-        if not size:
-            assert strides is not None
-            return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        if size < SMALL or self._must_copy(size):
-            flat = torch.frombuffer(bytearray(self._content[offset : offset + size]), dtype=dtype)
-        else:
-            flat = torch.frombuffer(self._view(offset, size), dtype=dtype)
-        # Detached, because autograd treats views differently.
-        if strides is not None:
-            return flat.as_strided(shape, strides).detach()
-        if len(shape) == 1:
-            return flat
-        return flat.view(shape).detach()
-
-    def array(self, offset: int, size: int, dtype: np.dtype[Any], shape: Sizes) -> npt.NDArray[Any]:
-        """The contiguous array at `offset`."""
-        if size < SMALL or self._must_copy(size):
-            array = np.empty(shape, dtype)
-            ctypes.memmove(array.ctypes.data, self.address + offset, size)
-            return array
-        return np.ndarray(shape, dtype, self._view(offset, size))
 
     def retire(self) -> None:
         """Take the slot out of the rotation, and free all of it but the arrays that are alive."""
@@ -152,6 +124,16 @@ class Lease:
                 self.slot.memory.discard(start, offset)
                 start = offset + size
             self.slot.memory.discard(start, self.slot.memory.size)
+
+    def _arrays(self) -> Iterator[Any]:
+        """The bytes of each, as the pickle asks for them."""
+        parcel, content = self._parcel, self._content
+        table = iter(content[parcel.table_offset : parcel.pickle_offset].cast("q"))
+        for offset, size in zip(table, table, strict=True):
+            if size < SMALL or self._must_copy(size):
+                yield bytearray(content[offset : offset + size])
+            else:
+                yield self._view(offset, size)
 
     def _must_copy(self, size: int) -> bool:
         if self.slot is None:
@@ -182,7 +164,7 @@ class Lease:
     def __del__(self) -> None:
         if self.slot is None or not self._is_in_owner():
             return
-        if not self._is_ours_alone():
+        if self._forks_at_opening not in (None, _forks):
             self.slot.state[0] = RETIRED
         elif self._retired:
             self.slot.memory.discard(HEADER, self.slot.memory.size)

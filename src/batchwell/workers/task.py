@@ -48,6 +48,8 @@ class Recipe:
     threads: int = 1
     retry_on: tuple[type[BaseException], ...] = ()
     retries: int = 0
+    watches_generators: bool = False
+    """Whether to warn of draws from a generator that the dataset holds."""
 
 
 class Task(NamedTuple):
@@ -131,7 +133,7 @@ class Failure:
 
 @dataclass(slots=True)
 class Result:
-    """The answer to a task. `batch` is a Parcel on the way, and a Lease once it has arrived."""
+    """The answer to a task. `batch` is a Parcel's values on the way, and a Lease once it has arrived."""
 
     has_batch: bool = False
     batch: Any = None
@@ -158,8 +160,9 @@ class Result:
     knows_its_worker: bool = False
     """The dataset has asked which worker it is in, so another worker might make another batch."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Result, _RESULT_FIELDS(self)  # three times faster than the default for slots
+    def values(self) -> tuple[Any, ...]:
+        """The arguments that make it again. They cross between processes far quicker than a class does."""
+        return _RESULT_FIELDS(self)
 
     def take_batch(self) -> Any:
         """The batch, which this result then no longer keeps alive."""

@@ -16,13 +16,14 @@ import batchwell
 from batchwell.cli.check import iterables, probes
 from batchwell.cli.check.probes import Finding
 from batchwell.cli.check.subject import Subject, subject_of
+from batchwell.cli.check.threads import threads
 from batchwell.cli.factory import BadTarget, load_factory
 from batchwell.cli.isolation import Mishap, Stage, isolated
 from batchwell.workers.processes.settling import use_one_thread
 
 _LONGEST = 86_400
 _START_UP = 60.0
-_READING_PROBES = (probes.generators, probes.workers, probes.spawn, probes.memory, probes.hdf5)
+_READING_PROBES = (probes.generators, probes.workers, probes.spawn, probes.memory, probes.hdf5, threads)
 _LOADERS = {"batchwell": batchwell.DataLoader, "torch": data.DataLoader}
 
 Rates = dict[str, Any]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 import multiprocessing.managers
 import multiprocessing.synchronize
-import pickle
-import random
 import re
 import sys
 import time
@@ -15,12 +13,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 
 import batchwell
 from batchwell.cli.check.batches import are_equal, first_nan
 from batchwell.cli.check.subject import Subject, epochs
 from batchwell.memory.limits import usable_cores
+from batchwell.workers.holdings.stored_generators import WHAT_A_COPY_DOES, GeneratorWatch, holds_generator
 from batchwell.workers.holdings.walk import held_objects
 from batchwell.workers.processes.shipment import Shipment
 
@@ -29,7 +27,6 @@ _COMPARED_SAMPLES = 16  # of a stream
 _LONG_CONTAINER = 200_000
 _GROWTH = 8 << 20  # in each of two successive intervals
 _WASTEFUL = 8.0
-_PICKLED_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _LOCKS = (multiprocessing.synchronize.SemLock, multiprocessing.managers.AcquirerProxy)  # type: ignore[attr-defined]
 
 Severity = Literal["fault", "advice"]
@@ -59,17 +56,17 @@ def samples(subject: Subject) -> list[Finding]:
     if not loader.stats().batches and not findings:
         findings.append(Finding("fault", "samples", "There are no batches.", "Check the paths and filters."))
     texts = [str(each.message) for each in caught if each.category is batchwell.BatchwellWarning]
+    texts = [text for text in texts if WHAT_A_COPY_DOES not in text]  # `generators` tells of that
     return findings + [Finding("advice", "warnings", text, "As it says.") for text in dict.fromkeys(texts)]
 
 
 def generators(subject: Subject) -> list[Finding]:
     """Random generators that the dataset holds and draws from."""
-    before = _generator_states(subject.dataset)
-    if not before:
+    if not holds_generator(subject.dataset):
         return []
+    watch = GeneratorWatch(subject.dataset)
     subject.read_here(2)
-    after = _generator_states(subject.dataset)
-    used = [place for place in after if place in before and before[place] != after[place]]
+    used = watch.drawn_from()
     severity: Severity = "advice" if subject.arguments["worker_init_fn"] else "fault"  # it may seed them anew
     problem = (
         "is a random generator stored on the dataset. Every worker gets a copy in the same "
@@ -208,16 +205,6 @@ def _unsplit_stream(subject: Subject) -> list[Finding]:
 def headline(error: Exception) -> str:
     """Its type and its first line."""
     return f"{type(error).__name__}: {error}".splitlines()[0]
-
-
-def _generator_states(dataset: Any) -> dict[str, bytes]:
-    states = {}
-    for place, item in held_objects(dataset):
-        if isinstance(item, torch.Generator):
-            states[place] = item.get_state().numpy().tobytes()
-        elif isinstance(item, _PICKLED_GENERATORS) and not isinstance(item, random.SystemRandom):
-            states[place] = pickle.dumps(item)
-    return states
 
 
 def _refusal(item: Any) -> str | None:

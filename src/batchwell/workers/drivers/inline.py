@@ -11,6 +11,7 @@ from batchwell.libraries import generators
 from batchwell.order.bookmark import Bookmark
 from batchwell.order.held_generators import Isolation
 from batchwell.workers.drivers.driver import OneJobAtATime
+from batchwell.workers.holdings.stored_generators import GeneratorWatch
 from batchwell.workers.processes.status import Status
 from batchwell.workers.reading import BatchReader, batches_to_keep_busy
 from batchwell.workers.scheduling.jobs import Job
@@ -37,6 +38,7 @@ class InlineDriver(OneJobAtATime):
         else:
             self._reader = BatchReader(recipe, Status(), ours_to_seed)
             self._reseeds = bool(self._reader.generators)
+        self._watch = GeneratorWatch.of(recipe)
         self._jobs = jobs
         self._looks_ahead = self._reader.looks_ahead and may_draw_ahead
         self._upcoming: deque[Job] = deque()
@@ -53,6 +55,7 @@ class InlineDriver(OneJobAtATime):
                     result = self._reader.read(job.task)
             else:
                 result = self._reader.read(job.task)
+            self._watch.look_after(result)
             self.is_sound = False
             job.answered(result)
             self.is_sound = True

@@ -23,6 +23,7 @@ from batchwell.transport.collation import Allocate, take_over_default_collate
 from batchwell.transport.packer import Packer
 from batchwell.workers.dataset_state import StatefulReader
 from batchwell.workers.failures.exceptions import format_stack, pack_error
+from batchwell.workers.holdings.stored_generators import GeneratorWatch
 from batchwell.workers.processes import inbox, settling
 from batchwell.workers.processes.status import DUMP_SIGNAL, Cancelled, Status, clock, resident_bytes
 from batchwell.workers.reading import BatchReader
@@ -61,10 +62,12 @@ def run_worker(worker: int, ties: Ties, signals: tuple[int, ...], get_recipe: Ca
     meter.watch_waiting(status.note_waiting)
     _note_memory(status)
     try:
-        reader = _prepare(worker, get_recipe(), status)
+        recipe = get_recipe()
+        reader = _prepare(worker, recipe, status)
+        watch = GeneratorWatch.of(recipe)
     except Exception as error:
-        reader = _FailedStart(error)
-    _serve(Channel(ties.connection), status, reader)
+        reader, watch = _FailedStart(error), GeneratorWatch(None)
+    _serve(Channel(ties.connection), status, reader, watch)
 
 
 def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
@@ -111,7 +114,7 @@ class _FailedStart(Reader):
         return Result(failures=[Failure("exception", STARTING, error=self._error)])
 
 
-def _serve(channel: Channel, status: Status, reader: Reader) -> None:
+def _serve(channel: Channel, status: Status, reader: Reader, watch: GeneratorWatch) -> None:
     packer = Packer()
     send = channel.send if has_memfd() else _sender_thread(channel)
     largest, measured = 0, 0.0
@@ -127,19 +130,19 @@ def _serve(channel: Channel, status: Status, reader: Reader) -> None:
             packer.cancel()
             status.rest()
             continue
+        watch.look_after(result)
         status.enter(SENDING)
         file = _pack(result, packer)
         content = None
         if result.has_batch:
             largest = max(largest, result.batch.size)
-            if (content := result.batch.content) is not None:
-                result.batch = result.batch._replace(content=None)
+            *result.batch, content = result.batch  # the content is an attachment, which is not copied
         result.pack_seconds = clock() - status.since[0]
         result.knows_its_worker = torch_private.has_worker_been_told_apart()
         if clock() - measured > _MEMORY_EVERY:
             measured = clock()
             _note_memory(status)
-        send(pickle.dumps((serial, result), 4), () if file is None else (file.fd,), content)
+        send(pickle.dumps((serial, result.values()), 4), () if file is None else (file.fd,), content)
         del file, content, result
         status.rest()
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 import pickle
-import select
-import socket
 import weakref
 from collections import deque
-from multiprocessing import connection, util
+from multiprocessing import util
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
 from batchwell.memory.containers import pickle_compactly
 from batchwell.memory.limits import oom_kills
 from batchwell.transport.channel import Channel
+from batchwell.transport.parcel import Parcel
 from batchwell.transport.unpacker import Unpacker
 from batchwell.workers.failures.messages import dead_fork_server, main_script_line
 from batchwell.workers.failures.start_errors import shortage_explained
@@ -26,11 +25,11 @@ from batchwell.workers.processes.launchers import (
     make_launcher,
     private_socket_pair,
 )
+from batchwell.workers.processes.socket_set import SocketSet
 from batchwell.workers.processes.status import KILL_SIGNAL, Status, resident_bytes
 from batchwell.workers.task import Failure, Recipe, Result
 
 _CLOSING_PATIENCE = 5.0  # for the running sample to end, as it may be writing something
-_WRITING_RETRY = 0.002
 _EVERYTHING = 1 << 62  # above any serial
 
 
@@ -93,6 +92,7 @@ class Pool:
         self.origin = main_script_line()
         """The line of the user's script that started the pool."""
         self._serial = 0
+        self._sockets = SocketSet()
         self._oom_kills = oom_kills()
         self._launcher = make_launcher(recipe, context, self.notices)
         # Runs when the pool is collected, and before multiprocessing's own exit hook, which would wait for
@@ -100,7 +100,7 @@ class Pool:
         self._stop = util.Finalize(self, _stop, (self.workers, self._launcher), exitpriority=100)
         try:
             for number in range(recipe.num_workers):
-                self.workers.append(Worker(number, self._launcher))
+                self.workers.append(self._start(number))
         except BaseException as error:
             self.close()
             if isinstance(error, ForkServerEnded):
@@ -122,6 +122,7 @@ class Pool:
         message = pickle.dumps(requests) if _has_plain_indices(tasks[0]) else pickle_compactly(requests)
         worker.unanswered.extend(serials)
         worker.channel.send(message)
+        self._sockets.set_writing(number, worker.channel.has_unsent)
         return serials
 
     def cancel_all(self) -> None:
@@ -132,17 +133,16 @@ class Pool:
 
     def wait(self, seconds: float) -> list[Worker]:
         """The workers that have something to say, as soon as there is one. Safe to interrupt."""
-        by_socket = {worker.channel.socket: worker for worker in self.workers}
-        writing = [worker.channel.socket for worker in self.workers if worker.channel.has_unsent]
-        ready = _ready(list(by_socket), writing, max(seconds, 0))
-        return [by_socket[each] for each in ready]
+        return [self.workers[number] for number in self._sockets.ready(max(seconds, 0))]
 
     def collect(self, ready: list[Worker]) -> list[tuple[int, Result | Failure]]:
         """(worker, event) pairs. After a Failure that worker is gone, until `replace` is called."""
         events: list[tuple[int, Result | Failure]] = []
         for worker in ready:
             channel = worker.channel
-            channel.flush()
+            if channel.has_unsent:
+                channel.flush()
+                self._sockets.set_writing(worker.number, channel.has_unsent)
             while channel.read() and not channel.messages:
                 worker.partial_reads += 1
             while channel.messages:
@@ -155,12 +155,11 @@ class Pool:
     def kill(self, worker: Worker) -> None:
         """It is gone, until `replace` is called."""
         self._launcher.end(worker.number, kill=True)
-        worker.release()
-        locks.note_death()
+        self._bury(worker)
 
     def replace(self, number: int) -> None:
         """Start a worker in the place of one that is gone."""
-        self.workers[number] = Worker(number, self._launcher)
+        self.workers[number] = self._start(number)
         self.restarts += 1
 
     def close(self) -> None:
@@ -180,15 +179,23 @@ class Pool:
         started = (worker for worker in self.workers if worker.pid)
         return {worker.pid: resident_bytes(worker.pid) or worker.status.memory[0] for worker in started}
 
+    def _start(self, number: int) -> Worker:
+        worker = Worker(number, self._launcher)
+        self._sockets.add(number, worker.channel.socket)
+        return worker
+
+    def _bury(self, worker: Worker) -> None:
+        self._sockets.remove(worker.number)
+        worker.release()
+        locks.note_death()
+
     def _receive(self, worker: Worker) -> Result | None:
         """Its next message, or None if that answers a cancelled task."""
         message, content = worker.channel.messages.popleft()
-        answer: tuple[int, Result] = pickle.loads(message)
-        serial, result = answer
+        serial, values = pickle.loads(message)
+        result = Result(*values)
         if result.has_batch:
-            parcel = result.batch
-            if content is not None:
-                parcel = parcel._replace(content=content)
+            parcel = Parcel._make((*result.batch, content))
             result.batch = worker.unpacker.receive(parcel, worker.channel.take_fd)
         if not worker.unanswered or worker.unanswered[0] != serial:
             return None
@@ -206,8 +213,7 @@ class Pool:
             before, self._oom_kills = self._oom_kills, oom_kills()
             if before is not None:
                 failure.oom_killed = self._oom_kills != before
-        worker.release()
-        locks.note_death()
+        self._bury(worker)
         return failure
 
 
@@ -226,22 +232,6 @@ def _stop(workers: list[Worker], launcher: Launcher) -> None:
     finally:
         while workers:
             workers.pop().release()
-
-
-def _ready(reading: list[socket.socket], writing: list[socket.socket], seconds: float) -> list[Any]:
-    """The sockets that can be read or written. Those in `writing` are in `reading` too."""
-    if not hasattr(select, "poll"):  # Windows, where only reading can be waited for
-        if writing:
-            seconds = min(seconds, _WRITING_RETRY)
-        return list({*connection.wait(reading, seconds), *writing})
-    poller, by_fd = select.poll(), {}
-    for each in reading:
-        by_fd[each.fileno()] = each
-        events = select.POLLIN
-        if each in writing:
-            events |= select.POLLOUT
-        poller.register(each, events)
-    return [by_fd[fd] for fd, _ in poller.poll(seconds * 1000)]
 
 
 live_pools: weakref.WeakSet[Pool] = weakref.WeakSet()

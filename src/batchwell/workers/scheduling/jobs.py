@@ -8,6 +8,7 @@ from typing import Any
 
 from batchwell.base.offload import Refusal
 from batchwell.order.bookmark import Bookmark
+from batchwell.order.order import LEAVE_OUT, Gap
 from batchwell.order.shard import Step
 from batchwell.workers.task import READING_BATCH, Failure, Result, Task
 
@@ -30,8 +31,8 @@ class Policy:
     max_errors: int | None = 100
     keep_steps: bool = False
     """Other ranks wait for each step, so a batch that loses all its samples gets a stand-in."""
-    substitute: Callable[[int, int, Any], Any] = lambda position, attempt, index: None
-    """Another index for the given one, or None if there is none."""
+    substitute: Callable[[Gap], Any] = lambda gap: None
+    """As `Walk.substitute`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -154,14 +155,19 @@ class Job:
         )
 
     def _substitute(self, bad_rows: set[int]) -> None:
-        positions, indices = self.task.positions, list(self.task.indices)
+        positions, by_row = self.task.positions, dict(enumerate(self.task.indices))
         for row in sorted(bad_rows):
             attempt = self._count_attempt("substitute", positions[row])
-            indices[row] = self.policy.substitute(positions[row], attempt, indices[row])
-            if indices[row] is None or attempt > _MOST_SUBSTITUTES:
+            others = [index for other, index in by_row.items() if other != row]
+            by_row[row] = self.policy.substitute(Gap(positions[row], attempt, by_row[row], others))
+            if by_row[row] is None or attempt > _MOST_SUBSTITUTES:
                 self.fatal = self.tolerated[-1]
                 return
-        self.task = self.task._replace(indices=indices)
+            if by_row[row] is LEAVE_OUT:
+                del by_row[row]
+        if len(by_row) < len(positions):
+            positions = [positions[row] for row in by_row]
+        self.task = self.task._replace(positions=positions, indices=list(by_row.values()))
 
     def _count_attempt(self, kind: str, position: int | None) -> int:
         count = self._attempts[kind, position] = self._attempts.get((kind, position), 0) + 1
