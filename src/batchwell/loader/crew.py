@@ -157,7 +157,9 @@ def _new_map_scheduler(settings: Settings, recipe: Recipe, jobs: Iterator[Job]) 
         first = list(itertools.islice(jobs, 1))
         jobs = itertools.chain(first, jobs)
         prefetch = batches_to_keep_busy(recipe, first[0].task) if first else settings.prefetch
-        window = Window(settings.num_workers, prefetch, settings.may_widen_window, may_group=order.is_fixed)
+        window = Window(
+            settings.num_workers, prefetch, settings.may_widen_window, order.is_fixed, order.most_steps_ahead
+        )
     in_order = settings.in_order or order.needs_order_kept
     return Scheduler(jobs, window, in_order, may_leave_turns=_are_workers_alike(settings))
 

@@ -8,12 +8,14 @@ import re
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _OUR_WORKER_CODE = os.path.dirname(os.path.dirname(__file__))
+_WAITING_FOR_TASKS = os.path.join(_OUR_WORKER_CODE, "processes", "inbox.py")
 _NEXT_THREAD = "\nAnother thread:\n"
 
 
 def readable_stack(dump: str) -> str:
     """The user's frames, outermost first and with their source lines, for each thread that has any."""
-    threads = [_users_frames(section) for section in reversed(dump.split("\n\n"))]
+    sections = [section for section in reversed(dump.split("\n\n")) if _WAITING_FOR_TASKS not in section]
+    threads = map(_users_frames, sections)
     return _NEXT_THREAD.join(thread for thread in threads if thread)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
 
 _MOST_STEPS = 16  # of widening, each by the size that it began with
@@ -25,6 +26,8 @@ class Window:
     prefetch: int
     may_widen: bool = False
     may_group: bool = False
+    most_size: int = sys.maxsize
+    """It does not grow past this, whatever memory allows."""
     size: int = field(init=False)
     group: int = 1
     """Tasks in one message to a worker."""
@@ -49,6 +52,7 @@ class Window:
     def widen(self, most_batches: int) -> bool:
         """Workers are idle behind a straggler. False if it cannot grow."""
         self._calm_reviews = 0
+        most_batches = min(most_batches, self.most_size)
         step = self.workers * self.prefetch
         if not self.may_widen or self._steps == _MOST_STEPS or self.size + step > most_batches:
             return False
@@ -58,6 +62,7 @@ class Window:
 
     def review(self, pace: float, batch_bytes: float, most_batches: int) -> None:
         """Fit it to how the last `review_every` batches went."""
+        most_batches = min(most_batches, self.most_size)
         self.pace = pace
         self._calm_reviews += 1
         if self._steps and (self._calm_reviews >= _CALM_REVIEWS or self.size > most_batches):
