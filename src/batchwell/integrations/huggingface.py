@@ -19,6 +19,7 @@ _FOR_TRAINING_ONLY = (
     "equal_epochs",
     "on_error",
     "batch_transform",
+    "repeats",
 )
 
 
