@@ -7,6 +7,7 @@ nav:
   - index.md
   - moving.md
   - loader.md
+  - waiting.md
   - order.md
   - resuming.md
   - failures.md

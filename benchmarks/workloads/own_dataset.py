@@ -73,7 +73,7 @@ def rows(name, make_dataset, batch_size, target, collate=None):
 
 WORKLOADS = [
     *rows("big", big, 64, 7),
-    *rows("many", many, 4, 50, as_list),
-    *rows("tiny-numpy", tiny_arrays, 256, 5),
-    *rows("tiny-tensors", tiny, 256, 5),
+    *rows("many", many, 4, 85, as_list),
+    *rows("tiny-numpy", tiny_arrays, 256, 8),
+    *rows("tiny-tensors", tiny, 256, 6),
 ]
