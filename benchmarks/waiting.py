@@ -1,6 +1,9 @@
 """`python -m benchmarks.waiting [PART ...]`: samples that wait, and the trainer's cost with many workers."""
 
 import itertools
+import multiprocessing
+import os
+import pickle
 import statistics
 import sys
 import time
@@ -9,6 +12,7 @@ import warnings
 import numpy as np
 import torch
 
+from batchwell.transport.pickles import dump_batch
 from benchmarks.harness import in_fresh_process
 from benchmarks.loader_costs import loader_class
 from benchmarks.workloads import own_dataset
@@ -125,8 +129,58 @@ def trainer_seconds(row, sleeping_workers):
     return (time.process_time() - start) / count
 
 
+def bare_seconds(row):
+    """The floor of `trainer_seconds`: draw indices, send them, wait for a byte, and make the tensor objects.
+
+    Its two workers make the real batches and drop them. It keeps no state, and would survive nothing.
+    """
+    torch.set_num_threads(1)
+    make_dataset, batch_size, collate, pace, _ = TRAINER_ROWS[row]
+    dataset = make_dataset(None)
+    buffers = []
+    batch = collate([dataset[index] for index in range(batch_size)])
+    pickled = dump_batch(batch, lambda owner, address, size: buffers.append(bytearray(size)))
+    group = 8 if pace < 0.002 else 1  # as the loader sends them
+    ends = [start_bare_worker(dataset, collate) for _ in range(2)]
+    order = itertools.chain.from_iterable(
+        torch.randperm(len(dataset)).split(batch_size) for _ in itertools.count()
+    )
+
+    def ask(end):
+        end.send_bytes(pickle.dumps([indices.tolist() for indices in itertools.islice(order, group)]))
+
+    for end in ends * 2:
+        ask(end)
+    count, start, deadline = 0, time.process_time(), time.perf_counter() + 2
+    for end in itertools.cycle(ends):
+        os.read(end.fileno(), 1)
+        ask(end)
+        for _ in range(group):
+            pickle.loads(pickled, buffers=buffers)
+        count += group
+        if time.perf_counter() > deadline:
+            return (time.process_time() - start) / count
+
+
+def start_bare_worker(dataset, collate):
+    ours, theirs = multiprocessing.Pipe()
+    if os.fork() == 0:
+        try:
+            ours.close()
+            while True:
+                for indices in pickle.loads(theirs.recv_bytes()):
+                    collate([dataset[index] for index in indices])
+                os.write(theirs.fileno(), b".")
+        finally:
+            os._exit(0)
+    theirs.close()
+    return ours
+
+
 def trainer():
     for row, (*_, target) in TRAINER_ROWS.items():
+        floors = [in_fresh_process(bare_seconds, row) * 1000 for _ in range(ROUNDS)]
+        print(f"trainer's CPU for a batch of {row}, floor: {spread(floors, '.3f')} ms")
         for sleeping in (0, 2, 32):
             costs = [in_fresh_process(trainer_seconds, row, sleeping) * 1000 for _ in range(ROUNDS)]
             workers = f"{sleeping} sleeping workers" if sleeping else "its own 2 workers"
