@@ -15,6 +15,7 @@ nav:
   - events.md
   - images.md
   - lmdb.md
+  - arrays.md
   - changed-files.md
   - augment.md
   - gpu.md

@@ -152,14 +152,15 @@ def bare_seconds(row):
     for end in ends * 2:
         ask(end)
     count, start, deadline = 0, time.process_time(), time.perf_counter() + 2
-    for end in itertools.cycle(ends):
+    turns = itertools.cycle(ends)
+    while time.perf_counter() < deadline:
+        end = next(turns)
         os.read(end.fileno(), 1)
         ask(end)
         for _ in range(group):
             pickle.loads(pickled, buffers=buffers)
         count += group
-        if time.perf_counter() > deadline:
-            return (time.process_time() - start) / count
+    return (time.process_time() - start) / count
 
 
 def start_bare_worker(dataset, collate):
