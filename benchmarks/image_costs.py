@@ -43,7 +43,7 @@ def stage_times():
     from batchwell.augment.cpu.execution import result_of
     from batchwell.augment.cpu.resampling import resized
     from batchwell.augment.picture import as_picture, cropped, pixels_of
-    from batchwell.augment.plan import Plan
+    from batchwell.augment.plan import Plan, Scale
     from batchwell.base.scope import WHOLE_BATCH, BatchScope
     from batchwell.base.source import BatchRequest
     from batchwell.images.decoding import read_file
@@ -63,7 +63,7 @@ def stage_times():
             for each in (files, known)
         )
         crops = [pixels_of(part) for part in first]
-        small = [resized(crop, (224, 224), "bilinear") for crop in crops]
+        small = [resized(crop, Scale((224, 224), "bilinear")) for crop in crops]
         dataset = our_photos(Path(folder), our_steps(False))
         augmented = our_photos(Path(folder), our_steps(True))
         request = BatchRequest(np.arange(len(paths)), lambda shape, dtype: slot)
@@ -75,7 +75,7 @@ def stage_times():
                 first,
             ),
             "decode the crop, later": (lambda part: pixels_of(part, borrow=True), later),
-            "resize": (lambda crop: resized(crop, (224, 224), "bilinear"), crops),
+            "resize": (lambda crop: resized(crop, Scale((224, 224), "bilinear")), crops),
             "RandAugment(2, 9)": (rand_augment, small),
             "normalize into the batch": (
                 lambda image: result_of(normalize._extend(Plan.of(image)), lambda *_: next(rows)),

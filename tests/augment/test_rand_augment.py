@@ -148,7 +148,7 @@ def test_every_operation_keeps_a_large_grey_image_grey(variant, shape):
         ({"max_translate_rel": 0.1, "max_translate_abs": 5}, "not both"),
         ({"max_translate_rel": 100}, "0 to 1"),
         ({"fill": 0.5}, "integers"),
-        ({"interpolation": "bicubic"}, "nearest, bilinear"),
+        ({"interpolation": "lanczos"}, "nearest, bilinear"),
     ],
 )
 def test_wrong_arguments_are_refused_at_once(options, message):

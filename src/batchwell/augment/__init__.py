@@ -1,19 +1,43 @@
 """Image transforms that decode, crop, resize and normalize in one pass. They draw only from `rng()`."""
 
+from batchwell.augment.affine import RandomAffine
 from batchwell.augment.batched import Batched
+from batchwell.augment.branches import RandomApply, RandomChoice
+from batchwell.augment.colour import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from batchwell.augment.compose import Compose, Views
-from batchwell.augment.geometry import CenterCrop, RandomHorizontalFlip, RandomResizedCrop, Resize
+from batchwell.augment.erasing import RandomErasing
+from batchwell.augment.foreign import OnPIL
+from batchwell.augment.geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+)
 from batchwell.augment.normalize import Normalize
-from batchwell.augment.rand_augment import RandAugment
+from batchwell.augment.rand_augment import RandAugment, TrivialAugmentWide
 
 __all__ = [
     "Batched",
     "CenterCrop",
+    "ColorJitter",
     "Compose",
+    "GaussianBlur",
     "Normalize",
+    "OnPIL",
     "RandAugment",
+    "RandomAffine",
+    "RandomApply",
+    "RandomChoice",
+    "RandomCrop",
+    "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomSolarize",
+    "RandomVerticalFlip",
     "Resize",
+    "TrivialAugmentWide",
     "Views",
 ]

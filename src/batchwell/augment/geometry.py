@@ -9,16 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.augment.cpu.resampling import INTERPOLATIONS
-from batchwell.augment.plan import Crop, Mirror, Pad, Plan, Scale
-from batchwell.augment.step import Step, interpolation_name
+from batchwell.augment import arguments
+from batchwell.augment.arguments import Fill
+from batchwell.augment.plan import PAD_MODES, Crop, Mirror, Pad, Plan, Scale, Size, UpsideDown
+from batchwell.augment.step import Sometimes, Step
 from batchwell.base.scope import rng
 from batchwell.images.pixels import Box
 
 _ATTEMPTS = 10
 
 
-class RandomResizedCrop(Step):
+class ResizingStep(Step):
+    """The base of the steps that resize."""
+
+    antialias = True  # for those that were pickled before it existed
+
+    def __init__(self, interpolation: Any, antialias: bool | None) -> None:
+        self.interpolation = arguments.interpolation_name(interpolation)
+        self.antialias = antialias is None or bool(antialias)  # as torchvision takes None for PIL images
+
+    def _scale(self, size: Size) -> Scale:
+        return Scale(size, arguments.drawn_interpolation(self.interpolation), self.antialias)
+
+
+class RandomResizedCrop(ResizingStep):
     """A random part of the image at `size`. `scale` bounds its share of the area, `ratio` width / height."""
 
     def __init__(
@@ -27,16 +41,15 @@ class RandomResizedCrop(Step):
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
         interpolation: Any = "bilinear",
+        antialias: bool | None = True,
     ) -> None:
-        self.size = _size(size)
-        self.scale = _bounds("scale", scale)
-        self.ratio = _bounds("ratio", ratio)
-        self.interpolation = interpolation_name(interpolation, INTERPOLATIONS)
-        if self.ratio[0] == 0:
-            raise ValueError("ratio must be above 0")
+        self.size = arguments.checked_size(size)
+        self.scale = arguments.checked_bounds("scale", scale)
+        self.ratio = arguments.positive_bounds("ratio", ratio)
+        super().__init__(interpolation, antialias)
 
     def _extend(self, plan: Plan) -> Plan:
-        return plan.then(Crop(self._draw(*plan.size))).then(Scale(self.size, self.interpolation))
+        return plan.then(Crop(self._draw(*plan.size))).then(self._scale(self.size))
 
     def _draw(self, full_height: int, full_width: int) -> Box:
         down, across, *draws = rng().random(2 + 2 * _ATTEMPTS).tolist()
@@ -54,64 +67,137 @@ class RandomResizedCrop(Step):
         return Box((full_height - height) // 2, (full_width - width) // 2, height, width)
 
 
-class Resize(Step):
-    """To (height, width), or with one number so that the shorter side has that length."""
+class Resize(ResizingStep):
+    """To (height, width), or with one number so that the shorter side has that length.
 
-    def __init__(self, size: int | Sequence[int], interpolation: Any = "bilinear") -> None:
-        self.size: int | tuple[int, int] = _size(size)
-        if np.size(size) == 1:
-            self.size = self.size[0]
-        self.interpolation = interpolation_name(interpolation, INTERPOLATIONS)
+    The longer side is then kept within `max_size`. If `size` is None, it gets exactly that length.
+    """
+
+    max_size: int | None = None  # for those that were pickled before it existed
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None,
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool | None = True,
+    ) -> None:
+        self.size: int | Size | None = None
+        if size is not None:
+            self.size = arguments.checked_size(size)
+            if np.size(size) == 1:
+                self.size = self.size[0]
+        elif max_size is None:
+            raise ValueError("give size or max_size")
+        if max_size is not None:
+            if isinstance(self.size, tuple) or operator.index(max_size) <= (self.size or 0):
+                raise ValueError(f"max_size={max_size} needs a size that is one smaller number, or None")
+            self.max_size = operator.index(max_size)
+        super().__init__(interpolation, antialias)
 
     def _extend(self, plan: Plan) -> Plan:
-        return plan.then(Scale(self._new_size(*plan.size), self.interpolation))
+        return plan.then(self._scale(self._new_size(*plan.size)))
 
-    def _new_size(self, height: int, width: int) -> tuple[int, int]:
-        if not isinstance(self.size, int):
+    def _new_size(self, height: int, width: int) -> Size:
+        if isinstance(self.size, tuple):
             return self.size
+        short, long = sorted((height, width))
+        if self.size is not None:
+            short, long = self.size, self.size * long // short
+        if self.max_size is not None and (self.size is None or long > self.max_size):
+            short, long = max(self.max_size * short // long, 1), self.max_size
         if height <= width:
-            return self.size, self.size * width // height
-        return self.size * height // width, self.size
+            return short, long
+        return long, short
 
 
 class CenterCrop(Step):
     """The middle of the image, padded with black where the image is smaller than `size`."""
 
     def __init__(self, size: int | Sequence[int]) -> None:
-        self.size = _size(size)
+        self.size = arguments.checked_size(size)
 
     def _extend(self, plan: Plan) -> Plan:
         (height, width), (new_height, new_width) = plan.size, self.size
         kept_height, kept_width = min(height, new_height), min(width, new_width)
         top, left = round((height - kept_height) / 2), round((width - kept_width) / 2)
         plan = plan.then(Crop(Box(top, left, kept_height, kept_width)))
-        if plan.size == self.size:
-            return plan
         return plan.then(Pad(self.size, (new_height - kept_height) // 2, (new_width - kept_width) // 2))
 
 
-class RandomHorizontalFlip(Step):
-    """Mirrors left and right with probability `p`."""
+class RandomCrop(Step):
+    """A part of `size` at a random place, after `padding` has been added round the picture.
 
-    def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise ValueError(f"p must be between 0 and 1, not {p!r}")
-        self.p = p
+    `padding` is one number, (left and right, top and bottom) or (left, top, right, bottom). A picture that is
+    still too small is an error, unless `pad_if_needed`. `padding_mode` is as in `np.pad`.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: Fill = 0,
+        padding_mode: str = "constant",
+        *,
+        mask_fill: int | None = None,
+    ) -> None:
+        if padding_mode not in PAD_MODES:
+            raise ValueError(f"padding_mode must be one of {', '.join(PAD_MODES)}, not {padding_mode!r}")
+        self.size = arguments.checked_size(size)
+        self.padding = _padding(padding)
+        self.pad_if_needed = pad_if_needed
+        self.fill, self.mask_fill = arguments.checked_fills(fill, mask_fill)
+        self.padding_mode = padding_mode
 
     def _extend(self, plan: Plan) -> Plan:
-        if rng().random() < self.p:
-            return plan.then(Mirror())
-        return plan
+        pad = self._pad_for(plan)
+        down, across = rng().random(2).tolist()
+        (height, width), (padded_height, padded_width) = self.size, pad.size
+        top, left = int(down * (padded_height - height + 1)), int(across * (padded_width - width + 1))
+        if self.padding_mode == "constant":
+            # Cropping first gives the same, and then only what shows is decoded.
+            rows = range(plan.size[0])[max(top - pad.top, 0) : max(top - pad.top + height, 0)]
+            columns = range(plan.size[1])[max(left - pad.left, 0) : max(left - pad.left + width, 0)]
+            if rows and columns:
+                plan = plan.then(Crop(Box(rows.start, columns.start, len(rows), len(columns))))
+                top, left = max(pad.top - top, 0), max(pad.left - left, 0)
+                return plan.then(pad._replace(size=self.size, top=top, left=left))
+        return plan.then(pad).then(Crop(Box(top, left, height, width)))
+
+    def _pad_for(self, plan: Plan) -> Pad:
+        left, top, right, bottom = self.padding
+        height, width = top + plan.size[0] + bottom, left + plan.size[1] + right
+        missing_rows, missing_columns = max(self.size[0] - height, 0), max(self.size[1] - width, 0)
+        if (missing_rows or missing_columns) and not self.pad_if_needed:
+            raise ValueError(
+                f"cannot crop {self.size} out of {(height, width)}; resize first, or pass pad_if_needed=True"
+            )
+        # What is missing is added on both sides, so that the picture's place in the crop is random.
+        size = height + 2 * missing_rows, width + 2 * missing_columns
+        fill = arguments.for_each_channel("fill", self.fill, plan.channels)
+        return Pad(size, top + missing_rows, left + missing_columns, fill, self.padding_mode, self.mask_fill)
 
 
-def _size(size: int | Sequence[int]) -> tuple[int, int]:
-    sides = [operator.index(side) for side in np.ravel(size).tolist()]
-    if len(sides) not in (1, 2) or min(sides) < 1:
-        raise ValueError(f"size must be a positive integer or (height, width), not {size!r}")
-    return sides[0], sides[-1]
+class RandomHorizontalFlip(Sometimes):
+    """Mirrors left and right with probability `p`."""
+
+    def _extend(self, plan: Plan) -> Plan:
+        return self._perhaps(plan, Mirror())
 
 
-def _bounds(name: str, bounds: Sequence[float]) -> tuple[float, float]:
-    if np.shape(bounds) != (2,) or not 0 <= bounds[0] <= bounds[1] < math.inf:
-        raise ValueError(f"{name} must be (lowest, highest), neither negative, not {bounds!r}")
-    return float(bounds[0]), float(bounds[1])
+class RandomVerticalFlip(Sometimes):
+    """Mirrors top and bottom with probability `p`."""
+
+    def _extend(self, plan: Plan) -> Plan:
+        return self._perhaps(plan, UpsideDown())
+
+
+def _padding(padding: int | Sequence[int] | None) -> tuple[int, ...]:
+    """Left, top, right and bottom."""
+    if padding is None:
+        padding = 0
+    sides = [operator.index(side) for side in np.ravel(padding).tolist()]
+    if len(sides) not in (1, 2, 4) or min(sides) < 0:
+        raise ValueError(f"padding must be one, two or four integers, none negative, not {padding!r}")
+    return tuple(sides * (4 // len(sides)))

@@ -8,16 +8,17 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from batchwell.augment.cpu.normalization import STORED_AS
 from batchwell.augment.plan import Output, Plan
 from batchwell.augment.step import Step
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Normalize(Step):
     """uint8 height x width x channels in; out, `(pixel / 255 - mean) / std` as a channels-first tensor.
 
     `dtype` is float32, float16 or bfloat16. With `channels_last`, the shape is the same, and batches lie in
-    memory as `torch.channels_last`.
+    memory as `torch.channels_last`. The result is always new, whatever `inplace` says.
     """
 
     # For those that were pickled before these options existed, as in a failure report.
@@ -28,6 +29,7 @@ class Normalize(Step):
         self,
         mean: float | Sequence[float],
         std: float | Sequence[float],
+        inplace: bool = False,
         *,
         dtype: torch.dtype = torch.float32,
         channels_last: bool = False,
@@ -43,8 +45,8 @@ class Normalize(Step):
             raise ValueError(f"mean must be finite and std above 0, not {mean!r} and {std!r}")
         if max(self.mean) > 1:
             raise ValueError(f"mean and std are on the 0..1 scale; divide {mean!r} and {std!r} by 255")
-        if dtype not in STORED_AS:
-            raise ValueError(f"dtype must be one of {', '.join(map(str, STORED_AS))}, not {dtype!r}")
+        if dtype not in _DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
 
     def _extend(self, plan: Plan) -> Plan:
         return plan.ending_in(_output(self.mean, self.std, plan.channels, self.dtype, self.channels_last))

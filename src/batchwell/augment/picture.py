@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.images.decoding import as_encoded, is_encoded, open_image
+from batchwell.images.decoding import open_image
 from batchwell.images.jpeg import Jpeg
 from batchwell.images.libjpeg import pillows_libjpeg
 from batchwell.images.pillow_formats import Image, rgb_pixels
 from batchwell.images.pixels import Box, Pixels, contiguous_copy
-from batchwell.storage.encoded import Encoded
+from batchwell.storage.encoded import Encoded, as_encoded, is_encoded
 
 pillows_libjpeg()  # loads compiled code now, so that forked workers inherit it
 

@@ -15,6 +15,7 @@ Size = tuple[int, int]
 Matrix = tuple[float, float, float, float, float, float]
 """(a, b, c, d, e, f): the output's point (x, y) comes from (a x + b y + c, d x + e y + f) in the input.
 The first pixel's centre is (0.5, 0.5)."""
+PAD_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
 class Crop(NamedTuple):
@@ -24,22 +25,33 @@ class Crop(NamedTuple):
 
 
 class Pad(NamedTuple):
-    """Puts the picture on a black ground of `size`, with its corner at `top` and `left`."""
+    """Puts the picture on a ground of `size`, with its corner at `top` and `left`."""
 
     size: Size
     top: int
     left: int
+    fill: tuple[int, ...] = ()
+    """A level for each channel, or none for black."""
+    mode: str = "constant"
+    """One of `PAD_MODES`, as in `np.pad`. Only "constant" uses the fills."""
+    mask_fill: int | None = None
+    """None leaves it to the pipeline."""
 
 
 class Scale(NamedTuple):
-    """An antialiased resize."""
+    """A resize."""
 
     size: Size
     interpolation: str
+    antialias: bool = True
 
 
 class Mirror(NamedTuple):
     """Left and right change places."""
+
+
+class UpsideDown(NamedTuple):
+    """Top and bottom change places."""
 
 
 class Warp(NamedTuple):
@@ -47,21 +59,47 @@ class Warp(NamedTuple):
 
     matrix: Matrix
     interpolation: str
+    """Under "bilinear" the picture's edge blends into the fill. Under "nearest", and Pillow's "bicubic" and
+    "bilinear_as_pillow", a point has either the picture or the fill."""
     fill: tuple[int, ...]
     """A level for each channel."""
+    mask_fill: int | None = None
+    """None leaves it to the pipeline."""
 
 
 class Recolour(NamedTuple):
     """Changes levels, and leaves each pixel in its place."""
 
     kernel: str
-    """Its name in `cpu.colours.KERNELS`."""
+    """Its name in `cpu.colours`."""
     amount: float
     rounding: float
     """Added to a result before it is cut down to an integer."""
 
 
-Operation = Crop | Pad | Scale | Mirror | Warp | Recolour
+class Blur(NamedTuple):
+    """A weighted mean. Along each axis, the neighbour at distance k has the weight decay ** (k * k)."""
+
+    radii: tuple[int, int]
+    """Down and across."""
+    decay: float
+    outermost: float = 1.0
+    """A factor for the weight of the farthest neighbours."""
+    mode: str = "reflect"
+    """Or "edge": what lies beyond the picture, as in `np.pad`."""
+
+
+class Erase(NamedTuple):
+    """Overwrites `box`."""
+
+    box: Box
+    values: tuple[float, ...]
+    """One for each channel."""
+    noise_seed: int | None = None
+    """With one, noise from the normal distribution is written in place of the values."""
+
+
+Operation = Crop | Pad | Scale | Mirror | UpsideDown | Warp | Recolour | Blur | Erase
 
 
 class Output(NamedTuple):
@@ -70,8 +108,11 @@ class Output(NamedTuple):
     scale: tuple[float, ...]
     offset: tuple[float, ...]
     dtype: torch.dtype
+    """With uint8 the levels stay as they are, so the scales must be 1 and the offsets 0."""
     channels_last: bool
     """In memory only."""
+    erasures: tuple[Erase, ...] = ()
+    """Done last, to the tensor."""
 
 
 class Shared:
@@ -121,7 +162,7 @@ class Plan(NamedTuple):
         if isinstance(operation, Scale):
             return self._scaled(operation)
         if isinstance(operation, Pad):
-            return self._changing_size(operation, operation.size)
+            return self._padded(operation)
         return Plan(self.source, self.shape, (*self.operations, operation))
 
     def ending_in(self, output: Output | None) -> Plan:
@@ -154,8 +195,21 @@ class Plan(NamedTuple):
             raise ValueError(f"resizing {self.size} to {scale.size} needs more than {MAX_PIXELS:,} pixels")
         return self._changing_size(scale, scale.size)
 
+    def _padded(self, pad: Pad) -> Plan:
+        if pad.size == self.size:
+            return self
+        if pad.size[0] * pad.size[1] > MAX_PIXELS:
+            raise ValueError(f"padding {self.size} to {pad.size} needs more than {MAX_PIXELS:,} pixels")
+        return self._changing_size(pad, pad.size)
+
     def _changing_size(self, operation: Operation, size: Size) -> Plan:
         return Plan(self.source, size + self.shape[2:], (*self.operations, operation))
+
+
+def is_whole_shift(matrix: Matrix) -> bool:
+    """Whether it only moves the picture by whole pixels, so that every interpolation gives the same."""
+    a, b, shift_x, d, e, shift_y = matrix
+    return (a, b, d, e) == (1, 0, 0, 1) and shift_x % 1 == shift_y % 1 == 0
 
 
 def different_shapes(

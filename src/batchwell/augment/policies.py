@@ -14,13 +14,22 @@ class Entry:
     """One of the operations that a policy chooses from."""
 
     kernel: str
-    """Its name in `MATRICES`, or else in `cpu.colours.KERNELS`."""
+    """Its name in `MATRICES`, or else in `cpu.colours`."""
     weakest: float = 0.0
     strongest: float = 0.0
     """The amounts at the first and the last magnitude bin."""
     signed: bool = False
     is_whole: bool = False
     """Whether its amount is rounded to an integer."""
+
+    def amount(self, magnitude: float, bins: int, is_negated: bool) -> float:
+        """At `magnitude`, one of `bins`."""
+        amount = self.weakest + (self.strongest - self.weakest) * magnitude / max(bins - 1, 1)
+        if is_negated:
+            amount = -amount
+        if self.is_whole:
+            return round(amount)
+        return amount
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,5 +115,19 @@ _DALI_NON_MONOTONIC = replace(
         "solarize": Entry("solarize", 0, 256),
     },
 )
+
+TRIVIAL_AUGMENT_WIDE = {
+    **_TORCHVISION.operations,
+    "shear_x": Entry("shear_x", 0, -0.99, signed=True),
+    "shear_y": Entry("shear_y", 0, -0.99, signed=True),
+    "translate_x": Entry("translate_x", 0, 32, signed=True),  # pixels
+    "translate_y": Entry("translate_y", 0, 32, signed=True),
+    "rotate": Entry("rotate", 0, 135, signed=True),
+    "brightness": Entry("brightness", 0, 0.99, signed=True),
+    "color": Entry("color", 0, 0.99, signed=True),
+    "contrast": Entry("contrast", 0, 0.99, signed=True),
+    "sharpness": Entry("sharpen_inside", 0, 0.99, signed=True),
+    "posterize": Entry("posterize", 8, 2, is_whole=True),
+}
 
 POLICIES = {"torchvision": _TORCHVISION, "dali": _DALI, "dali-non-monotonic": _DALI_NON_MONOTONIC}

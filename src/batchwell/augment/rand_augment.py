@@ -1,30 +1,34 @@
-"""RandAugment: a few operations, drawn at random and applied at one magnitude."""
+"""RandAugment and TrivialAugment: operations that are drawn at random from a table."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from batchwell.augment.affine import WarpingStep
+from batchwell.augment.arguments import Fill, require_grey_or_rgb
 from batchwell.augment.plan import Matrix, Plan, Recolour, Warp
-from batchwell.augment.policies import MATRICES, POLICIES
-from batchwell.augment.step import Step, interpolation_name
+from batchwell.augment.policies import MATRICES, POLICIES, TRIVIAL_AUGMENT_WIDE
+from batchwell.augment.timm_augment import TimmRandAugment, options_in
 from batchwell.base.scope import rng
 
 Choice = tuple[str, bool]
 """The name of an operation, and whether its amount is negated."""
 
 
-class RandAugment(Step):
+class RandAugment(WarpingStep):
     """`num_ops` of the fourteen operations of `variant`, at `magnitude`, one of `num_magnitude_bins`.
 
     Options left at None are the variant's own. The largest translation is `max_translate_rel` of the image
     that enters this step, or `max_translate_abs` pixels; each is a number or an (x, y) pair. `fill` is a
-    grey level or a colour, `interpolation` "nearest" or "bilinear", and `excluded` names operations.
+    grey level or a colour, and `excluded` names operations.
     """
+
+    _bilinear = "bilinear"  # as in DALI, and in torchvision on tensors
 
     def __init__(
         self,
@@ -35,9 +39,10 @@ class RandAugment(Step):
         *,
         max_translate_rel: float | Sequence[float] | None = None,
         max_translate_abs: float | Sequence[float] | None = None,
-        fill: int | Sequence[int] | None = None,
+        fill: Fill = None,
         interpolation: Any = None,
         excluded: Iterable[str] | None = None,
+        mask_fill: int | None = None,
     ) -> None:
         if variant not in POLICIES:
             raise ValueError(f"variant must be one of {', '.join(POLICIES)}, not {variant!r}")
@@ -63,15 +68,23 @@ class RandAugment(Step):
         self.variant = variant
         self.max_translate_rel = _pair("max_translate_rel", max_translate_rel, 1)
         self.max_translate_abs = _pair("max_translate_abs", max_translate_abs, 1 << 30)
-        self.fill = _fill(fill)
-        self.interpolation = interpolation_name(interpolation, ("nearest", "bilinear"))
+        super().__init__(interpolation, fill, mask_fill)
         self.excluded = _operation_names(excluded or (), policy.operations)
         self._names = [name for name in policy.operations if name not in self.excluded]
         if not self._names:
             raise ValueError("every operation is excluded")
 
+    @staticmethod
+    def from_timm(config: str, hparams: Mapping[str, Any] | None = None, **options: Any) -> TimmRandAugment:
+        """What timm's `rand_augment_transform` makes of a string such as "rand-m9-mstd0.5-inc1".
+
+        `options` are those of `TimmOperation`, such as `fill` and `interpolation`. `hparams` are timm's.
+        """
+        return TimmRandAugment.from_string(config, **{**options_in(hparams or {}), **options})
+
     def _extend(self, plan: Plan) -> Plan:
-        fill = self._fill_for(plan.channels)
+        require_grey_or_rgb(self, plan)
+        fill = self._fill_for(plan)
         for choice in self._draw(rng()):
             plan = plan.then(self._operation(choice, plan.size, fill))
         return plan
@@ -89,19 +102,10 @@ class RandAugment(Step):
         name, is_negated = choice
         policy = POLICIES[self.variant]
         entry = policy.operations[name]
-        span = entry.strongest - entry.weakest
-        amount = entry.weakest + span * self.magnitude / max(self.num_magnitude_bins - 1, 1)
-        if is_negated:
-            amount = -amount
-        if entry.is_whole:
-            amount = round(amount)
+        amount = entry.amount(self.magnitude, self.num_magnitude_bins, is_negated)
         if entry.kernel not in MATRICES:
             return Recolour(entry.kernel, amount, policy.rounding)
-        matrix = self._matrix(entry.kernel, amount, *size)
-        is_whole_shift = all(number % 1 == 0 for number in matrix)
-        if is_whole_shift:
-            return Warp(matrix, "nearest", fill)
-        return Warp(matrix, self.interpolation, fill)
+        return self._warp(self._matrix(entry.kernel, amount, *size), fill)
 
     def _matrix(self, kernel: str, amount: float, height: int, width: int) -> Matrix:
         if kernel.startswith("translate"):
@@ -115,12 +119,35 @@ class RandAugment(Step):
                 amount = math.trunc(amount)
         return MATRICES[kernel](amount, height, width)
 
-    def _fill_for(self, channels: int) -> tuple[int, ...]:
-        if channels not in (1, 3):
-            raise ValueError(f"RandAugment takes grey or RGB images, not {channels} channels")
-        if len(self.fill) > channels:
-            raise ValueError(f"fill is the colour {self.fill}, but the image is grey")
-        return self.fill * (channels // len(self.fill))
+
+class TrivialAugmentWide(WarpingStep):
+    """One of RandAugment's fourteen operations, at a magnitude that is drawn too, and over wider ranges."""
+
+    def __init__(
+        self,
+        num_magnitude_bins: int = 31,
+        interpolation: Any = "nearest",
+        fill: Fill = None,
+        *,
+        mask_fill: int | None = None,
+    ) -> None:
+        if operator.index(num_magnitude_bins) < 2:
+            raise ValueError(f"num_magnitude_bins must be 2 or more, not {num_magnitude_bins}")
+        self.num_magnitude_bins = num_magnitude_bins
+        super().__init__(interpolation, fill, mask_fill)
+
+    def _extend(self, plan: Plan) -> Plan:
+        require_grey_or_rgb(self, plan)
+        fill = self._fill_for(plan)
+        entries, bins = list(TRIVIAL_AUGMENT_WIDE.values()), self.num_magnitude_bins
+        which, magnitude, sign = rng().random(3).tolist()
+        entry = entries[int(which * len(entries))]
+        amount = entry.amount(int(magnitude * bins), bins, is_negated=entry.signed and sign < 0.5)
+        if entry.kernel not in MATRICES:
+            return plan.then(Recolour(entry.kernel, amount, 0.0))
+        if entry.kernel.startswith("translate"):
+            amount = math.trunc(amount)
+        return plan.then(self._warp(MATRICES[entry.kernel](amount, *plan.size), fill))
 
 
 def _pair(name: str, value: float | Sequence[float] | None, most: float) -> tuple[float, float] | None:
@@ -130,13 +157,6 @@ def _pair(name: str, value: float | Sequence[float] | None, most: float) -> tupl
     if len(numbers) not in (1, 2) or not all(0 <= number <= most for number in numbers):
         raise ValueError(f"{name} must be a number or an (x, y) pair from 0 to {most}, not {value!r}")
     return numbers[0], numbers[-1]
-
-
-def _fill(fill: int | Sequence[int]) -> tuple[int, ...]:
-    levels = np.ravel(fill).tolist()
-    if len(levels) not in (1, 3) or not all(level in range(256) for level in levels):
-        raise ValueError(f"fill must be one or three integers from 0 to 255, not {fill!r}")
-    return tuple(map(int, levels))
 
 
 def _operation_names(names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
 
+from batchwell.augment.arguments import checked_probability
 from batchwell.augment.cpu.batch_arrays import BatchArrays
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.gpu.array_placeholder import unwrapped
@@ -15,8 +16,8 @@ from batchwell.augment.gpu.deferral import GpuDeferral, running_deferral
 from batchwell.augment.gpu.misuse import misuse
 from batchwell.augment.gpu.placeholder import Placeholder
 from batchwell.augment.picture import private_pixels
-from batchwell.augment.plan import Plan, different_shapes
-from batchwell.base.scope import running_scope, transforming
+from batchwell.augment.plan import Operation, Plan, different_shapes
+from batchwell.base.scope import rng, running_scope, transforming
 from batchwell.base.source import BatchRequest
 
 Ending = Callable[[Plan], Any]
@@ -75,6 +76,10 @@ class Step:
         """Whether every result is that of a `Normalize`."""
         return False
 
+    def _keeps_tensors(self) -> bool:
+        """Whether it may follow `Normalize`, and then leaves the tensor's shape and type as they are."""
+        return False
+
     def _foreign_steps(self) -> Iterator[Any]:
         """Those within this one that are not batchwell's."""
         return iter(())
@@ -87,9 +92,13 @@ class Step:
         self, request: BatchRequest, read: Callable[[int], Any], ending_in: Callable[[int], Ending]
     ) -> list[Any]:
         """The result for each sample. `ending_in(row)` is the ending for that row of the batch."""
+
+        def name_of_row(row: int) -> str:
+            return getattr(read(int(request.indices[row])), "name", f"row {row} of the batch")
+
         results = [self._result(read(index), ending_in(row)) for row, index in request.samples()]
         # Only now that no sample is running: each is sound, so `on_error` must not drop any for its size.
-        _require_one_size(results, lambda row: read(int(request.indices[row])).name)
+        _require_one_size(results, name_of_row)
         return results
 
     def _result(self, image: Any, ending: Ending) -> Any:
@@ -114,9 +123,23 @@ class Step:
         return deferral
 
 
+class Sometimes(Step):
+    """The base of the steps that do one fixed operation with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = checked_probability(p)
+
+    def _perhaps(self, plan: Plan, operation: Operation) -> Plan:
+        if rng().random() < self.p:
+            return plan.then(operation)
+        return plan
+
+
 def is_ours(step: Any) -> bool:
-    """False for any other callable, and for a subclass that does its own thing when called."""
-    return isinstance(step, Step) and type(step).__call__ is Step.__call__
+    """False for any other callable, and for a user's subclass that does its own thing when called."""
+    if not isinstance(step, Step):
+        return False
+    return str(getattr(type(step).__call__, "__module__", "")).startswith("batchwell.augment.")
 
 
 def finished(result: Any, ending: Ending) -> Any:
@@ -143,11 +166,3 @@ def _shapes_in(result: Any) -> list[tuple[int, ...]]:
     if isinstance(result, Placeholder):
         return [result.form.shape]
     return [tuple(result.shape)]
-
-
-def interpolation_name(interpolation: Any, known: Collection[str]) -> str:
-    """The user's `interpolation` as one of the `known` names."""
-    name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode has one
-    if name not in known:
-        raise ValueError(f"interpolation must be one of {', '.join(known)}, not {interpolation!r}")
-    return str(name)

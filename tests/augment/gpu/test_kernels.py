@@ -12,10 +12,11 @@ from batchwell import augment as A
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.gpu import execution, torch_kernels, translation
 from batchwell.augment.gpu.form import Form
-from batchwell.augment.plan import Plan
+from batchwell.augment.plan import PAD_MODES, Plan
 from batchwell.augment.policies import POLICIES
+from batchwell.augment.timm_augment import TimmOperation
 from testdata.images import MEAN, STD, photo
-from tests.augment.drawing import difference, seeded
+from tests.augment.drawing import difference, planned
 from tests.support import run_python
 
 pytestmark = pytest.mark.gpu
@@ -29,11 +30,6 @@ def kernels(request):
         return torch_kernels.run
     pytest.importorskip("triton")
     return execution.tried_triton(DEVICE)
-
-
-def planned(steps, image, seed=0):
-    with seeded(seed):
-        return Plan.of(image) if not steps else A.Compose(steps)._apply(image, result_of)
 
 
 def run_plans(plans, kernels):
@@ -95,12 +91,59 @@ def test_normalize_gives_the_type_and_layout_asked_for(dtype, channels_last, ker
         assert difference(ours.float().permute(1, 2, 0), expected).max() <= 4 * torch.finfo(dtype).eps
 
 
+RECIPE_STEPS = {
+    "jitter": A.ColorJitter(0.9, 0.9, 0.9),
+    "hue": A.ColorJitter(hue=0.5),
+    "grey": A.RandomGrayscale(1),
+    "blur": A.GaussianBlur((9, 5), (0.3, 3)),
+    "pillow's blur": TimmOperation("GaussianBlur", 1, 9),
+    "solarize_add": TimmOperation("SolarizeAdd", 1),
+    "bilinear warp": A.RandomAffine(180, (0.2, 0.2), (0.5, 2), 20, "bilinear", fill=99),
+    "bicubic warp": A.RandomAffine(180, (0.2, 0.2), (0.5, 2), 20, "bicubic", fill=99),
+    "plain bilinear": A.Resize((9, 33), antialias=False),
+    "plain bicubic": A.Resize((25, 8), "bicubic", antialias=False),
+    **{mode: A.RandomCrop(21, 11, padding_mode=mode) for mode in PAD_MODES},
+}
+
+
+@pytest.mark.parametrize("name", RECIPE_STEPS)
+def test_each_step_of_the_recipes_is_within_a_level(name, kernels):
+    small = photo(17, 23)
+    images = [small, 255 - small, small[..., 0].copy(), small[:1, :2].copy()]
+    steps = [A.RandomVerticalFlip(), RECIPE_STEPS[name]]
+    found = errors([planned(steps, image, seed) for seed, image in enumerate(images)], kernels)
+    found = np.concatenate([error.ravel() for error in found])
+    assert found.max() <= 1 and found.mean() < (0.25 if name == "blur" else 0.02)  # a blur rounds twice
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("pixel", {}),
+        ("rand", {"channels_last": True}),
+        ("pixel", {"dtype": torch.float16, "channels_last": True}),
+    ],
+)
+def test_erasing_writes_the_cpus_values_and_noise(mode, options, kernels, monkeypatch):
+    monkeypatch.setattr(translation, "ROUND_BYTES", 2000)
+    erasing = A.RandomErasing(0.8, (0.5, 0.9), mode=mode, count=(1, 3))
+    steps = [A.Normalize(MEAN, STD, **options), erasing]
+    plans = [planned(steps, photo(19, 23)[..., : 3 - 2 * (seed % 2)].copy(), seed) for seed in range(5)]
+    form = Form.of(plans[0])._replace(batch_shape=(5,))
+    [batch] = execution.run_without_engines(translation.translate([form], [plans], np.empty), DEVICE, kernels)
+    assert len({len(plan.output.erasures) for plan in plans}) > 1
+    assert difference(batch.cpu(), torch.stack([result_of(plan) for plan in plans])).max() < 1e-6
+
+
 SIDES = st.integers(1, 12)
 EXACT_STEPS = st.one_of(
     st.builds(A.CenterCrop, st.tuples(SIDES, SIDES)),
     st.builds(A.Resize, st.tuples(SIDES, SIDES), st.just("nearest")),
     st.builds(A.RandomResizedCrop, st.tuples(SIDES, SIDES), interpolation=st.just("nearest")),
     st.builds(A.RandomHorizontalFlip),
+    st.builds(A.RandomVerticalFlip),
+    st.builds(A.RandomCrop, SIDES, st.integers(0, 7), st.just(True), st.just(9), st.sampled_from(PAD_MODES)),
+    st.builds(A.RandomErasing, st.just(1), value=st.just(200)),
 )
 
 
@@ -152,8 +195,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from batchwell.augment.gpu import triton_kernels as module
 
-def compile(kernel, types, **constants):
-    types = ["*u8", "*fp64", *types, *["constexpr"] * len(constants)]
+def compile(kernel, types, source_type="*u8", **constants):
+    types = [source_type, "*fp64", *types, *["constexpr"] * len(constants)]
     signature = dict(zip(kernel.arg_names, types, strict=True))
     # As at a real launch, where the compiler is told that torch's memory is aligned.
     aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(types) if kind[0] == "*"}
@@ -170,10 +213,12 @@ compile(module.lookups, ["i32"], BLOCK=module.COUNTING_BLOCK)
 for kind, channels, interleaved in ("fp32", 3, False), ("fp16", 1, False), ("bf16", 3, True), ("u8", 4, True):
     types = ["i32", "i32", "*" + kind]
     compile(module.outputs, types, CHANNELS=channels, INTERLEAVED=interleaved, BLOCK=module.BLOCK)
+    if channels == 3:
+        compile(module.erasures, types, "*fp32", CHANNELS=3, INTERLEAVED=interleaved, BLOCK=module.BLOCK)
 """
 
 
 def test_the_kernels_compile_for_ampere_and_hopper_with_exact_arithmetic(tmp_path):
     pytest.importorskip("triton", minversion="3.3")
     printed = run_python("-c", COMPILE, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path).stdout
-    assert printed.count(" 80\n") == printed.count(" 90\n") == 6
+    assert printed.count(" 80\n") == printed.count(" 90\n") == 8

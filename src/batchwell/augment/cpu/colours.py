@@ -1,18 +1,46 @@
-"""RandAugment's colour operations on one image: (uint8 channels x height x width, amount, rounding)."""
+"""The colour operations, by name, on one picture of contiguous uint8 channels x height x width."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from batchwell.augment.cpu import loops
+from batchwell.augment.cpu.adjustments import GREY_WEIGHTS, Adjustment, Rule, adjusted
+from batchwell.augment.plan import Recolour
 from batchwell.images.pixels import Pixels
 
-GREY_WEIGHTS = (0.299, 0.587, 0.114)
 _LEVELS = np.arange(256, dtype=np.float32)
+
+
+def recoloured(planes: Pixels, recolours: Iterable[Recolour]) -> Pixels:
+    """Neighbouring operations share one pass, up to one that looks at more than the pixel itself."""
+    waiting: list[Adjustment] = []
+    for recolour in recolours:
+        kernel, amount, rounding = recolour
+        if changes_nothing(recolour, len(planes)):
+            continue
+        if kernel in _ADJUSTMENTS:
+            waiting.append(_ADJUSTMENTS[kernel](amount, rounding))
+            continue
+        planes, waiting = adjusted(planes, waiting), []
+        if kernel == "contrast":  # which is an adjustment once the mean is known
+            waiting.append(Adjustment(Rule.SCALE, 1 + amount, rounding - amount * _mean_grey(planes)))
+        else:
+            planes = _WHOLE_PICTURE[kernel](planes, amount, rounding)
+    return adjusted(planes, waiting)
+
+
+def changes_nothing(recolour: Recolour, channels: int) -> bool:
+    """Whether it can be left out, whatever the pixels are."""
+    if recolour.kernel in ("color", "hue"):
+        return channels == 1
+    if recolour.kernel == "solarize":
+        return recolour.amount > 255
+    return recolour.kernel == "identity"
 
 
 def kept_bits_mask(bits: float) -> int:
@@ -20,22 +48,16 @@ def kept_bits_mask(bits: float) -> int:
     return (0xFF00 >> max(int(bits), 1)) & 0xFF
 
 
-def _brightness(planes: Pixels, amount: float, rounding: float) -> Pixels:
-    return _made_by(loops.scale, planes, 1 + amount, rounding)
+def hue_sixths(turns: float) -> float:
+    """A share of the colour circle, as sixths of it from 0 to 6."""
+    return 6 * (turns % 1)
 
 
-def _color(planes: Pixels, amount: float, rounding: float) -> Pixels:
-    if len(planes) != 3:
-        return planes
-    return _made_by(loops.saturate, planes, GREY_WEIGHTS, 1 + amount, amount, rounding)
-
-
-def _contrast(planes: Pixels, amount: float, rounding: float) -> Pixels:
-    column_type = np.uint32 if planes.shape[1] < 2**24 else np.uint64  # the narrower one sums faster
-    totals = planes.sum(1, column_type).sum(1, np.uint64)
-    weights = GREY_WEIGHTS if len(planes) == 3 else (1.0,)
-    mean = float(np.dot(totals, weights)) / planes[0].size
-    return _made_by(loops.scale, planes, 1 + amount, rounding - amount * mean)
+def _mean_grey(planes: Pixels) -> float:
+    totals = [loops.total(plane) for plane in planes.reshape(len(planes), -1)]
+    if len(totals) == 3:
+        totals = [total * weight for total, weight in zip(totals, GREY_WEIGHTS, strict=True)]
+    return float(sum(totals) / planes[0].size)
 
 
 def _sharpen(planes: Pixels, amount: float, rounding: float) -> Pixels:
@@ -47,13 +69,6 @@ def _sharpen_inside(planes: Pixels, amount: float, rounding: float) -> Pixels:
     result[:, [0, -1]] = planes[:, [0, -1]]  # the outermost rows and columns stay as they were
     result[..., [0, -1]] = planes[..., [0, -1]]
     return result
-
-
-def _solarize(planes: Pixels, threshold: float, rounding: float) -> Pixels:
-    if threshold > 255:
-        return planes
-    is_inverted = planes >= math.ceil(threshold)
-    return planes ^ -is_inverted.view(np.uint8)  # -1 has all eight bits
 
 
 def _auto_contrast(planes: Pixels, amount: float, rounding: float) -> Pixels:
@@ -102,15 +117,18 @@ def _made_by(loop: Callable[..., None], planes: Pixels, *arguments: Any) -> Pixe
     return result
 
 
-KERNELS: dict[str, Callable[[Pixels, float, float], Pixels]] = {
-    "identity": lambda planes, amount, rounding: planes,
-    "brightness": _brightness,
-    "color": _color,
-    "contrast": _contrast,
+# Each takes a `Recolour`'s amount and rounding.
+_ADJUSTMENTS: dict[str, Callable[[float, float], Adjustment]] = {
+    "brightness": lambda amount, rounding: Adjustment(Rule.SCALE, 1 + amount, rounding),
+    "color": lambda amount, rounding: Adjustment(Rule.SATURATE, 1 + amount, rounding, amount),
+    "hue": lambda turns, rounding: Adjustment(Rule.TURN_HUE, hue_sixths(turns)),
+    "posterize": lambda bits, rounding: Adjustment(Rule.KEEP_BITS, kept_bits_mask(bits)),
+    "solarize": lambda threshold, rounding: Adjustment(Rule.INVERT_FROM, math.ceil(threshold)),
+    "solarize_add": lambda levels, rounding: Adjustment(Rule.RAISE_DARK, levels),  # at most 128
+}
+_WHOLE_PICTURE: dict[str, Callable[[Pixels, float, float], Pixels]] = {
     "sharpen": _sharpen,
     "sharpen_inside": _sharpen_inside,
-    "posterize": lambda planes, bits, rounding: planes & kept_bits_mask(bits),
-    "solarize": _solarize,
     "auto_contrast": _auto_contrast,
     "equalize_as_pillow": _equalize(_pillow_table),
     "equalize_as_opencv": _equalize(_opencv_table),

@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchwell.augment.cpu import colours, loops
+from batchwell.augment.cpu import loops
+from batchwell.augment.cpu.blurring import blurred
+from batchwell.augment.cpu.colours import recoloured
+from batchwell.augment.cpu.erasures import erase_planes
 from batchwell.augment.cpu.normalization import Empty, normalized
 from batchwell.augment.cpu.resampling import resized
-from batchwell.augment.cpu.warps import warp_planes
+from batchwell.augment.cpu.warps import warped
 from batchwell.augment.picture import JpegPart, Picture, cropped, pixels_of, planes_of, private_pixels
-from batchwell.augment.plan import Crop, Mirror, Pad, Plan, Recolour, Scale, Shared, Warp
+from batchwell.augment.plan import (
+    Blur,
+    Crop,
+    Erase,
+    Mirror,
+    Pad,
+    Plan,
+    Recolour,
+    Scale,
+    Shared,
+    UpsideDown,
+    Warp,
+)
 from batchwell.images.pixels import Pixels
 
 
@@ -30,8 +46,12 @@ def picture_after(plan: Plan, count: int) -> Picture:
     picture = plan.source
     if isinstance(picture, Shared):
         picture = _shared_pixels(picture)
-    for operation in plan.operations[:count]:
-        picture = _FUNCTIONS[type(operation)](picture, operation)
+    for kind, neighbours in itertools.groupby(plan.operations[:count], type):
+        if kind is Recolour:
+            picture = _on_planes(recoloured, picture, neighbours)
+            continue
+        for operation in neighbours:
+            picture = _FUNCTIONS[kind](picture, operation)
     return picture
 
 
@@ -43,26 +63,39 @@ def _shared_pixels(shared: Shared) -> Pixels:
 
 def _pad(picture: Picture, pad: Pad) -> Pixels:
     height, width, *channels = picture.shape
-    ground = np.zeros((*pad.size, *channels), np.uint8)
-    ground[pad.top : pad.top + height, pad.left : pad.left + width] = pixels_of(picture, borrow=True)
-    return ground
+    pixels = pixels_of(picture, borrow=True)
+    if pad.mode != "constant":
+        margins = [(pad.top, pad.size[0] - pad.top - height), (pad.left, pad.size[1] - pad.left - width)]
+        mode: Any = pad.mode
+        return np.asarray(np.pad(pixels, margins + [(0, 0)] * len(channels), mode))
+    planes = planes_of(pixels)
+    ground = np.empty((len(planes), *pad.size), np.uint8)
+    ground[...] = np.array(pad.fill or 0, np.uint8).reshape(-1, 1, 1)
+    ground[:, pad.top : pad.top + height, pad.left : pad.left + width] = planes
+    return _shaped_like(picture, ground)
 
 
-def _warp(picture: Picture, warp: Warp) -> Pixels:
-    planes = warp_planes(_contiguous_planes(picture), warp.matrix, warp.interpolation, warp.fill)
+def _erase(picture: Picture, erase: Erase) -> Pixels:
+    planes = _copied_planes(picture)
+    erase_planes(planes, erase)
     return _shaped_like(picture, planes)
 
 
-def _recolour(picture: Picture, recolour: Recolour) -> Pixels:
-    kernel = colours.KERNELS[recolour.kernel]
-    return _shaped_like(picture, kernel(_contiguous_planes(picture), recolour.amount, recolour.rounding))
+def _on_planes(function: Callable[[Pixels, Any], Pixels], picture: Picture, argument: Any) -> Pixels:
+    """For a `function` that takes contiguous planes, and gives planes."""
+    return _shaped_like(picture, function(_contiguous_planes(picture), argument))
 
 
 def _contiguous_planes(picture: Picture) -> Pixels:
+    if not isinstance(picture, JpegPart):
+        view = planes_of(picture)
+        if view.flags.c_contiguous and view.flags.writeable:
+            return view
+    return _copied_planes(picture)
+
+
+def _copied_planes(picture: Picture) -> Pixels:
     view = planes_of(pixels_of(picture, borrow=True))
-    is_borrowed = isinstance(picture, JpegPart)
-    if view.flags.c_contiguous and view.flags.writeable and not is_borrowed:
-        return view
     planes = np.empty(view.shape, np.uint8)
     loops.copy(view, planes)
     return planes
@@ -77,8 +110,10 @@ def _shaped_like(picture: Picture, planes: Pixels) -> Pixels:
 _FUNCTIONS: dict[type, Callable[[Picture, Any], Picture]] = {
     Crop: lambda picture, crop: cropped(picture, crop.box),
     Pad: _pad,
-    Scale: lambda picture, scale: resized(picture, scale.size, scale.interpolation),
+    Scale: resized,
     Mirror: lambda picture, mirror: pixels_of(picture)[:, ::-1],
-    Warp: _warp,
-    Recolour: _recolour,
+    UpsideDown: lambda picture, flip: pixels_of(picture)[::-1],
+    Warp: lambda picture, warp: _on_planes(warped, picture, warp),
+    Blur: lambda picture, blur: _on_planes(blurred, picture, blur),
+    Erase: _erase,
 }

@@ -1,4 +1,4 @@
-"""RandAugment's compiled loops, over uint8 channels x height x width. Each fills its last argument."""
+"""Small compiled loops over uint8 channels x height x width. Most fill their last argument."""
 
 from __future__ import annotations
 
@@ -6,15 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from batchwell.augment.cpu.adjustments import to_byte
 from batchwell.libraries.compiled import compiled, helper, numba, pointer_at, read_only
 
 _Planes, _Out, _Float = read_only(numba.uint8, 3), numba.uint8[:, :, ::1], numba.float32
-_BLACK, _WHITE, _HALF = np.float32(0), np.float32(255), np.float32(0.5)
-
-
-@helper
-def _to_byte(value: Any) -> Any:
-    return np.uint8(np.int32(min(max(value, _BLACK), _WHITE)))
+_BLACK, _HALF = np.float32(0), np.float32(0.5)
 
 
 @helper
@@ -40,27 +36,16 @@ def copy(planes: Any, out: Any) -> None:
                 _copy_row(address, step, out[channel, y])
 
 
-@compiled(numba.void(_Planes, _Float, _Float, _Out))
-def scale(planes: Any, factor: float, offset: float, out: Any) -> None:
-    """Each value times `factor`, plus `offset`."""
-    source, target = planes.ravel(), out.ravel()
-    for at in range(len(source)):
-        target[at] = _to_byte(np.float32(source[at]) * factor + offset)
-
-
-@compiled(numba.void(_Planes, numba.types.UniTuple(_Float, 3), _Float, _Float, _Float, _Out))
-def saturate(planes: Any, weights: Any, factor: float, amount: float, rounding: float, out: Any) -> None:
-    """Each value times `factor`, less `amount` times its pixel's grey."""
-    red, green, blue = planes[0].ravel(), planes[1].ravel(), planes[2].ravel()
-    for channel in range(3):
-        source, target = planes[channel].ravel(), out[channel].ravel()
-        for at in range(len(source)):
-            grey = (
-                np.float32(red[at]) * weights[0]
-                + np.float32(green[at]) * weights[1]
-                + np.float32(blue[at]) * weights[2]
-            )
-            target[at] = _to_byte(np.float32(source[at]) * factor + (rounding - amount * grey))
+@compiled(numba.int64(read_only(numba.uint8, 1)))
+def total(levels: Any) -> int:
+    """Their sum."""
+    result = 0
+    for start in range(0, len(levels), 1 << 16):
+        part, subtotal = levels[start : start + (1 << 16)], np.uint32(0)  # 32 bits sum faster
+        for at in range(len(part)):
+            subtotal = np.uint32(subtotal + part[at])
+        result += int(subtotal)
+    return result
 
 
 @compiled(numba.void(_Planes, _Float, _Float, _Out))
@@ -79,7 +64,7 @@ def sharpen(planes: Any, thirteenth: float, rounding: float, out: Any) -> None:
             sums[0], sums[-1] = middles[min(1, width - 1)], middles[max(width - 2, 0)]
             for x in range(width):
                 detail = np.int32(9 * np.int32(row[x]) - lefts[x] - middles[x] - rights[x])
-                target[x] = _to_byte(np.float32(detail) * thirteenth + np.float32(row[x]) + rounding)
+                target[x] = to_byte(np.float32(detail) * thirteenth + np.float32(row[x]) + rounding)
 
 
 @compiled(numba.void(_Planes, numba.int64[:, ::1]))

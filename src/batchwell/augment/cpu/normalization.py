@@ -8,13 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchwell.augment.cpu import loops
+from batchwell.augment.cpu.erasures import erase_planes
 from batchwell.augment.plan import Output
 from batchwell.images.pixels import Pixels
 from batchwell.libraries.compiled import compiled, helper, numba, pointer_at, read_only
 
 Empty = Callable[[tuple[int, ...], Any], Pixels]
 """Like `np.empty`."""
-STORED_AS = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: np.int16}
+STORED_AS = {
+    torch.float32: np.float32,
+    torch.float16: np.float16,
+    torch.bfloat16: np.int16,
+    torch.uint8: np.uint8,
+}
 """NumPy has no bfloat16, so its bits are held as integers."""
 
 
@@ -25,12 +32,14 @@ def normalized(planes: Pixels, output: Output, empty: Empty) -> torch.Tensor:
         memory = empty((height, width, channels), STORED_AS[output.dtype])
     else:
         memory = empty(shape, STORED_AS[output.dtype])
-    scale, offset = np.array([output.scale, output.offset], np.float32)
     if output.dtype is torch.float32 and not output.channels_last:
-        _fill(planes, scale, offset, memory)
+        _write(planes, output, memory)
+        return torch.from_numpy(memory)
+    if output.dtype is torch.uint8 and not output.channels_last:
+        _copy_levels(planes, output, memory)
         return torch.from_numpy(memory)
     values = np.empty(shape, np.float32)
-    _fill(planes, scale, offset, values)
+    _write(planes, output, values)
     result = as_tensor(memory, output).copy_(torch.from_numpy(values))
     if output.channels_last:
         result.stacks_channels_last = True  # type: ignore[attr-defined]  # collation would undo the layout
@@ -43,6 +52,19 @@ def as_tensor(memory: Pixels, output: Output) -> torch.Tensor:
     if output.channels_last:
         return tensor.movedim(-1, -3)
     return tensor
+
+
+def _write(planes: Pixels, output: Output, values: Pixels) -> None:
+    scale, offset = np.array([output.scale, output.offset], np.float32)
+    _fill(planes, scale, offset, values)
+    for erase in output.erasures:
+        erase_planes(values, erase)
+
+
+def _copy_levels(planes: Pixels, output: Output, levels: Pixels) -> None:
+    loops.copy(np.broadcast_to(planes, levels.shape), levels)
+    for erase in output.erasures:
+        erase_planes(levels, erase)
 
 
 @helper

@@ -24,14 +24,15 @@ _Window = numba.types.UniTuple(numba.float64, 2)
 
 
 @helper
-def _filter(distance: float, cubic: bool) -> float:
+def _filter(distance: float, cubic: bool, a: float) -> float:
+    """A triangle, or Keys' cubic kernel with the parameter `a`."""
     distance = abs(distance)
     if not cubic:
         return max(1 - distance, 0.0)
-    if distance < 1:  # Keys' kernel with a = -0.5, which Pillow and torchvision use
-        return (1.5 * distance - 2.5) * distance * distance + 1
+    if distance < 1:
+        return ((a + 2) * distance - (a + 3)) * distance * distance + 1
     if distance < 2:
-        return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+        return a * (((distance - 5) * distance + 8) * distance - 4)
     return 0.0
 
 
@@ -48,10 +49,26 @@ def _taps(length: int, window: Any, count: int, cubic: bool) -> Any:
         first = firsts[output] = max(min(math.floor(centre - reach + 0.5), length - taps), 0)
         total = 0.0
         for tap in range(taps):
-            weights[output, tap] = _filter((first + tap + 0.5 - centre) / stretch, cubic)
+            weights[output, tap] = _filter((first + tap + 0.5 - centre) / stretch, cubic, -0.5)  # as Pillow
             total += weights[output, tap]
         for tap in range(taps):
             weights[output, tap] /= total
+    return firsts, weights
+
+
+@helper
+def _plain_taps(length: int, count: int, cubic: bool) -> Any:
+    """As `_taps`, for torch's resize without antialiasing, which repeats the outermost pixels."""
+    reach = 2 if cubic else 1
+    taps = min(2 * reach, length)
+    firsts, weights = np.empty(count, np.intp), np.zeros((count, taps), np.float32)
+    for output in range(count):
+        centre = (output + 0.5) * length / count
+        nearest = math.floor(centre - reach + 0.5)
+        first = firsts[output] = max(min(nearest, length - taps), 0)
+        for place in range(nearest, nearest + 2 * reach):
+            tap = min(max(place, 0), length - 1) - first
+            weights[output, tap] += _filter(place + 0.5 - centre, cubic, -0.75)
     return firsts, weights
 
 
@@ -113,13 +130,23 @@ def _weigh_rows(address: int, line: int, weights: Any, target: Any, length: int)
             target[at] += share * np.float32(first[at]) + other * np.float32(second[at])
 
 
-@compiled(numba.void(read_only(numba.uint8, 3, "A"), _Window, _Window, numba.boolean, numba.uint8[:, :, ::1]))
-def resize(pixels: Any, row_window: Any, column_window: Any, cubic: bool, planes: Any) -> None:
+@compiled(
+    numba.void(
+        read_only(numba.uint8, 3, "A"), _Window, _Window, numba.boolean, numba.boolean, numba.uint8[:, :, ::1]
+    )
+)
+def resize(
+    pixels: Any, row_window: Any, column_window: Any, cubic: bool, antialias: bool, planes: Any
+) -> None:
     """Fill `planes` from the windows, which may end between pixels. Each row of `pixels` is contiguous."""
     height, width, channels = pixels.shape
     _, new_height, new_width = planes.shape
-    tops, row_weights = _taps(height, row_window, new_height, cubic)
-    lefts, column_weights = _taps(width, column_window, new_width, cubic)
+    if antialias:
+        tops, row_weights = _taps(height, row_window, new_height, cubic)
+        lefts, column_weights = _taps(width, column_window, new_width, cubic)
+    else:
+        tops, row_weights = _plain_taps(height, new_height, cubic)
+        lefts, column_weights = _plain_taps(width, new_width, cubic)
     tall = np.zeros((_ROWS, width * channels + _LANES), np.float32)
     packed = np.empty((_ROWS, new_width), np.uint32)
     start, line, taps = np.intp(pixels.ctypes.data), pixels.strides[0], column_weights.shape[1]

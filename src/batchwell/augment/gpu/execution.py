@@ -60,7 +60,7 @@ def kernels_for(device: torch.device) -> Kernels:
 
 
 def tried_triton(device: torch.device) -> Kernels:
-    """Triton's kernels, after each has run once."""
+    """Triton's kernels, after those that every pipeline needs have run once."""
     module: Any = importlib.import_module("batchwell.augment.gpu.triton_kernels")
     plan = Plan.of(np.zeros((1, 1, 3), np.uint8)).then(Recolour("brightness", 0, 0))
     run_without_engines(translate([Form.of(plan)], [[plan]], np.empty), device, module.run)

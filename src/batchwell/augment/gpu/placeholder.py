@@ -42,6 +42,8 @@ class Placeholder(torch.Tensor):
         """As the input of another step."""
         if self.form.batch_shape:
             return self  # which the step rejects, as it would any batch
+        if self.cpu_result is not None:
+            return self.cpu_result
         return self.plans[0]
 
     def resolved(self, use: str) -> torch.Tensor:

@@ -60,33 +60,51 @@ class ArenaView(NamedTuple):
             start + (width - 1) * pixel_step, row_step, -pixel_step, channel_step, height, width, channels
         )
 
+    def upside_down(self) -> ArenaView:
+        """Read from bottom to top."""
+        return self._replace(start=self.start + (self.height - 1) * self.row_step, row_step=-self.row_step)
+
 
 class Kind(enum.IntEnum):
-    """What a row does. The colour kinds are named as in `cpu.colours.KERNELS`."""
+    """What a row does. The colour kinds are named as in `cpu.colours`."""
 
-    # No parameters.
+    # No parameters. The plain ones do not antialias.
     SCALE_NEAREST = 0
     SCALE_BILINEAR = 1
     SCALE_BICUBIC = 2
+    PLAIN_BILINEAR = 3
+    PLAIN_BICUBIC = 4
     # A matrix, and a fill for each channel.
-    WARP_NEAREST = 3
-    WARP_BILINEAR = 4
+    WARP_NEAREST = 5
+    WARP_BILINEAR = 6
+    WARP_BILINEAR_AS_PILLOW = 7
+    WARP_BICUBIC = 8
+    # Top, left, and a mode's number in `plan.PAD_MODES`. A constant ground is made by a warp.
+    PAD = 9
+    # Along one axis: 0 for down or 1 for across, then radius, decay, outermost and the mode's number.
+    BLUR = 10
+    # A box, a noise seed or `NO_NOISE`, and a value for each channel.
+    ERASE = 11
     # From here on, an amount and a rounding.
-    COLOR = 5
-    SHARPEN = 6
-    SHARPEN_INSIDE = 7
+    COLOR = 12
+    HUE = 13
+    SHARPEN = 14
+    SHARPEN_INSIDE = 15
     # From here on, a level's result is the same all over a channel, so it is looked up.
-    BRIGHTNESS = 8
-    POSTERIZE = 9
-    SOLARIZE = 10
-    CONTRAST = 11
-    AUTO_CONTRAST = 12
-    EQUALIZE_AS_PILLOW = 13
-    EQUALIZE_AS_OPENCV = 14
-    # Into a tensor, where the target is the picture's number. `MOST_CHANNELS` scales, and as many offsets.
-    OUTPUT = 15
+    BRIGHTNESS = 16
+    POSTERIZE = 17
+    SOLARIZE = 18
+    SOLARIZE_ADD = 19
+    CONTRAST = 20
+    AUTO_CONTRAST = 21
+    EQUALIZE_AS_PILLOW = 22
+    EQUALIZE_AS_OPENCV = 23
+    # From here on, into a tensor, where the target is the picture's number.
+    OUTPUT = 24  # `MOST_CHANNELS` scales, and as many offsets
+    ERASE_OUTPUT = 25  # as `ERASE`; the size that it writes is the box's
 
 
+NO_NOISE = -1
 FIRST_LOOKUP = Kind.BRIGHTNESS
 
 
@@ -128,6 +146,8 @@ class Round:
     """Every picture's first operation, then every second one, and so on."""
     outputs: dict[int, Launch]
     """By the number of the tensor that they write."""
+    erasures: list[tuple[int, Launch]]
+    """Each with the number of its tensor. They run in this order, as a picture's may overlap."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,11 +11,30 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from batchwell.augment.cpu.colours import GREY_WEIGHTS, kept_bits_mask
+from batchwell.augment.cpu.adjustments import GREY_WEIGHTS, HUE_STRETCH
+from batchwell.augment.cpu.colours import hue_sixths, kept_bits_mask
 
 
 def _color(images: Tensor, amount: float, rounding: float) -> Tensor:
     return _blend(images, _grey(images), amount, rounding)
+
+
+def _hue(images: Tensor, turns: float, rounding: float) -> Tensor:
+    values = images.float()
+    red, green, blue = values.unbind(1)
+    high = values.amax(1)
+    span = high - values.amin(1)
+    hue = torch.where(high == green, blue - red + 2 * span, red - green + 4 * span)
+    hue = _wrapped(torch.where(high == red, green - blue, hue) + hue_sixths(turns) * span, span)
+    levels = []
+    for sixths in (5, 3, 1):
+        place = _wrapped(hue + sixths * span, span)
+        levels.append(high - torch.minimum(place, 4 * span - place).clamp_(min=0).minimum(span))
+    return _to_bytes(torch.stack(levels, 1).mul_(HUE_STRETCH))
+
+
+def _wrapped(hue: Tensor, span: Tensor) -> Tensor:
+    return torch.where(hue >= 6 * span, hue - 6 * span, hue)
 
 
 def _contrast(images: Tensor, amount: float, rounding: float) -> Tensor:
@@ -42,8 +61,6 @@ def _sharpen_inside(images: Tensor, amount: float, rounding: float) -> Tensor:
 
 
 def _solarize(images: Tensor, threshold: float, rounding: float) -> Tensor:
-    if threshold > 255:
-        return images
     return torch.where(images >= math.ceil(threshold), ~images, images)
 
 
@@ -99,11 +116,13 @@ def _to_bytes(values: Tensor) -> Tensor:
 KERNELS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "brightness": lambda images, amount, rounding: _blend(images, 0.0, amount, rounding),
     "color": _color,
+    "hue": _hue,
     "contrast": _contrast,
     "sharpen": _sharpen,
     "sharpen_inside": _sharpen_inside,
     "posterize": lambda images, bits, rounding: images & kept_bits_mask(bits),
     "solarize": _solarize,
+    "solarize_add": lambda images, levels, rounding: torch.where(images < 128, images + int(levels), images),
     "auto_contrast": _auto_contrast,
     "equalize_as_pillow": _equalize(_pillow_table),
     "equalize_as_opencv": _equalize(_opencv_table),

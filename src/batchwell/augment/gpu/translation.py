@@ -5,18 +5,33 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from batchwell.augment.cpu.colours import changes_nothing
 from batchwell.augment.cpu.normalization import Empty
 from batchwell.augment.gpu import program as layout
 from batchwell.augment.gpu.form import Form
 from batchwell.augment.gpu.program import ArenaView, Kind, Launch, Program, Round
 from batchwell.augment.picture import JpegPart
-from batchwell.augment.plan import Crop, Mirror, Operation, Output, Pad, Plan, Recolour, Scale, Size, Warp
+from batchwell.augment.plan import (
+    PAD_MODES,
+    Blur,
+    Crop,
+    Erase,
+    Mirror,
+    Output,
+    Pad,
+    Plan,
+    Recolour,
+    Scale,
+    Size,
+    UpsideDown,
+    Warp,
+)
 from batchwell.images.jpeg import Jpeg
 from batchwell.images.pixels import Box
 
@@ -33,6 +48,8 @@ _KINDS = {kind.name.lower(): int(kind) for kind in Kind}
 
 Place = tuple[int, int]
 """The number of a tensor, and of a picture in it."""
+_Work = tuple[int, Size, tuple[float, ...]]
+"""Of a row: its kind, the size that it writes, and its parameters."""
 
 
 def translate(forms: list[Form], plans: list[list[Plan]], empty: Empty) -> Program:
@@ -151,15 +168,21 @@ class _Writer:
                 view = view.cropped(operation.box)
             elif isinstance(operation, Mirror):
                 view = view.mirrored()
-            elif not _changes_nothing(operation, view):
-                kind, size, parameters = _described(operation, (view.height, view.width))
-                target = self._reserve(size[0] * size[1] * view.channels, layout.LOOKUP_BYTES)
-                self._passes[depth] += (kind, *view, target, *size, *parameters, *_ZEROS[len(parameters) :])
-                view = ArenaView.planar(target, *size, view.channels)
-                depth += 1
+            elif isinstance(operation, UpsideDown):
+                view = view.upside_down()
+            else:
+                for kind, size, parameters in _WORK[type(operation)](operation, view):
+                    target = self._reserve(size[0] * size[1] * view.channels, layout.LOOKUP_BYTES)
+                    self._passes[depth] += (kind, *view, target, *size, *_filled(parameters))
+                    view = ArenaView.planar(target, *size, view.channels)
+                    depth += 1
         tensor, picture = place
-        parameters = _output_parameters(plan.output or _AS_IT_IS)
+        output = plan.output or _AS_IT_IS
+        parameters = _output_parameters(output.scale, output.offset)
         self._outputs[tensor] += (_KINDS["output"], *view, picture, view.height, view.width, *parameters)
+        for turn, erase in enumerate(output.erasures):
+            size, parameters = erase.box[2:], _filled(_erase_parameters(erase))
+            self._erasures[tensor, turn] += (_KINDS["erase_output"], *view, picture, *size, *parameters)
 
     def end_picture(self) -> None:
         """Call after all views of a source. Only there can a round end."""
@@ -184,51 +207,93 @@ class _Writer:
         # The rows' numbers, one after another.
         self._passes: dict[int, list[float]] = defaultdict(list)
         self._outputs: dict[int, list[float]] = defaultdict(list)
+        self._erasures: dict[tuple[int, int], list[float]] = defaultdict(list)  # by tensor and turn
 
     def _close_round(self) -> None:
-        groups = [*self._passes.values(), *self._outputs.values()]
+        groups = [*self._passes.values(), *self._outputs.values(), *self._erasures.values()]
         table = np.concatenate([np.array(group, np.float64) for group in groups]).reshape(-1, layout.COLUMNS)
         table[:, layout.VIEW] += self._below
-        table[table[:, layout.KIND] != Kind.OUTPUT, layout.TARGET] += self._below
+        table[table[:, layout.KIND] < Kind.OUTPUT, layout.TARGET] += self._below
         regions = np.array(self._regions, layout.REGION)
         regions["target"] += self._below
         launches = _launches(table, (len(group) // layout.COLUMNS for group in groups))
-        passes = launches[: len(self._passes)]
-        outputs = dict(zip(self._outputs, launches[len(self._passes) :], strict=True))
+        passes = [next(launches) for _ in self._passes]
+        outputs = {tensor: next(launches) for tensor in self._outputs}
+        erasures = [(tensor, next(launches)) for tensor, _ in self._erasures]
         pixels = slice(self._earlier_pixel_bytes, self._earlier_pixel_bytes + self._above)
-        self._rounds.append(Round(self._below + self._above, regions, pixels, table, passes, outputs))
+        self._rounds.append(
+            Round(self._below + self._above, regions, pixels, table, passes, outputs, erasures)
+        )
         self._earlier_pixel_bytes = pixels.stop
         self._open_round()
 
 
-def _launches(table: layout.Table, counts: Iterable[int]) -> list[Launch]:
-    launches, first = [], 0
+def _launches(table: layout.Table, counts: Iterable[int]) -> Iterator[Launch]:
+    first = 0
     for count in counts:
-        launches.append(Launch.of(table, first, first + count))
+        yield Launch.of(table, first, first + count)
         first += count
-    return launches
 
 
-def _changes_nothing(operation: Operation, view: ArenaView) -> bool:
-    if not isinstance(operation, Recolour):
-        return False
-    return operation.kernel == "identity" or (operation.kernel == "color" and view.channels == 1)
+def _scale_work(scale: Scale, view: ArenaView) -> Iterator[_Work]:
+    if scale.antialias or scale.interpolation == "nearest":
+        yield _KINDS["scale_" + scale.interpolation], scale.size, ()
+    else:
+        yield _KINDS["plain_" + scale.interpolation], scale.size, ()
 
 
-def _described(operation: Pad | Scale | Warp | Recolour, size: Size) -> tuple[int, Size, tuple[float, ...]]:
-    """Its kind, the size that it gives for a picture of `size`, and its parameters."""
-    if isinstance(operation, Scale):
-        return _KINDS["scale_" + operation.interpolation], operation.size, ()
-    if isinstance(operation, Recolour):
-        return _KINDS[operation.kernel], size, (operation.amount, operation.rounding)
-    if isinstance(operation, Warp):
-        return _KINDS["warp_" + operation.interpolation], size, operation.matrix + operation.fill
-    shift = (1, 0, -operation.left, 0, 1, -operation.top)  # padding is a warp whose fill is black
-    return _KINDS["warp_nearest"], operation.size, shift
+def _warp_work(warp: Warp, view: ArenaView) -> Iterator[_Work]:
+    yield _KINDS["warp_" + warp.interpolation], (view.height, view.width), warp.matrix + warp.fill
+
+
+def _pad_work(pad: Pad, view: ArenaView) -> Iterator[_Work]:
+    if pad.mode == "constant":
+        yield _KINDS["warp_nearest"], pad.size, (1, 0, -pad.left, 0, 1, -pad.top, *pad.fill)
+    else:
+        yield _KINDS["pad"], pad.size, (pad.top, pad.left, PAD_MODES.index(pad.mode))
+
+
+def _blur_work(blur: Blur, view: ArenaView) -> Iterator[_Work]:
+    """An axis at a time, which reads far fewer pixels, and rounds once more than the CPU."""
+    for axis, radius in enumerate(blur.radii):
+        if radius:
+            parameters = axis, radius, blur.decay, blur.outermost, PAD_MODES.index(blur.mode)
+            yield _KINDS["blur"], (view.height, view.width), parameters
+
+
+def _erase_work(erase: Erase, view: ArenaView) -> Iterator[_Work]:
+    yield _KINDS["erase"], (view.height, view.width), _erase_parameters(erase)
+
+
+def _recolour_work(recolour: Recolour, view: ArenaView) -> Iterator[_Work]:
+    if not changes_nothing(recolour, view.channels):
+        yield _KINDS[recolour.kernel], (view.height, view.width), (recolour.amount, recolour.rounding)
+
+
+# The rows that each operation needs, for a picture that lies in the view.
+_WORK: dict[type, Callable[[Any, ArenaView], Iterator[_Work]]] = {
+    Scale: _scale_work,
+    Warp: _warp_work,
+    Pad: _pad_work,
+    Blur: _blur_work,
+    Erase: _erase_work,
+    Recolour: _recolour_work,
+}
+
+
+def _erase_parameters(erase: Erase) -> tuple[float, ...]:
+    if erase.noise_seed is None:
+        return (*erase.box, layout.NO_NOISE, *erase.values)
+    return (*erase.box, erase.noise_seed)
 
 
 @functools.lru_cache(maxsize=64)
-def _output_parameters(output: Output) -> tuple[float, ...]:
-    """The scales and then the offsets, each filled up to `MOST_CHANNELS`, and zeros to the row's end."""
-    spare = _ZEROS[len(output.scale) : layout.MOST_CHANNELS]
-    return (*output.scale, *spare, *output.offset, *spare, *_ZEROS[2 * layout.MOST_CHANNELS :])
+def _output_parameters(scale: tuple[float, ...], offset: tuple[float, ...]) -> tuple[float, ...]:
+    """The scales and then the offsets, each filled up to `MOST_CHANNELS`."""
+    spare = _ZEROS[len(scale) : layout.MOST_CHANNELS]
+    return _filled((*scale, *spare, *offset))
+
+
+def _filled(parameters: tuple[float, ...]) -> tuple[float, ...]:
+    """With zeros to the row's end."""
+    return parameters + _ZEROS[len(parameters) :]

@@ -1,4 +1,4 @@
-"""The three Triton kernels that run a program's table: `lookups`, `operations` and `outputs`.
+"""The Triton kernels that run a program's table: `lookups`, `operations`, `outputs` and `erasures`.
 
 A kernel's programs each take one block of one row. The arithmetic is that of the `cpu` package, in the same
 order, so that most results are equal to the bit. A compiled `/` of float32 is only approximate, so that is
@@ -15,10 +15,13 @@ import torch
 import triton
 import triton.language as tl
 
-from batchwell.augment.cpu.colours import GREY_WEIGHTS
+from batchwell.augment.cpu.adjustments import GREY_WEIGHTS, HUE_STRETCH
+from batchwell.augment.cpu.erasures import HASH_FACTORS, NOISE_BITS
 from batchwell.augment.gpu import program as layout
 from batchwell.augment.gpu.form import Form
-from batchwell.augment.gpu.program import Kind, Round
+from batchwell.augment.gpu.program import Kind, Launch, Round
+from batchwell.augment.gpu.torch_erasures import quantiles_on
+from batchwell.augment.plan import PAD_MODES
 
 BLOCK = 512
 COUNTING_BLOCK = 2048
@@ -33,17 +36,29 @@ _PARAMETERS, _COLUMNS = tl.constexpr(layout.PARAMETERS), tl.constexpr(layout.COL
 _MOST_CHANNELS, _LOOKUP_BYTES = tl.constexpr(layout.MOST_CHANNELS), tl.constexpr(layout.LOOKUP_BYTES)
 _RED, _GREEN, _BLUE = map(tl.constexpr, GREY_WEIGHTS)
 _RED_MILLS, _GREEN_MILLS, _BLUE_MILLS = (tl.constexpr(round(1000 * weight)) for weight in GREY_WEIGHTS)
+_HUE_STRETCH, _NO_NOISE = tl.constexpr(HUE_STRETCH), tl.constexpr(layout.NO_NOISE)
+_FIRST_FACTOR, _SECOND_FACTOR = map(tl.constexpr, HASH_FACTORS)
+_SPARE_BITS = tl.constexpr(32 - NOISE_BITS)
+_REFLECT, _SYMMETRIC = tl.constexpr(PAD_MODES.index("reflect")), tl.constexpr(PAD_MODES.index("symmetric"))
 _SCALE_NEAREST = tl.constexpr(Kind.SCALE_NEAREST.value)
 _SCALE_BILINEAR = tl.constexpr(Kind.SCALE_BILINEAR.value)
 _SCALE_BICUBIC = tl.constexpr(Kind.SCALE_BICUBIC.value)
+_PLAIN_BICUBIC = tl.constexpr(Kind.PLAIN_BICUBIC.value)
 _WARP_NEAREST = tl.constexpr(Kind.WARP_NEAREST.value)
 _WARP_BILINEAR = tl.constexpr(Kind.WARP_BILINEAR.value)
+_WARP_BILINEAR_AS_PILLOW = tl.constexpr(Kind.WARP_BILINEAR_AS_PILLOW.value)
+_WARP_BICUBIC = tl.constexpr(Kind.WARP_BICUBIC.value)
+_PAD = tl.constexpr(Kind.PAD.value)
+_BLUR = tl.constexpr(Kind.BLUR.value)
+_ERASE = tl.constexpr(Kind.ERASE.value)
 _COLOR = tl.constexpr(Kind.COLOR.value)
+_HUE = tl.constexpr(Kind.HUE.value)
 _SHARPEN_INSIDE = tl.constexpr(Kind.SHARPEN_INSIDE.value)
 _FIRST_LOOKUP = tl.constexpr(layout.FIRST_LOOKUP.value)
 _BRIGHTNESS = tl.constexpr(Kind.BRIGHTNESS.value)
 _POSTERIZE = tl.constexpr(Kind.POSTERIZE.value)
 _SOLARIZE = tl.constexpr(Kind.SOLARIZE.value)
+_SOLARIZE_ADD = tl.constexpr(Kind.SOLARIZE_ADD.value)
 _CONTRAST = tl.constexpr(Kind.CONTRAST.value)
 _AUTO_CONTRAST = tl.constexpr(Kind.AUTO_CONTRAST.value)
 _EQUALIZE_AS_PILLOW = tl.constexpr(Kind.EQUALIZE_AS_PILLOW.value)
@@ -65,13 +80,19 @@ def run(round_: Round, arena: torch.Tensor, forms: list[Form], tensors: list[tor
             grid = (rows * blocks, launch.most_channels)
             operations[grid](arena, table, launch.first, blocks, BLOCK, **OPTIONS)
         for number, launch in round_.outputs.items():
-            channels, is_interleaved = forms[number].channels, forms[number].is_interleaved
-            blocks = triton.cdiv(launch.most_pixels * channels, BLOCK)
-            grid = ((launch.end - launch.first) * blocks,)
-            tensor = tensors[number]
-            outputs[grid](
-                arena, table, launch.first, blocks, tensor, channels, is_interleaved, BLOCK, **OPTIONS
-            )
+            _write_tensor(outputs, arena, table, launch, forms[number], tensors[number])
+        for number, launch in round_.erasures:
+            _write_tensor(erasures, quantiles_on(arena.device), table, launch, forms[number], tensors[number])
+
+
+def _write_tensor(
+    kernel: Any, source: torch.Tensor, table: torch.Tensor, launch: Launch, form: Form, tensor: torch.Tensor
+) -> None:
+    blocks = triton.cdiv(launch.most_pixels * form.channels, BLOCK)
+    grid = ((launch.end - launch.first) * blocks,)
+    kernel[grid](
+        source, table, launch.first, blocks, tensor, form.channels, form.is_interleaved, BLOCK, **OPTIONS
+    )
 
 
 def _check_sizes(round_: Round, forms: list[Form]) -> None:
@@ -104,8 +125,26 @@ def operations(arena, table, first, blocks, BLOCK: tl.constexpr):
             value = _scaled(plane, row_step, pixel_step, height, width, y, x, new_height, new_width, 1)
         elif kind == _SCALE_BICUBIC:
             value = _scaled(plane, row_step, pixel_step, height, width, y, x, new_height, new_width, 2)
-        elif kind <= _WARP_BILINEAR:
+        elif kind <= _PLAIN_BICUBIC:
+            value = _scaled_plainly(
+                plane, row_step, pixel_step, height, width, y, x, new_height, new_width, kind
+            )
+        elif kind <= _WARP_BICUBIC:
             value = _warped(plane, row_step, pixel_step, height, width, y, x, parameters, channel, kind)
+        elif kind == _PAD:
+            mode = _integer(parameters + 2)
+            from_y = _inside(y - _integer(parameters), height, mode)
+            from_x = _inside(x - _integer(parameters + 1), width, mode)
+            value = _level(plane + from_y * row_step + from_x * pixel_step)
+        elif kind == _BLUR:
+            if _integer(parameters) == 0:
+                value = _blurred(plane + x * pixel_step, row_step, y, height, parameters)
+            else:
+                value = _blurred(plane + y * row_step, pixel_step, x, width, parameters)
+        elif kind == _ERASE:
+            value = _erased(_level(plane + y * row_step + x * pixel_step), y, x, parameters, channel)
+        elif kind == _HUE:
+            value = _turned(picture + y * row_step + x * pixel_step, channel_step, channel, parameters)
         elif kind == _COLOR:
             value = _saturated(picture + y * row_step + x * pixel_step, channel_step, channel, parameters)
         elif kind <= _SHARPEN_INSIDE:
@@ -133,6 +172,8 @@ def lookups(arena, table, first, BLOCK: tl.constexpr):
             result = (levels & (0xFF00 >> kept_bits)).to(tl.float32)
         elif kind == _SOLARIZE:
             result = tl.where(levels.to(tl.float64) >= amount, 255 - levels, levels).to(tl.float32)
+        elif kind == _SOLARIZE_ADD:
+            result = tl.where(levels < 128, levels + amount.to(tl.int32), levels).to(tl.float32)
         elif kind == _CONTRAST:
             mean = _mean_grey(picture, row_step, pixel_step, channel_step, height, width, channels, BLOCK)
             result = scaled + (rounding - amount * mean).to(tl.float32)
@@ -172,6 +213,43 @@ def outputs(
         value = tl.where(channel == each, level * scale + offset, value)
     target = tensor + tl.load(row + _TARGET).to(tl.int64) * count
     tl.store(target + places, value.to(tensor.dtype.element_ty), places < count)
+
+
+@triton.jit(do_not_specialize=["first", "blocks"])
+def erasures(
+    quantiles,
+    table,
+    first,
+    blocks,
+    tensor,
+    CHANNELS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """A box of each picture in `tensor` is overwritten, with values or with the noise of `cpu.erasures`."""
+    row = table + (first + tl.program_id(0) // blocks) * _COLUMNS
+    parameters = row + _PARAMETERS
+    height, width = _integer(row + _VIEW + 4), _integer(row + _VIEW + 5)
+    box_width = _integer(row + _NEW_WIDTH)
+    area = _integer(row + _NEW_HEIGHT) * box_width
+    places = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    at = tl.minimum(places, area * CHANNELS - 1)
+    channel = at // area
+    y, x = _integer(parameters) + at % area // box_width, _integer(parameters + 1) + at % box_width
+    seed = tl.load(parameters + 4).to(tl.int64)
+    if seed == _NO_NOISE:
+        value = _real(parameters + 5 + channel)
+    else:
+        bits = (seed + at).to(tl.uint32)
+        bits = (bits ^ (bits >> 16)) * _FIRST_FACTOR
+        bits = (bits ^ (bits >> 15)) * _SECOND_FACTOR
+        value = tl.load(quantiles + (bits >> _SPARE_BITS).to(tl.int32))
+    target = tensor + tl.load(row + _TARGET).to(tl.int64) * (height * width * CHANNELS)
+    if INTERLEAVED:
+        cells = target + (y * width + x) * CHANNELS + channel
+    else:
+        cells = target + (channel * height + y) * width + x
+    tl.store(cells, value.to(tensor.dtype.element_ty), places < area * CHANNELS)
 
 
 @triton.jit
@@ -259,6 +337,37 @@ def _filter(distance, RADIUS: tl.constexpr):
 
 
 @triton.jit
+def _scaled_plainly(plane, row_step, pixel_step, height, width, y, x, new_height, new_width, kind):
+    """Without antialiasing: the nearest four by four pixels, of which the outermost are repeated."""
+    from_y = (y.to(tl.float32) + 0.5) * tl.div_rn(height.to(tl.float32), new_height.to(tl.float32)) - 0.5
+    from_x = (x.to(tl.float32) + 0.5) * tl.div_rn(width.to(tl.float32), new_width.to(tl.float32)) - 0.5
+    total = tl.full(y.shape, 0.5, tl.float32)
+    for down in range(-1, 3):
+        tap_y = tl.floor(from_y) + down
+        line, row_weight = plane + _clamped(tap_y, height) * row_step, _plain_filter(tap_y - from_y, kind)
+        for across in range(-1, 3):
+            tap_x = tl.floor(from_x) + across
+            weight = row_weight * _plain_filter(tap_x - from_x, kind)
+            total += weight * _level(line + _clamped(tap_x, width) * pixel_step)
+    return total
+
+
+@triton.jit
+def _plain_filter(distance, kind):
+    """A triangle, or Keys' kernel with a = -0.75."""
+    distance = tl.abs(distance)
+    near = (1.25 * distance - 2.25) * distance * distance + 1
+    far = -0.75 * (((distance - 5) * distance + 8) * distance - 4)
+    return tl.where(kind == _PLAIN_BICUBIC, tl.where(distance < 1, near, far), tl.maximum(1 - distance, 0.0))
+
+
+@triton.jit
+def _clamped(place, length):
+    """A whole number that is a float, as the nearest place within `length`."""
+    return tl.minimum(tl.maximum(place, 0.0), (length - 1).to(tl.float32)).to(tl.int32)
+
+
+@triton.jit
 def _warped(plane, row_step, pixel_step, height, width, y, x, parameters, channel, kind):
     """`parameters` are a `plan.Matrix`, and then each channel's fill."""
     centre_y, centre_x = y.to(tl.float32) + 0.5, x.to(tl.float32) + 0.5
@@ -267,6 +376,11 @@ def _warped(plane, row_step, pixel_step, height, width, y, x, parameters, channe
     fill = _real(parameters + 6 + channel)
     if kind == _WARP_NEAREST:
         value = _sample(plane, row_step, pixel_step, height, width, tl.floor(from_y), tl.floor(from_x), fill)
+    elif kind >= _WARP_BILINEAR_AS_PILLOW:
+        value = _sample_as_pillow(
+            plane, row_step, pixel_step, height, width, from_y - 0.5, from_x - 0.5, kind
+        )
+        value = tl.where((from_y >= 0) & (from_y < height) & (from_x >= 0) & (from_x < width), value, fill)
     else:
         top, left = tl.floor(from_y - 0.5), tl.floor(from_x - 0.5)
         value = tl.full(y.shape, 0.5, tl.float32)
@@ -285,6 +399,101 @@ def _sample(plane, row_step, pixel_step, height, width, y, x, fill):
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     level = tl.load(plane + y.to(tl.int32) * row_step + x.to(tl.int32) * pixel_step, inside, 0)
     return tl.where(inside, level.to(tl.float32), fill)
+
+
+@triton.jit
+def _sample_as_pillow(plane, row_step, pixel_step, height, width, y, x, kind):
+    """Between pixels, whose centres are the whole numbers. The outermost are repeated."""
+    top = tl.floor(y)
+    first = _along(plane + _clamped(top, height) * row_step, pixel_step, width, x, kind)
+    second = _along(plane + _clamped(top + 1, height) * row_step, pixel_step, width, x, kind)
+    if kind == _WARP_BICUBIC:
+        before = _along(plane + _clamped(top - 1, height) * row_step, pixel_step, width, x, kind)
+        after = _along(plane + _clamped(top + 2, height) * row_step, pixel_step, width, x, kind)
+        value = _cubic(before, first, second, after, y - top)
+    else:
+        value = first + (second - first) * (y - top)
+    return value
+
+
+@triton.jit
+def _along(line, pixel_step, width, x, kind):
+    left = tl.floor(x)
+    first = _level(line + _clamped(left, width) * pixel_step)
+    second = _level(line + _clamped(left + 1, width) * pixel_step)
+    if kind == _WARP_BICUBIC:
+        before = _level(line + _clamped(left - 1, width) * pixel_step)
+        after = _level(line + _clamped(left + 2, width) * pixel_step)
+        value = _cubic(before, first, second, after, x - left)
+    else:
+        value = first + (second - first) * (x - left)
+    return value
+
+
+@triton.jit
+def _cubic(before, first, second, after, share):
+    """Keys' kernel with a = -1."""
+    third_power = (first - before) + (after - second)
+    second_power = (before - first) - third_power
+    return first + share * ((second - before) + share * (second_power + share * third_power))
+
+
+@triton.jit
+def _inside(place, length, mode):
+    """The place that stands for one beyond the edge, as `np.pad` chooses it in the mode of this number."""
+    if mode == _SYMMETRIC:
+        place = tl.maximum(place, -1 - place) % (2 * length)
+        place = tl.minimum(place, 2 * length - 1 - place)
+    elif (mode == _REFLECT) & (length > 1):
+        place = tl.abs(place) % (2 * length - 2)
+        place = tl.minimum(place, 2 * length - 2 - place)
+    return tl.minimum(tl.maximum(place, 0), length - 1)
+
+
+@triton.jit
+def _blurred(line, step, place, length, parameters):
+    """Along one axis. Each weight follows from the last, as a compiled power would be approximate."""
+    radius, decay, outermost = _integer(parameters + 1), _real(parameters + 2), _real(parameters + 3)
+    mode = _integer(parameters + 4)
+    total = _level(line + place * step)
+    weights = tl.full([], 1.0, tl.float32)
+    weight, factor = decay, decay
+    for distance in range(1, radius + 1):
+        share = tl.where(distance == radius, weight * outermost, weight)
+        before = _level(line + _inside(place - distance, length, mode) * step)
+        after = _level(line + _inside(place + distance, length, mode) * step)
+        total += share * (before + after)
+        weights += 2 * share
+        factor *= decay * decay
+        weight *= factor
+    return tl.div_rn(total, weights) + 0.5
+
+
+@triton.jit
+def _erased(level, y, x, parameters, channel):
+    down, across = y - _integer(parameters), x - _integer(parameters + 1)
+    in_rows = (down >= 0) & (down < _integer(parameters + 2))
+    in_columns = (across >= 0) & (across < _integer(parameters + 3))
+    return tl.where(in_rows & in_columns, _real(parameters + 5 + channel), level)
+
+
+@triton.jit
+def _turned(pixel, channel_step, channel, parameters):
+    """With its hue turned, as in `cpu.adjustments`."""
+    red, green, blue = _level(pixel), _level(pixel + channel_step), _level(pixel + 2 * channel_step)
+    high = tl.maximum(red, tl.maximum(green, blue))
+    span = high - tl.minimum(red, tl.minimum(green, blue))
+    hue = tl.where(high == green, blue - red + 2 * span, red - green + 4 * span)
+    turns = tl.load(parameters)
+    sixths = (6 * (turns - tl.floor(turns))).to(tl.float32)
+    hue = _wrapped(tl.where(high == red, green - blue, hue) + sixths * span, span)
+    hue = _wrapped(hue + (5 - 2 * channel).to(tl.float32) * span, span)
+    return (high - tl.minimum(tl.maximum(tl.minimum(hue, 4 * span - hue), 0.0), span)) * _HUE_STRETCH
+
+
+@triton.jit
+def _wrapped(hue, span):
+    return tl.where(hue >= 6 * span, hue - 6 * span, hue)
 
 
 @triton.jit
