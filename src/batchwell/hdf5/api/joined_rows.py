@@ -44,7 +44,7 @@ class JoinedRows(Joined):
     @staticmethod
     def can_join(first: Rows, other: Rows) -> bool:
         """Whether one `Rows` could have been made of both."""
-        if other._fields != first._fields:
+        if other._fields != first._fields or other._window is not None:  # windows must not run across parts
             return False
         return all(map(Column.is_like, first._columns, other._columns))
 
