@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from batchwell.memory.limits import cores_of_rank
+from batchwell.workers.read_ahead import reads_urls
 
 if TYPE_CHECKING:
     from batchwell.loader.settings import Settings
@@ -24,6 +25,7 @@ class Setup(NamedTuple):
     is_prefetch_chosen: bool = False
     against_stragglers: str | None = None
     against_epoch_gaps: str | None = None
+    is_remote: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> Setup:
@@ -34,6 +36,7 @@ class Setup(NamedTuple):
             settings.is_prefetch_chosen,
             _against_stragglers(settings),
             _against_epoch_gaps(settings),
+            reads_urls(settings.dataset),
         )
 
 
@@ -43,7 +46,8 @@ def advice_for(stats: Stats) -> str:
         return "No batch has been loaded yet."
     if stats.wait_fraction < _NEGLIGIBLE_WAIT:
         return "The loader keeps up, so a faster one would not speed up training."
-    return _on_stragglers(stats) or _on_epoch_gaps(stats) or _on_blocking(stats) or _on_computing(stats)
+    advice = _on_stragglers(stats) or _on_epoch_gaps(stats) or _on_storage(stats) or _on_blocking(stats)
+    return advice or _on_computing(stats)
 
 
 def _on_stragglers(stats: Stats) -> str | None:
@@ -63,6 +67,17 @@ def _on_epoch_gaps(stats: Stats) -> str | None:
     if remedy is None or stats.epoch_gap_seconds < _MUCH_OF_THE_WAIT * stats.wait_seconds:
         return None
     return f"Training waits for the first batch of each epoch: {remedy}."
+
+
+def _on_storage(stats: Stats) -> str | None:
+    """For sources that read ahead, which more threads would not help."""
+    work = stats.read_seconds + stats.transform_seconds + stats.collate_seconds
+    if not stats.setup.is_remote or stats.storage.wait_seconds <= work * stats.setup.threads / 2:
+        return None
+    remedy = "raise connections= or give a cache_size= in batchwell.storage.configure"
+    if stats.setup.is_prefetch_chosen:
+        remedy = "leave prefetch_factor unset, so that more is read ahead"
+    return f"Training waits for remote storage: {remedy}."
 
 
 def _on_blocking(stats: Stats) -> str | None:

@@ -17,6 +17,7 @@ from batchwell.workers.drivers.inline import InlineDriver, InlineStreamDriver
 from batchwell.workers.drivers.pooled import PoolDriver
 from batchwell.workers.holdings.stored_generators import holds_generator
 from batchwell.workers.processes.pool import Pool
+from batchwell.workers.read_ahead import batches_to_hide_waits, bytes_for_read_ahead, reads_urls
 from batchwell.workers.reading import batches_to_keep_busy
 from batchwell.workers.scheduling.allowance import Allowance
 from batchwell.workers.scheduling.jobs import Job
@@ -59,6 +60,7 @@ class Crew:
             settings.threads,
             settings.options.retry_on,
             settings.options.retries,
+            reads_urls(settings.dataset) and settings.options.max_memory,
             this_pass.workers_seed,
             offload,
         )
@@ -98,7 +100,7 @@ class Crew:
     def _inline_driver(self, settings: Settings, this_pass: MapPass | StreamPass) -> Driver:
         if isinstance(this_pass, MapPass):
             assert settings.order is not None
-            may_draw_ahead = settings.threads > 1 or settings.order.is_fixed
+            may_draw_ahead = settings.threads > 1 or self.recipe.is_remote or settings.order.is_fixed
             return InlineDriver(self.recipe, this_pass.jobs(), may_draw_ahead)
         if this_pass.start.is_loaded:
             self._stream_copy.is_in_step = False
@@ -107,8 +109,9 @@ class Crew:
 
     def _pool_driver(self, pool: Pool, settings: Settings, this_pass: MapPass | StreamPass) -> Driver:
         options = settings.options
-        if options.max_memory not in self._allowances:
-            self._allowances[options.max_memory] = Allowance(options.max_memory)
+        for_batches = options.max_memory and options.max_memory - (self.recipe.read_ahead_bytes or 0)
+        if for_batches not in self._allowances:
+            self._allowances[for_batches] = Allowance(for_batches)
         scheduler: Scheduler | StreamScheduler
         if isinstance(this_pass, StreamPass):
             pool.cancel_all()
@@ -116,7 +119,7 @@ class Crew:
         else:
             scheduler = self._map_scheduler(pool, settings, this_pass)
         watch = Watch(pool, scheduler, settings.dataset, options.sample_timeout, settings.timeout)
-        allowance = self._allowances[options.max_memory]
+        allowance = self._allowances[for_batches]
         driver = PoolDriver(pool, scheduler, allowance, self.recipe, watch, self._tally)
         if options.prefetch_epochs:
             self._driver = driver
@@ -157,6 +160,9 @@ def _new_map_scheduler(settings: Settings, recipe: Recipe, jobs: Iterator[Job]) 
         first = list(itertools.islice(jobs, 1))
         jobs = itertools.chain(first, jobs)
         prefetch = batches_to_keep_busy(recipe, first[0].task) if first else settings.prefetch
+        if first and recipe.is_remote:
+            harmless = order.most_steps_ahead // settings.num_workers
+            prefetch = max(prefetch, min(batches_to_hide_waits(first[0].task), harmless))
         window = Window(
             settings.num_workers, prefetch, settings.may_widen_window, order.is_fixed, order.most_steps_ahead
         )
@@ -172,6 +178,7 @@ def _are_workers_alike(settings: Settings) -> bool:
 
 
 def _recipe(settings: Settings, base_seed: int, offload: Offload | None, is_first: bool) -> Recipe:
+    is_remote = reads_urls(settings.dataset)
     return Recipe(
         dataset=settings.dataset,
         collate_fn=settings.collate_fn,
@@ -186,6 +193,8 @@ def _recipe(settings: Settings, base_seed: int, offload: Offload | None, is_firs
         threads=settings.threads,
         retry_on=settings.options.passing_errors,
         retries=settings.options.retries,
+        is_remote=is_remote,
+        read_ahead_bytes=bytes_for_read_ahead(settings.options.max_memory) if is_remote else None,
         watches_generators=is_first and _would_a_held_generator_mislead(settings),
     )
 

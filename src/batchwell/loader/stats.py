@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from batchwell.base.offload import PictureCounts
 from batchwell.base.wrappers import sample_name
 from batchwell.loader.advice import Setup, advice_for
+from batchwell.storage.meter import StorageCounts
 from batchwell.workers.task import Result
 
 _SLOWEST_KEPT = 5
 _ERRORS_KEPT = 100_000
 _NO_PICTURES = PictureCounts()
 _PLAIN_SETUP = Setup()
+_NO_STORAGE = StorageCounts()
 
 
 class SampleError(NamedTuple):
@@ -67,6 +69,8 @@ class Stats:
     epoch_gap_seconds: float = 0.0
     """The part of `wait_seconds` that went to the first batch of each pass but the first."""
     setup: Setup = _PLAIN_SETUP
+    storage: StorageCounts = _NO_STORAGE
+    """The traffic to URLs: `requests`, `bytes`, `retries`, `cache_hits` and `wait_seconds`."""
 
     def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
         if isinstance(state, list):  # from the first release, which had fewer fields
@@ -92,6 +96,7 @@ class Stats:
         flat["slowest_sample_seconds"] = self.slowest[0].seconds if self.slowest else 0.0
         flat["worker_memory_bytes"] = max(self.worker_memory.values(), default=0)
         flat.update({f"pictures_{way}": count for way, count in self.pictures._asdict().items()})
+        flat.update({f"storage_{name}": count for name, count in self.storage._asdict().items()})
         return {prefix + name: value for name, value in flat.items()}
 
     def __str__(self) -> str:
@@ -105,6 +110,12 @@ class Stats:
         if any(self.pictures):
             gpu, mixed, cpu = self.pictures
             lines.append(f"pictures  {gpu:,} on the GPU, {mixed:,} begun by a worker, {cpu:,} on the CPU")
+        if any(self.storage):
+            requests, size, retries, hits, seconds = self.storage
+            lines.append(
+                f"storage   {requests:,} requests, {size / 2**20:,.1f} MiB, {retries:,} retries, "
+                f"{hits:,} cache hits, waited {seconds:.2f} s"
+            )
         if self.slowest:
             slow = (f"{_label(each)} {each.seconds * 1000:,.1f} ms" for each in self.slowest[:3])
             lines.append("slowest   " + ", ".join(slow))
@@ -146,6 +157,7 @@ class Tally:
     restarts: int = 0
     retries: int = 0
     setup: Setup = _PLAIN_SETUP
+    storage: StorageCounts = _NO_STORAGE
     pictures: PictureCounts = _NO_PICTURES
     errors: deque[SampleError] = field(default_factory=lambda: deque(maxlen=_ERRORS_KEPT))
     worker_memory: dict[int, int] = field(default_factory=dict)
@@ -198,6 +210,7 @@ class Tally:
             self.straggling,
             self.epoch_gaps,
             self.setup,
+            self.storage,
         )
 
     def _note_slow(self, seconds: float, index: Any) -> None:

@@ -95,6 +95,8 @@ class Supply:
         if job.result is not None and job.result.notice is not None:
             self._notify(job.result.notice)
         self._tally.retries += job.retries
+        if job.storage is not None:
+            self._tally.storage = job.storage.plus(self._tally.storage)
         if job.tolerated:
             one_too_many = self._errors.book_tolerated(job, place, self.notices)
             if one_too_many is not None:

@@ -32,13 +32,6 @@ def announce_file(path: str) -> None:
                 announce_ranges(file.fileno(), [(0, _MOST_ANNOUNCED)])
 
 
-def device_activity() -> int:
-    """As `device_waits`, and it also rises with what any other thread of this process reads from a device."""
-    if sys.platform != "linux":
-        return 0
-    return device_waits() + resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-
-
 def device_waits() -> int:
     """A count that rises when this thread reads from a device, or sleeps on a network file system."""
     if sys.platform != "linux":

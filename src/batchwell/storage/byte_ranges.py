@@ -35,7 +35,7 @@ def gather(version: FileVersion, offsets: Offsets, length: int, out: npt.NDArray
         return
     waits = device_waits()
     if file.is_cold:
-        announce_ranges(file.fd, _merged(offsets, length))
+        announce_ranges(file.fd, joined_ranges(offsets, length))
     if not _gather_from_mapping(version, offsets, length, out):
         _read_each(file.fd, offsets, length, out)
     file.is_cold = device_waits() > waits
@@ -71,6 +71,16 @@ def announce(version: FileVersion, ranges: Offsets) -> None:
     file = version.opened()
     if file.is_cold:
         announce_ranges(file.fd, ranges.tolist())
+
+
+def joined_ranges(offsets: Offsets, lengths: Offsets | int) -> Iterable[tuple[int, int]]:
+    """(offset, length) ranges that cover the pieces, with those joined that are at most a page apart."""
+    order = np.argsort(offsets)
+    starts, ends = offsets[order], np.maximum.accumulate((offsets + lengths)[order])
+    gaps = np.flatnonzero(starts[1:] - ends[:-1] > _PAGE)
+    starts = np.concatenate((starts[:1], starts[gaps + 1]))
+    ends = np.concatenate((ends[gaps], ends[-1:]))
+    return zip(starts.tolist(), (ends - starts).tolist(), strict=True)
 
 
 class AcrossFiles:
@@ -127,12 +137,3 @@ def _read_rest(fd: int, target: memoryview, offset: int) -> None:
             raise OSError(f"the file is truncated: it ends before byte {offset}")
         target = target[got:]
         offset += got
-
-
-def _merged(offsets: Offsets, length: int) -> Iterable[tuple[int, int]]:
-    """(offset, length) ranges that cover the pieces, with neighbours joined."""
-    ordered = np.sort(offsets)
-    gaps = np.flatnonzero(ordered[1:] - ordered[:-1] > length + _PAGE)
-    starts = np.concatenate((ordered[:1], ordered[gaps + 1]))
-    ends = np.concatenate((ordered[gaps], ordered[-1:])) + length
-    return zip(starts.tolist(), (ends - starts).tolist(), strict=True)

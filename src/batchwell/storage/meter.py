@@ -19,9 +19,12 @@ class StorageCounts(NamedTuple):
     cache_hits: int = 0
     """Reads that the disk cache answered."""
     wait_seconds: float = 0.0
+    """Summed over all threads that waited."""
 
-    def plus(self, other: StorageCounts) -> StorageCounts:
+    def plus(self, other: StorageCounts | None) -> StorageCounts:
         """The sum of both."""
+        if other is None:
+            return self
         return StorageCounts(*map(operator.add, self, other))
 
 
@@ -29,7 +32,7 @@ def add(counts: StorageCounts) -> None:
     """Count something that has happened."""
     global _untaken
     with _lock:
-        _untaken = counts.plus(_untaken or StorageCounts())
+        _untaken = counts.plus(_untaken)
 
 
 def take() -> StorageCounts | None:
@@ -49,7 +52,7 @@ def still_waiting() -> None:
 
 
 def watch_waiting(callback: Callable[[], None]) -> None:
-    """Have `callback` told of all waiting in this process. What it raises ends the wait."""
+    """Have `callback` told of all waiting in this process."""
     global _on_waiting
     _on_waiting = callback
 

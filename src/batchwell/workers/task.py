@@ -12,6 +12,7 @@ from batchwell.base.offload import Offload, PictureCounts, Refusal
 from batchwell.base.scope import WHOLE_BATCH
 from batchwell.order.bookmark import Bookmark, Mark, Seeds
 from batchwell.order.own_state import CopyState
+from batchwell.storage.meter import StorageCounts
 from batchwell.transport.collation import Allocate
 
 # A worker's cursor is the row that it is reading, or one of these.
@@ -48,6 +49,10 @@ class Recipe:
     threads: int = 1
     retry_on: tuple[type[BaseException], ...] = ()
     retries: int = 0
+    is_remote: bool = False
+    """One of our own sources within the dataset reads from a URL."""
+    read_ahead_bytes: int | None = None
+    """For all workers together, if `max_memory` was given."""
     watches_generators: bool = False
     """Whether to warn of draws from a generator that the dataset holds."""
 
@@ -157,6 +162,8 @@ class Result:
     blocked_seconds: float = 0.0
     """The part of reading, transforming and collating in which no processor was used."""
     retries: int = 0
+    storage: StorageCounts | None = None
+    """The traffic to URLs since the last result."""
     knows_its_worker: bool = False
     """The dataset has asked which worker it is in, so another worker might make another batch."""
 
@@ -173,7 +180,7 @@ class Result:
 class Reader:
     """What answers tasks, in a worker or in the trainer.
 
-    Only one that `looks_ahead` is told of tasks before their turn.
+    It is told of tasks before their turn only while it `looks_ahead`, which may change with any `read`.
     """
 
     looks_ahead = False
@@ -182,7 +189,7 @@ class Reader:
         """This very task will be given to `read` or to `forget` later. Any thread may call it."""
 
     def forget(self, task: Any) -> None:
-        """An expected task will not be read."""
+        """This task will not be read."""
 
     def read(self, task: Any, allocate: Allocate | None = None) -> Result:
         """The batch, or the failures that kept it from being made. `allocate` gives shared memory."""

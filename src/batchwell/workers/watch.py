@@ -90,7 +90,8 @@ class Watch:
         locks.forget_released()
         for worker in self._pool.workers:
             status = worker.status
-            mark = (status.serial[0], status.cursor[0], status.since[0], worker.partial_reads)
+            words = (status.serial, status.cursor, status.since, status.storage_waits)
+            mark = (*(word[0] for word in words), worker.partial_reads)
             last = self._sightings.get(worker.number)
             has_moved = last is None or last.mark != mark
             is_pausing = status.since[0] > clock()  # before it tries a sample again

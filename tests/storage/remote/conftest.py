@@ -1,26 +1,35 @@
 import os
+import re
+import socket
 
 import pytest
 
 from batchwell.storage import meter
 from batchwell.storage.remote import connection
+from testdata.images import write_files
 from testdata.servers import FileServer, S3Server, seaweedfs
 
 
+@pytest.fixture(scope="session")
+def dead_end():
+    """The URL of a port that is ours, and refuses every connection."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unused.getsockname()[1]}"
+
+
 @pytest.fixture(autouse=True)
-def _only_loopback(monkeypatch, tmp_path_factory):
+def _only_loopback(monkeypatch, tmp_path_factory, dead_end):
     """No test uses this machine's credentials or proxies, or leaves settings or a courier behind."""
     environment = dict(os.environ)
     for name in environment:
-        if (
-            name.upper().startswith(("AWS_", "AZURE_", "GOOGLE_", "BATCHWELL_STORAGE_"))
-            or "PROXY" in name.upper()
-        ):
+        if re.match(r"(AWS|AZURE|GOOGLE|BATCHWELL_STORAGE)_|.*PROXY", name, re.IGNORECASE):
             del os.environ[name]
     nowhere = str(tmp_path_factory.getbasetemp() / "no such file")
     os.environ.update(AWS_CONFIG_FILE=nowhere, AWS_SHARED_CREDENTIALS_FILE=nowhere)
     # So that a test which forgets its keys or its endpoint still stays on this machine.
-    os.environ.update(AWS_METADATA_ENDPOINT="http://127.0.0.1:1", AWS_ENDPOINT="http://127.0.0.1:1")
+    os.environ.update(AWS_METADATA_ENDPOINT=dead_end, AWS_ENDPOINT=dead_end)
+    os.environ.update(HTTP_PROXY=dead_end, HTTPS_PROXY=dead_end, NO_PROXY="127.0.0.1")
     meter.take()
     yield
     connection.close()
@@ -35,6 +44,15 @@ def server(tmp_path):
     running = FileServer(tmp_path)
     yield running
     running.close()
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """A list of 24 files, each with its number as its label."""
+    names = [f"{number}.jpg" for number in range(24)]
+    write_files(tmp_path, names)
+    (tmp_path / "list.txt").write_text("".join(f"{name} {label}\n" for label, name in enumerate(names)))
+    return tmp_path / "list.txt"
 
 
 @pytest.fixture(scope="module")

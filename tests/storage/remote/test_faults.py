@@ -3,6 +3,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +16,6 @@ import torch
 import batchwell
 from batchwell import DataError, DataLoader, StorageUnavailable, storage
 from batchwell.storage import meter
-from testdata.images import write_files
 from tests.support import assert_same, first_time, is_running, run_python, wait_until, write_script
 
 CONTENT = np.random.default_rng(0).bytes(300_000)
@@ -28,14 +28,6 @@ def url(server, tmp_path):
     return f"{server.url}/a.bin"
 
 
-@pytest.fixture
-def pictures(tmp_path):
-    names = [f"{number}.jpg" for number in range(24)]
-    write_files(tmp_path, names)
-    (tmp_path / "list.txt").write_text("".join(f"{name} {label}\n" for label, name in enumerate(names)))
-    return tmp_path / "list.txt"
-
-
 def write_rows(path, values=ROWS):
     with h5py.File(path, "w") as file:
         file["x"] = values
@@ -44,6 +36,10 @@ def write_rows(path, values=ROWS):
 def couriers(pid=None):
     children = psutil.Process(pid).children(recursive=True)
     return [child for child in children if any("courier" in word for word in child.cmdline()[:3])]
+
+
+def default_collate_wrapped(samples):
+    return torch.utils.data.default_collate(samples)
 
 
 def in_turn(*tricks):
@@ -91,9 +87,12 @@ def test_passing_faults_are_retried_and_counted(server, url):
 def test_passing_faults_change_no_batch(server, pictures, workers):
     options = {"batch_size": 4, "shuffle": True, "seed": 1}
     remote = batchwell.images.List(pictures, root=server.url)
+    server.forget()
     server.mischief = in_turn(None, 503, None, "reset", None, "cut short", None)
     local = list(DataLoader(batchwell.images.List(pictures), **options))
-    assert_same(list(DataLoader(remote, num_workers=workers, **options)), local)
+    loader = DataLoader(remote, num_workers=workers, **options)
+    assert_same(list(loader), local)
+    assert loader.stats().storage.retries == len(server.requests) - 24 > 0
 
 
 def test_a_missing_object_is_a_bad_sample(server, pictures, tmp_path):
@@ -104,15 +103,20 @@ def test_a_missing_object_is_a_bad_sample(server, pictures, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("trick", "cause", "workers", "on_error"),
-    [(503, "503 .* gave up", 1, "skip"), (403, "access was refused", 0, "replace"), (400, "400", 0, "skip")],
+    ("trick", "cause", "options"),
+    [
+        (503, "503 .* gave up", {"num_workers": 1, "sample_timeout": 1}),  # which the wait outlasts
+        (503, "503 .* gave up", {"num_workers": 1, "sample_timeout": 1, "threads": 2}),
+        (403, "access was refused", {"on_error": "replace"}),
+        (403, "access was refused", {"threads": 3, "retry_on": OSError, "retries": 1}),
+        (400, "400", {"retry_on": OSError, "retries": 1, "collate_fn": default_collate_wrapped}),
+    ],
 )
-def test_an_outage_is_not_a_run_of_bad_samples(server, pictures, trick, cause, workers, on_error):
-    storage.configure(patience=1.5)
+def test_an_outage_is_not_a_run_of_bad_samples(server, pictures, trick, cause, options):
+    storage.configure(patience=1.3)
     dataset = batchwell.images.List(pictures, root=server.url)
     server.mischief = lambda request: trick if request.path == "/9.jpg" else None
-    options = {"sample_timeout": 1} if workers else {}  # which the wait outlasts
-    loader = DataLoader(dataset, 4, num_workers=workers, on_error=on_error, **options)
+    loader = DataLoader(dataset, 4, **{"on_error": "skip", **options})
     labels = []
     with pytest.raises(StorageUnavailable, match=f"9.jpg: .*{cause}") as caught:
         for _, more in loader:
@@ -122,6 +126,25 @@ def test_an_outage_is_not_a_run_of_bad_samples(server, pictures, trick, cause, w
     resumed = DataLoader(dataset, 4)
     resumed.load_state_dict(loader.state_dict())
     assert labels + [label for _, more in resumed for label in more] == list(range(24))
+
+
+def test_an_outage_that_is_over_when_a_batch_is_due_does_no_harm(server, pictures):
+    dataset = batchwell.images.List(pictures, root=server.url)
+    server.forget()
+    server.mischief = lambda request: 403 if request.path == "/9.jpg" else None
+    batches = iter(DataLoader(dataset, 4))
+    next(batches)
+    wait_until(lambda: len(server.requests) == 24)
+    time.sleep(0.3)  # for the refusal to reach the courier
+    server.mischief = lambda request: None
+    assert [label for _, labels in batches for label in labels] == list(range(4, 24))
+
+
+def test_threads_do_not_wait_out_an_outage_once_for_each_sample(server, url):
+    server.mischief = lambda request: 403
+    with pytest.raises(StorageUnavailable):
+        next(iter(DataLoader(Pieces(url, None, None), 8, threads=2, on_error="skip", sampler=range(8))))
+    assert len(server.requests) <= 2
 
 
 class Wrapping(torch.utils.data.IterableDataset):
@@ -145,12 +168,11 @@ def test_a_stream_does_not_pass_over_an_outage_even_if_it_wraps_the_error(server
     assert len(server.requests) == 1
 
 
-def test_an_address_where_nothing_listens_is_given_up_quickly(server, url):
-    server.close()
+def test_an_address_where_nothing_listens_is_given_up_quickly(dead_end):
     with pytest.raises(
         StorageUnavailable, match=r"cannot be reached: Connection refused; gave up after \d s"
     ):
-        storage.read(url)
+        storage.read(f"{dead_end}/a.bin")
 
 
 def test_a_server_that_ignores_ranges_is_refused(server, url):

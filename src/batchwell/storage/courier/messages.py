@@ -6,6 +6,7 @@ import enum
 import pickle
 import socket
 import struct
+import time
 from typing import Any, NamedTuple
 
 from batchwell.storage.meter import StorageCounts
@@ -105,6 +106,7 @@ class Fault(Exception):
     def __init__(self, trouble: Trouble, cause: str) -> None:
         super().__init__(trouble, cause)
         self.trouble, self.cause = trouble, cause
+        self.time = time.monotonic()  # the same clock in every process
 
 
 class Reply(NamedTuple):

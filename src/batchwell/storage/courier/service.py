@@ -57,14 +57,14 @@ class Service:
     def _carry_out_orders(self) -> None:
         while True:
             _, number, order = self._orders.get()
+            self._running.add(number)
             if number in self._wanted:
                 self._carry_out(number, order)
+            self._running.discard(number)
 
     def _carry_out(self, number: int, order: Order) -> None:
         errand = Errand(self._client, self._cache, self._settings, lambda: number in self._wanted)
-        self._running.add(number)
         value, body = errand.run(order)
-        self._running.discard(number)
         self._replies.put((Reply(number, value, errand.counts), body))
         self._wanted.discard(number)
 

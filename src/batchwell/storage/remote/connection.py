@@ -123,9 +123,9 @@ class Connection:
 
     def wait(self, delivery: Delivery) -> None:
         """Until it has its answer, or will get none from this courier."""
-        while delivery.answer is None and delivery.connection is self and not self.is_closed:
+        while self._is_due(delivery):
             try:
-                if self._take_turn():
+                if self._take_turn(delivery):
                     self._receive()
             finally:
                 self._end_turn()
@@ -145,9 +145,14 @@ class Connection:
         self._socket.close()
         self._process.returncode = 0  # so that nothing here signals it or waits for it
 
-    def _take_turn(self) -> bool:
+    def _is_due(self, delivery: Delivery) -> bool:
+        return delivery.answer is None and delivery.connection is self and not self.is_closed
+
+    def _take_turn(self, delivery: Delivery) -> bool:
         """True if this thread is to receive. If another does, wait until it has had a reply."""
         with self._turn:
+            if not self._is_due(delivery):  # the last receiver has just had its answer
+                return False
             if self._receiver is not None:
                 self._turn.wait(_POLL_SECONDS)
                 return False

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import os
+import queue
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -13,7 +15,7 @@ from batchwell.base.errors import DataError
 from batchwell.storage.courier.messages import Facts, Read
 from batchwell.storage.remote import connection, spans
 from batchwell.storage.remote.connection import Delivery
-from batchwell.storage.remote.orders import answer_to
+from batchwell.storage.remote.orders import answer_to, present_answer_to
 from batchwell.storage.remote.spans import Span
 from batchwell.storage.url import Url
 
@@ -26,13 +28,16 @@ Target = tuple[Url, Facts | None]
 """An object and its version. Without one, it is read whole in whichever version it then has."""
 WHOLE: Span = (0, 0)
 
-_FIRST_GUESS = 512 << 10  # of an object's size, until some have been read
+_FIRST_GUESS = 2 << 20  # of an object's size, until one has been read
+_SIZES_AVERAGED = 16
 
 
 class Forecast:
     """What one batch will read. `add` to it, `begin` it, and `drop` it when the batch is done."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int | None = None) -> None:
+        """Its fetches wait while the process holds `most_bytes`."""
+        self._most_bytes = MOST_HELD_BYTES if most_bytes is None else min(most_bytes, MOST_HELD_BYTES)
         self._needs: dict[Target, set[Span]] = {}
         self._fetches: set[Fetch] = set()
         self._window = _window
@@ -48,12 +53,14 @@ class Forecast:
     def begin(self) -> None:
         """Fetch what was added. What another forecast already fetches is shared."""
         self._window = window = _window
+        _drop_abandoned()
         with window.lock:
             for target, parts in self._needs.items():
                 shared = {part: window.find(target, part) for part in parts}
                 self._fetches.update(filter(None, shared.values()))
                 lacking = (part for part, fetch in shared.items() if fetch is None)
-                self._fetches.update(window.enter(target, span) for span in spans.merged(lacking))
+                for span in spans.merged(lacking):
+                    self._fetches.add(window.enter(Fetch(target, span, self._most_bytes)))
             self._needs = {}
             for fetch in self._fetches:
                 fetch.holders += 1
@@ -71,10 +78,15 @@ class Forecast:
                     _window.end(fetch)
             _window.advance()
 
+    def abandon(self) -> None:
+        """Have it dropped before the next read. It takes no lock, so a finalizer may call it."""
+        self._window.abandoned.put(self)
+
 
 def fetched(target: Target, parts: list[Span]) -> list[tuple[Facts, memoryview]]:
     """The bytes of each part. Those that no forecast has asked for are asked for now, all at once."""
     window = _window
+    _drop_abandoned()
     with window.lock:
         sources = {part: window.claim(target, part) for part in parts}
     lacking = spans.merged(part for part, source in sources.items() if source is None)
@@ -100,6 +112,8 @@ class Fetch:
 
     target: Target
     span: Span
+    most_bytes: int
+    """That the process may hold, with this."""
     holders: int = 0
     delivery: Delivery | None = None
     """Only while it is held."""
@@ -113,16 +127,17 @@ class _Window:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self.abandoned: queue.SimpleQueue[Forecast] = queue.SimpleQueue()
         self._by_target: dict[Target, list[Fetch]] = {}  # each sorted by span
         self._waiting: deque[Fetch] = deque()
         self._read: dict[Fetch, None] = {}  # held, but read at least once: the first to go when room is short
         self._held_bytes = 0
         self._object_size = _FIRST_GUESS
+        self._sizes_seen = 0
 
-    def enter(self, target: Target, span: Span) -> Fetch:
-        """A new fetch, which waits for its turn."""
-        fetch = Fetch(target, span)
-        bisect.insort(self._by_target.setdefault(target, []), fetch, key=_start)
+    def enter(self, fetch: Fetch) -> Fetch:
+        """Let a new fetch wait for its turn."""
+        bisect.insort(self._by_target.setdefault(fetch.target, []), fetch, key=_start)
         self._waiting.append(fetch)
         return fetch
 
@@ -150,7 +165,7 @@ class _Window:
     def collect(self, fetch: Fetch, delivery: Delivery) -> tuple[Facts, bytes]:
         """Wait for the answer. A failure is raised once: whoever reads again asks the server again."""
         try:
-            facts, body = answer_to(fetch.target[0], delivery)
+            facts, body = present_answer_to(fetch.target[0], delivery)
         except DataError:
             with self.lock:
                 self.end(fetch)
@@ -161,7 +176,8 @@ class _Window:
                 self._held_bytes += len(body) - fetch.size
                 fetch.size = len(body)
                 if fetch.span == WHOLE:
-                    self._object_size += (len(body) - self._object_size) // 8
+                    self._sizes_seen = min(self._sizes_seen + 1, _SIZES_AVERAGED)
+                    self._object_size += (len(body) - self._object_size) // self._sizes_seen
                 self.advance()
         return facts, body
 
@@ -172,7 +188,7 @@ class _Window:
             fetch = self._waiting[0]
             if not fetch.is_over:
                 size = fetch.span[1] - fetch.span[0] or self._object_size
-                if not self._make_room(size):
+                if not self._make_room(size, fetch.most_bytes):
                     break
                 fetch.delivery, fetch.size = Delivery(_order(fetch.target, fetch.span)), size
                 self._held_bytes += size
@@ -195,10 +211,16 @@ class _Window:
             connection.cancel([fetch.delivery])
             fetch.delivery = None
 
-    def _make_room(self, size: int) -> bool:
-        while self._held_bytes + size > MOST_HELD_BYTES and self._read:
+    def _make_room(self, size: int, most_bytes: int) -> bool:
+        while self._held_bytes + size > most_bytes and self._read:
             self.end(next(iter(self._read)))
-        return self._held_bytes + size <= MOST_HELD_BYTES or not self._held_bytes
+        return self._held_bytes + size <= most_bytes or not self._held_bytes
+
+
+def _drop_abandoned() -> None:
+    with contextlib.suppress(queue.Empty):  # another thread may take the last one
+        while not _window.abandoned.empty():
+            _window.abandoned.get_nowait().drop()
 
 
 def _start(fetch: Fetch) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,19 @@ def answer_to(url: Url, delivery: Delivery) -> tuple[Any, bytes]:
     if isinstance(value, Fault):
         raise _ERRORS.get(value.trouble, StorageUnavailable)(f"{url}: {value.cause}")
     return value, body
+
+
+def present_answer_to(url: Url, delivery: Delivery) -> tuple[Any, bytes]:
+    """As `answer_to`, for an order that was sent ahead: a fault from before now may be over."""
+    now = time.monotonic()
+    value, _ = connection.wait(delivery)
+    if not isinstance(value, Fault) or value.time >= now:
+        return answer_to(url, delivery)
+    again = Delivery(delivery.order)
+    try:
+        return answer_to(url, again)
+    finally:
+        connection.cancel([again])
 
 
 def ask_of_each(kind: Callable[[str, str], Order], urls: Sequence[Url]) -> list[Any]:

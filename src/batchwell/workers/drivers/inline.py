@@ -10,9 +10,11 @@ from typing import TypeVar
 from batchwell.libraries import generators
 from batchwell.order.bookmark import Bookmark
 from batchwell.order.held_generators import Isolation
+from batchwell.storage import meter
 from batchwell.workers.drivers.driver import OneJobAtATime
 from batchwell.workers.holdings.stored_generators import GeneratorWatch
 from batchwell.workers.processes.status import Status
+from batchwell.workers.read_ahead import ReadAheadReader, with_read_ahead
 from batchwell.workers.reading import BatchReader, batches_to_keep_busy
 from batchwell.workers.scheduling.jobs import Job
 from batchwell.workers.streams.dataset_copy import StreamCopy
@@ -38,15 +40,17 @@ class InlineDriver(OneJobAtATime):
         else:
             self._reader = BatchReader(recipe, Status(), ours_to_seed)
             self._reseeds = bool(self._reader.generators)
+        self._reader = with_read_ahead(self._reader, recipe)
         self._watch = GeneratorWatch.of(recipe)
         self._jobs = jobs
-        self._looks_ahead = self._reader.looks_ahead and may_draw_ahead
+        self._may_draw_ahead = may_draw_ahead
         self._upcoming: deque[Job] = deque()
+        meter.take()  # what the script has read so far is not this loader's
 
     def wait(self) -> Job | None:
         if self._job is None:
             self.is_sound = False
-            self._job = self._next_with_look_ahead() if self._looks_ahead else next(self._jobs, None)
+            self._job = self._next_job()
             self.is_sound = True
         job = self._job
         while job is not None and not job.is_finished:
@@ -56,10 +60,18 @@ class InlineDriver(OneJobAtATime):
             else:
                 result = self._reader.read(job.task)
             self._watch.look_after(result)
+            result.storage = meter.take()
             self.is_sound = False
             job.answered(result)
             self.is_sound = True
         return job
+
+    def _next_job(self) -> Job | None:
+        if self._reader.looks_ahead and self._may_draw_ahead:
+            return self._next_with_look_ahead()
+        if self._upcoming:
+            return self._upcoming.popleft()
+        return next(self._jobs, None)
 
     def _next_with_look_ahead(self) -> Job | None:
         known = len(self._upcoming)
@@ -68,6 +80,8 @@ class InlineDriver(OneJobAtATime):
         if not self._upcoming:
             return None
         wanted = batches_to_keep_busy(self._recipe, self._upcoming[0].task)
+        if isinstance(self._reader, ReadAheadReader):
+            wanted = max(wanted, self._reader.batches_wanted(self._upcoming[0].task))
         self._upcoming.extend(itertools.islice(self._jobs, max(wanted - len(self._upcoming), 0)))
         for job in itertools.islice(self._upcoming, known, None):  # only now, as the sampler may make draws
             self._reader.expect(job.task, 0)
@@ -82,6 +96,7 @@ class InlineStreamDriver(OneJobAtATime):
         self._reader = StreamReader(recipe, Status(), None, copy)
         self._isolation = Isolation() if recipe.seeded else None
         self._bookmark = opening.bookmark
+        meter.take()  # what the script has read so far is not this loader's
         self._next_pull = Pull(opening)
         self.opened_at = opening.bookmark
         """From where the pass can be begun again."""
@@ -94,7 +109,9 @@ class InlineStreamDriver(OneJobAtATime):
         if self._job is None and not self._bookmark.ended:
             self.is_sound = False
             job = Job(self._next_pull)
-            job.pulled(self._isolated(lambda: self._reader.read(job.task)), self._bookmark)
+            result = self._isolated(lambda: self._reader.read(job.task))
+            result.storage = meter.take()
+            job.pulled(result, self._bookmark)
             self._job, self._bookmark, self._next_pull = job, job.bookmark or self._bookmark, Pull()
             self.is_sound = True
         return self._job

@@ -26,6 +26,7 @@ from batchwell.workers.failures.exceptions import format_stack, pack_error
 from batchwell.workers.holdings.stored_generators import GeneratorWatch
 from batchwell.workers.processes import inbox, settling
 from batchwell.workers.processes.status import DUMP_SIGNAL, Cancelled, Status, clock, resident_bytes
+from batchwell.workers.read_ahead import with_read_ahead
 from batchwell.workers.reading import BatchReader
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.streams.reader import StreamReader
@@ -59,11 +60,11 @@ def run_worker(worker: int, ties: Ties, signals: tuple[int, ...], get_recipe: Ca
         status.can_dump[0] = 1
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=ties.connection.close)  # or our death would go unnoticed
-    meter.watch_waiting(status.note_waiting)
+    meter.watch_waiting(status.note_storage_wait)
     _note_memory(status)
     try:
         recipe = get_recipe()
-        reader = _prepare(worker, recipe, status)
+        reader = with_read_ahead(_prepare(worker, recipe, status), recipe)
         watch = GeneratorWatch.of(recipe)
     except Exception as error:
         reader, watch = _FailedStart(error), GeneratorWatch(None)
@@ -131,6 +132,7 @@ def _serve(channel: Channel, status: Status, reader: Reader, watch: GeneratorWat
             status.rest()
             continue
         watch.look_after(result)
+        result.storage = meter.take()
         status.enter(SENDING)
         file = _pack(result, packer)
         content = None

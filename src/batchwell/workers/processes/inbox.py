@@ -24,15 +24,20 @@ _IDLE_SECONDS = 2
 
 def requests(channel: Channel, reader: Reader, when_idle: Callable[[], None]) -> Iterator[Request]:
     """Until the trainer hangs up. `when_idle` is called after every few seconds without one."""
-    if reader.looks_ahead:
-        return _received_on_a_thread(channel, reader, when_idle)
     if has_memfd():
         channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _IDLE_SECONDS, 0))
-    return _received(channel, when_idle)
-
-
-def _received(channel: Channel, when_idle: Callable[[], None]) -> Iterator[Request]:
     while not channel.ended:
+        if reader.looks_ahead:
+            yield from _received_on_a_thread(channel, reader, when_idle)
+        else:
+            yield from _received(channel, reader, when_idle, looks_ahead=False)
+
+
+def _received(
+    channel: Channel, reader: Reader, when_idle: Callable[[], None], looks_ahead: bool
+) -> Iterator[Request]:
+    """For as long as the reader `looks_ahead`, or as it does not."""
+    while not channel.ended and reader.looks_ahead == looks_ahead:
         if not channel.read() and not channel.ended:
             when_idle()
         while channel.messages:
@@ -59,7 +64,7 @@ def _received_on_a_thread(
 
 def _announce(channel: Channel, reader: Reader, arrived: queue.SimpleQueue[Request | None]) -> None:
     try:
-        for request in _received(channel, lambda: None):
+        for request in _received(channel, reader, lambda: None, looks_ahead=True):
             serial, _, task = request
             reader.expect(task, serial)
             arrived.put(request)

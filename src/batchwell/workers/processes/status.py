@@ -48,10 +48,6 @@ class Lane:
         self.since[0] = clock()
         self.cursor[0] = cursor
 
-    def note_waiting(self) -> None:
-        """A wait for a server ends by itself, and is no fault of the sample: it must not count as a hang."""
-        self.since[0] = clock()
-
     def rest(self) -> None:
         """No task is running."""
         self.enter(IDLE)
@@ -81,6 +77,8 @@ class Status(Lane):
         self.wants_work = self._word(7)
         """Whether some of its threads are idle, although it has not answered all its tasks."""
         self._lane_count = self._word(8)
+        self.storage_waits = self._word(9)
+        """Rises while any thread waits for a server. That ends by itself, so it is no hang."""
 
     @classmethod
     def create(cls) -> Status:
@@ -99,6 +97,10 @@ class Status(Lane):
             serial = self.serial[0]
         if self.cancelled_below[0] > serial:
             raise Cancelled
+
+    def note_storage_wait(self) -> None:
+        """Any thread may call it."""
+        self.storage_waits[0] += 1
 
     def add_lanes(self, count: int) -> list[Lane]:
         """One for each thread that reads samples."""

@@ -10,6 +10,7 @@ from batchwell.base.offload import Refusal
 from batchwell.order.bookmark import Bookmark
 from batchwell.order.order import LEAVE_OUT, Gap
 from batchwell.order.shard import Step
+from batchwell.storage.meter import StorageCounts
 from batchwell.workers.task import READING_BATCH, Failure, Result, Task
 
 _MOST_SUBSTITUTES = 100  # for one position; by then the dataset is at fault, not the sample
@@ -57,6 +58,8 @@ class Job:
     """The samples that were skipped or replaced."""
     retries: int = 0
     """After errors of `retry_on`, in all its runs."""
+    storage: StorageCounts | None = None
+    """The traffic to URLs, in all its runs."""
     is_stand_in: bool = False
     ticket: Any = None
     """The device stage's, once it has started on the batch."""
@@ -78,6 +81,8 @@ class Job:
     def answered(self, result: Result) -> None:
         """Afterwards the job is finished, or its task is to be run (again)."""
         self.retries += result.retries
+        if result.storage is not None:
+            self.storage = result.storage.plus(self.storage)
         if result.failures:
             self._blame(result.failures)
         if result.has_batch and self.fatal is None:
@@ -85,7 +90,7 @@ class Job:
 
     def pulled(self, result: Result, before: Bookmark) -> None:
         """A stream's batch is never made again, so any answer finishes the job."""
-        self.result = result
+        self.result, self.storage = result, result.storage
         self.tolerated = [failure for failure in result.failures if failure.is_tolerated]
         self.fatal = next((failure for failure in result.failures if not failure.is_tolerated), None)
         if result.mark is not None:

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import Any, NamedTuple
 
+from batchwell.base.errors import is_outage
 from batchwell.base.offload import Deferral
 from batchwell.base.scope import WHOLE_BATCH, BatchScope
 from batchwell.workers.processes.status import Lane, clock
@@ -39,6 +40,7 @@ class PendingBatch:
         self._serial = serial
         self._indices = [] if is_one_call else list(task.indices)
         self.rows = [WHOLE_BATCH] if is_one_call else list(range(len(self._indices)))
+        self._outage: Reading | None = None  # it ends the batch, so the other rows need not wait it out
         self._booking = threading.Lock()
         self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -48,7 +50,9 @@ class PendingBatch:
             return
         lane.serial[0] = self._serial
         lane.enter(row)
-        reading = self._call(row, with_retries(self._recipe, lane, rewinds_globals=False))
+        reading = self._outage or self._call(row, with_retries(self._recipe, lane, rewinds_globals=False))
+        if is_outage(reading.error):
+            self._outage = reading
         lane.rest()
         with self._booking:
             self.readings[row] = reading

@@ -136,7 +136,7 @@ class ThreadedReader(Reader):
             return Result(failures=[Failure("exception", STARTING, error=ValueError(refusal))])
         task, result = batch.task, Result()
         samples = self._samples_of(batch, result)
-        if result.failures and self._one_thread.has_getitems:
+        if result.failures and self._one_thread.has_getitems and not result.failures[0].is_outage:
             with self._own_draws():
                 result.failures = self._one_thread.locate(task) or result.failures
         _book_work(batch, waited, result)
@@ -160,7 +160,7 @@ class ThreadedReader(Reader):
             reading = batch.readings[row]
             if reading.error is not None:
                 result.failures.append(Failure("exception", row, error=reading.error))
-                if batch.task.on_error == "raise":
+                if batch.task.on_error == "raise" or result.failures[-1].is_outage:
                     break
             elif row == WHOLE_BATCH:
                 return reading.value
