@@ -37,7 +37,9 @@ class SlowDevice(Source):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_source_is_asked_while_it_is_cold_and_left_alone_afterwards(workers):
-    indices, expected = map(np.concatenate, zip(*DataLoader(SlowDevice(), 4, num_workers=workers), strict=True))
+    indices, expected = map(
+        np.concatenate, zip(*DataLoader(SlowDevice(), 4, num_workers=workers), strict=True)
+    )
     assert indices.tolist() == list(range(3000))
     assert expected[:200].mean() > 0.8 and expected[1000:].mean() < 0.5
 
@@ -61,7 +63,9 @@ def test_joined_ranges_cover_the_pieces():
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the system takes no advice")
 def test_the_system_is_told_of_ranges_and_of_whole_files(tmp_path, monkeypatch):
     told = []
-    monkeypatch.setattr(os, "posix_fadvise", lambda fd, *range_: told.append((os.fstat(fd).st_size, *range_[:2])))
+    monkeypatch.setattr(
+        os, "posix_fadvise", lambda fd, *range_: told.append((os.fstat(fd).st_size, *range_[:2]))
+    )
     (tmp_path / "a").write_bytes(bytes(100_000))
     (tmp_path / "b").write_bytes(bytes(7))
     ranges = Ranges(FileVersion.of(tmp_path / "a"), np.array([90_000, 5]), 10)

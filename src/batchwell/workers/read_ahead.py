@@ -57,7 +57,9 @@ class ReadAheadReader(Reader):
         finally:
             if self._forecasts:
                 self._drop(task)
-        if self._coldness.changes_with(result.blocked_seconds, result.read_seconds + result.transform_seconds):
+        if self._coldness.changes_with(
+            result.blocked_seconds, result.read_seconds + result.transform_seconds
+        ):
             self._choose_whether_to_look_ahead()
         return result
 

@@ -41,7 +41,9 @@ def answer_only_together(server, count):
     server.mischief = hold
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"threads": 2}, {"num_workers": 2, "threads": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"threads": 2}, {"num_workers": 2, "threads": 2}]
+)
 def test_later_batches_are_fetched_beside_the_first_through_wrappers(server, pictures, options):
     def wrapped(root):
         images = batchwell.images.List(pictures, root=root)
