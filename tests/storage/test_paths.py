@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 
@@ -38,3 +39,26 @@ def test_dots_after_a_link_lead_where_the_system_takes_them(folder):
     os.symlink("deep/er", "link")
     (path,) = expand_paths("link/../er/c.h5")
     assert os.path.samefile(path, "deep/er/c.h5")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{000..127}.tar", "{train,val}/{8..11}", "{10..08}", "{0..10}", "a{,b}{c}{1..}", "{x,y"]
+)
+def test_braces_are_read_as_bash_reads_them(pattern):
+    echoed = subprocess.run(["bash", "-c", f"echo /data/{pattern}"], capture_output=True, text=True)
+    assert expand_paths(f"/data/{pattern}") == echoed.stdout.split()
+
+
+def test_braces_go_with_globs_and_urls_and_yield_to_a_file_of_that_name(tmp_path):
+    for name in ("a1", "b1", "b2", "{c,d}"):
+        (tmp_path / name).touch()
+    assert expand_paths(tmp_path / "{b,a}*") == [f"{tmp_path}/{name}" for name in ("b1", "b2", "a1")]
+    assert expand_paths(tmp_path / "{c,d}") == [f"{tmp_path}/{{c,d}}"]
+    urls = expand_paths("https://example.invalid/{0..1}.tar?sig=secret")
+    assert [url.address for url in urls] == [f"https://example.invalid/{n}.tar?sig=secret" for n in (0, 1)]
+
+
+@pytest.mark.parametrize("pattern", ["{0..99999999999}", "{0..9999}{0..9999}"])
+def test_braces_that_stand_for_too_many_paths_are_refused(pattern):
+    with pytest.raises(DataError, match="more than 1,000,000 paths"):
+        expand_paths(pattern)

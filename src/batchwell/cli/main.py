@@ -26,10 +26,9 @@ COMMANDS = {
     "demo": Command(
         "demo", "train on a small real dataset, kill a worker on the way, and compare with torch's loader"
     ),
-    "inspect": Command(
-        "data.inspect", "show what is in an HDF5 file, LMDB or image tree, and how to load it"
-    ),
+    "inspect": Command("data.inspect", "show what is in a data file or folder, and how to load it"),
     "verify": Command("data.verify", "read every sample and list the bad ones"),
+    "index": Command("data.index", "write an index of tar shards, so that other machines open them at once"),
     "rechunk": Command("data.rechunk", "write a copy of an HDF5 file that is fast to read in shuffled order"),
     "check": Command("check.command", "test a dataset or loader before training on it"),
     "run": Command("run", "run an unedited script with batchwell's loader in place of torch's"),

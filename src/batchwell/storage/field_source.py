@@ -34,6 +34,13 @@ class FieldSource(Source):
         index = checked_index(index, len(self))
         return self._transformed_at(index, self._stored_sample(index))
 
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
+        """How samples are read together for any `collate_fn`. None where user code runs for each sample."""
+        if self.transform is not None or type(self).__getitem__ is not FieldSource.__getitem__:
+            return None
+        return self._stored_samples
+
     def read_batch(self, request: BatchRequest) -> Any | None:
         """The collated batch, made field by field where that gives the same."""
         is_by_field = self.transform is None or self._transforms_columns
@@ -52,7 +59,14 @@ class FieldSource(Source):
 
     def _stored_sample(self, index: int) -> Any:
         """One sample, before any transform."""
-        return self._fields.sample([column[0] for column in self._columns_of(np.array([index]))])
+        return self._stored_samples([index])[0]
+
+    def _stored_samples(self, indices: Sequence[int]) -> list[Any]:
+        if not len(indices):
+            return []
+        length = len(self)
+        columns = self._columns_of(np.array([checked_index(index, length) for index in indices]))
+        return [self._fields.sample(values) for values in zip(*columns, strict=True)]
 
     def _set_transform(self, transform: FieldTransforms) -> None:
         for each in transform.values() if isinstance(transform, Mapping) else [transform]:
@@ -96,7 +110,7 @@ class FieldSource(Source):
         collated = []
         for field, (transform, column) in enumerate(zip(transforms, columns, strict=True)):
             if transform is None:
-                collated.append(self._fields.collate_into(request.empty, column))
+                collated.append(self._collated(request, field, column))
             else:
                 collated.append(self._transformed_column(transform, request, field, column))
         return self._fields.batch(collated)
@@ -111,7 +125,19 @@ class FieldSource(Source):
             if filled is not None:
                 return filled
         values = [self._transformed_value(transform, at, field, column[row]) for row, at in request.samples()]
-        return self._fields.collate_into(request.empty, values)
+        return self._collated(request, field, values)
+
+    def _collated(self, request: BatchRequest, field: int, values: Sequence[Any]) -> Any:
+        try:
+            return self._fields.collate_into(request.empty, values)
+        except (TypeError, RuntimeError, AttributeError) as error:
+            nulls = [index for index, value in zip(request.indices, values, strict=True) if value is None]
+            if not nulls:
+                raise
+            raise TypeError(
+                f"{self.sample_name(int(nulls[0]))}: the field {self._fields.names[field]} is null, which a "
+                "batch cannot hold. Give that field a transform that replaces None, or pass a collate_fn."
+            ) from error
 
     def _transformed_value(self, transform: Transform | None, index: int, field: int, value: Any) -> Any:
         if transform is None:

@@ -1,13 +1,14 @@
-"""The paths that a source is given: one, a glob pattern, or a list of those. Each may be a URL."""
+"""The paths that a source is given: one, a pattern, or a list of those. Each may be a URL."""
 
 from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from batchwell.base.errors import DataError
-from batchwell.storage.url import StorageOptions, Url, as_url
+from batchwell.storage.braces import expand_braces
+from batchwell.storage.url import StorageOptions, Url, as_url, is_url
 
 AnyPath = str | os.PathLike[str]
 
@@ -15,10 +16,21 @@ AnyPath = str | os.PathLike[str]
 def expand_paths(
     paths: AnyPath | Iterable[AnyPath], storage_options: StorageOptions | None = None
 ) -> list[str]:
-    """The absolute path or `Url` of each file, in the order given. A pattern's matches are sorted as text."""
+    """The absolute path or `Url` of each file, in the order given.
+
+    Braces are expanded in their own order, and the matches of a glob pattern are sorted as text.
+    """
     if isinstance(paths, str | bytes | os.PathLike):
         paths = [paths]
-    return [absolute(match) for path in paths for match in _matches(path, storage_options)]
+    patterns = (pattern for path in paths for pattern in _without_braces(path))
+    return [absolute(match) for pattern in patterns for match in _matches(pattern, storage_options)]
+
+
+def files_named(paths: Sequence[str]) -> str:
+    """For a message about all these files."""
+    if len(paths) == 1:
+        return paths[0]
+    return f"{paths[0]} and {len(paths) - 1:,} more"
 
 
 def absolute(path: AnyPath, storage_options: StorageOptions | None = None) -> str:
@@ -39,6 +51,18 @@ def folder_of(path: str) -> str:
     if isinstance(path, Url):
         return path.parent()
     return os.path.dirname(path)
+
+
+def _without_braces(path: AnyPath) -> Sequence[str]:
+    """Local files that really have braces in their paths come first."""
+    text = os.fsdecode(path)
+    if isinstance(text, Url):
+        return [Url(address, text.options) for address in expand_braces(text.address)]
+    if "{" not in text:
+        return [text]
+    if not is_url(text) and any(map(os.path.lexists, _local_matches(os.path.expanduser(text)))):
+        return [text]
+    return expand_braces(text)
 
 
 def _matches(path: AnyPath, storage_options: StorageOptions | None) -> list[str]:

@@ -1,0 +1,173 @@
+"""From Arrow's arrays to the values of samples."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from batchwell.parquet.library import ArrowArray, ArrowType, pa
+
+ONLY_NULLS = "null"
+
+_types = pa.types
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """Stands for a value that cannot be given, so that only its own row fails."""
+
+    cause: str
+
+
+def values_of(array: ArrowArray) -> list[Any]:
+    """As `to_pylist`, but a list of numbers is an array, an image its bytes, and float32 stays that."""
+    kind = array.type
+    array = plain(array)
+    if array.null_count and not _types.is_null(array.type):
+        present = iter(_shaped(values_of(array.drop_null()), kind))
+        return [next(present) if is_valid else None for is_valid in array.is_valid().to_pylist()]
+    if is_number(array.type):
+        return scalars(numbers_in(array))
+    if is_list(array.type):
+        return _shaped(_lists(array), kind)
+    if is_image(array.type):
+        pairs = zip(array.field("bytes").to_pylist(), array.field("path").to_pylist(), strict=True)
+        return list(itertools.starmap(_image, pairs))
+    if _types.is_struct(array.type):
+        names = [field.name for field in array.type]
+        rows = zip(*map(values_of, array.flatten()), strict=True)
+        return [_unreadable_among(row) or dict(zip(names, row, strict=True)) for row in rows]
+    return array.to_pylist()  # type: ignore[no-any-return]
+
+
+def scalars(numbers: npt.NDArray[Any]) -> list[Any]:
+    """Python's own numbers, but for short floats: those would be collated as float64."""
+    if numbers.dtype in (np.float16, np.float32):
+        return list(numbers)
+    return numbers.tolist()  # type: ignore[no-any-return]
+
+
+def plain(array: ArrowArray) -> ArrowArray:
+    """Without a dictionary, or an extension's wrapping."""
+    if isinstance(array, pa.ExtensionArray):
+        return plain(array.storage)
+    if _types.is_dictionary(array.type):
+        return plain(array.dictionary_decode())
+    return array
+
+
+def numbers_in(array: ArrowArray) -> npt.NDArray[Any]:
+    """Of an array of numbers that has no nulls."""
+    return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+
+
+def lengths_in(lists: ArrowArray) -> npt.NDArray[np.int64]:
+    """Of an array of lists that has no nulls."""
+    if _types.is_fixed_size_list(lists.type):
+        return np.full(len(lists), lists.type.list_size, np.int64)
+    return numbers_in(lists.value_lengths()).astype(np.int64)
+
+
+def is_number(kind: ArrowType) -> bool:
+    """Booleans count too."""
+    return bool(_types.is_integer(kind) or _types.is_floating(kind) or _types.is_boolean(kind))
+
+
+def is_list(kind: ArrowType) -> bool:
+    """Of any of Arrow's forms. A map is not one."""
+    return bool(_types.is_list(kind) or _types.is_large_list(kind) or _types.is_fixed_size_list(kind))
+
+
+def is_text(kind: ArrowType) -> bool:
+    """With bounds of either width."""
+    return bool(_types.is_string(kind) or _types.is_large_string(kind))
+
+
+def is_bytes(kind: ArrowType) -> bool:
+    """With bounds of either width."""
+    return bool(_types.is_binary(kind) or _types.is_large_binary(kind))
+
+
+def is_image(kind: ArrowType) -> bool:
+    """Whether it is the struct in which Hugging Face keeps an image, a sound or a video."""
+    return bool(_types.is_struct(kind)) and sorted(field.name for field in kind) == ["bytes", "path"]
+
+
+def description_of(kind: ArrowType) -> str:
+    """What a column holds, in words that are the same for types whose values fit one batch."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return description_of(kind.storage_type)
+    if _types.is_dictionary(kind):
+        return description_of(kind.value_type)
+    if is_list(kind):
+        return f"list of {description_of(kind.value_type)}"
+    for is_such, description in _DESCRIPTIONS:
+        if is_such(kind):
+            return description
+    return _OTHER_NAMES.get(str(kind), str(kind).partition("[")[0].partition("(")[0])
+
+
+def _image(data: bytes | None, path: str | None) -> bytes | Unreadable | None:
+    if data is None and path:
+        return Unreadable(f"the file holds only the path of this image, {path}, and not its bytes")
+    return data
+
+
+def _unreadable_among(parts: Iterable[Any]) -> Unreadable | None:
+    return next((part for part in parts if type(part) is Unreadable), None)
+
+
+def _lists(array: ArrowArray) -> list[Any]:
+    bounds = list(itertools.pairwise([0, *np.cumsum(lengths_in(array)).tolist()]))
+    items = array.flatten()
+    if is_number(plain(items).type) and not items.null_count:
+        numbers = numbers_in(plain(items))
+        return [numbers[start:stop].copy() for start, stop in bounds]
+    values = values_of(items)
+    lists = [values[start:stop] for start, stop in bounds]
+    if is_number(plain(items).type):  # whether a list is an array must not depend on its neighbours
+        dtype = numbers_in(plain(items)[:0]).dtype
+        return [own if None in own else np.array(own, dtype) for own in lists]
+    return [_unreadable_among(own) or _stacked_if_alike(own) for own in lists]
+
+
+def _stacked_if_alike(items: list[Any]) -> Any:
+    if all(type(item) is np.ndarray for item in items) and len({item.shape for item in items}) == 1:
+        return np.stack(items)
+    return items
+
+
+def _shaped(values: list[Any], kind: ArrowType) -> list[Any]:
+    """Arrow's tensors are stored flat."""
+    if not isinstance(kind, pa.FixedShapeTensorType):
+        return values
+    axes = list(kind.permutation or range(len(kind.shape)))
+    if axes != np.argsort(axes).tolist():
+        raise ValueError(
+            f"the axes of its tensors are stored in the order {axes}, which pyarrow and Arrow's "
+            "specification take differently. Write the tensors from arrays in C order"
+        )
+    return [
+        np.ascontiguousarray(value.reshape(kind.shape).transpose(axes))
+        if type(value) is np.ndarray
+        else value
+        for value in values
+    ]
+
+
+_DESCRIPTIONS = [
+    (_types.is_integer, "integer"),
+    (_types.is_floating, "float"),
+    (is_text, "text"),
+    (is_bytes, "bytes"),
+    (_types.is_fixed_size_binary, "bytes"),
+    (is_image, "bytes"),
+    (_types.is_struct, "struct"),
+    (_types.is_map, "map"),
+]
+_OTHER_NAMES = {"string_view": "text", "binary_view": "bytes"}
