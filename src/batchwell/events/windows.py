@@ -21,6 +21,7 @@ from batchwell.base.wrappers import Leaves
 from batchwell.events.recording import Column, Events, Recording
 from batchwell.events.voxel_grid import VoxelGrid
 from batchwell.hdf5 import Dataset, File
+from batchwell.storage.by_field import Transform, by_field
 from batchwell.storage.read_ahead import Ranges
 from batchwell.storage.url import StorageOptions, Url, as_url
 
@@ -34,7 +35,7 @@ class Windows(Source):
     fits. No window is ever dropped: one that reaches outside the recording raises ValueError, or with `clip`
     is cut to the part inside. `rectify_map[y, x]` replaces each raw pixel by its float32 (x, y); give an
     array of shape (height, width, 2), or an HDF5 file with a `rectify_map` dataset. Both files may be URLs,
-    which `storage_options` give access to.
+    which `storage_options` give access to. `transform` may be a dict, with one for some of x, y, p and t.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Windows(Source):
         duration_us: int,
         ends_us: npt.ArrayLike | None = None,
         rectify_map: npt.ArrayLike | str | os.PathLike[str] | None = None,
-        transform: Callable[[Events], Any] | None = None,
+        transform: Transform | None = None,
         clip: bool = False,
         *,
         storage_options: StorageOptions | None = None,
@@ -53,7 +54,7 @@ class Windows(Source):
         self.duration_us = int(duration_us)
         self.recording = Recording(path, storage_options=storage_options)
         self.rectify_map = None if rectify_map is None else _load_map(rectify_map, storage_options)
-        self.transform = transform
+        self.transform = by_field(transform)
         self.ends_us: range | npt.NDArray[np.int64]
         if ends_us is None:
             self.ends_us = self._back_to_back(clip)

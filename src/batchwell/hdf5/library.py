@@ -23,6 +23,8 @@ H5Id: TypeAlias = Any  # the low-level id of a file, group, dataset, attribute, 
 # h5py reports a damaged file as any of these, depending on where HDF5 noticed.
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, MemoryError)
 
+NOT_HDF5 = "not an HDF5 file"
+
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # 524 is the kernel's own ENOTSUPP
 _OTHER_OPENS: list[dict[str, Any]] = [
     {"swmr": swmr, "locking": locking}
@@ -116,7 +118,7 @@ def why_not_open(error: BaseException) -> str:
     """What h5py's failure to open a file means."""
     text, number = reason(error), getattr(error, "errno", None)
     if "signature not found" in text:
-        return "not an HDF5 file (a MATLAB file must be saved with -v7.3)"
+        return f"{NOT_HDF5} (a MATLAB file must be saved with -v7.3)"
     if "truncated file" in text:
         return f"the file is truncated: {text}"
     if number == errno.EAGAIN or "already open for write" in text:

@@ -33,8 +33,9 @@ class ImageFiles(EncodedSource):
         exif_orientation: bool,
         max_pixels: int,
         storage_options: StorageOptions | None,
+        target_transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        super().__init__(len(paths), labels, transform)
+        super().__init__(len(paths), labels, transform, target_transform)
         self.root = root
         self.mode = mode
         self.exif_orientation = exif_orientation

@@ -29,6 +29,7 @@ class Folder(ImageFiles):
     `classes` fixes the numbering, so that a split which lacks a class keeps the labels of the others.
     `extensions` replaces the file endings that count as images. `mode`, `exif_orientation` and
     `max_pixels` are those of `decode`. `root` may lie in a bucket, which `storage_options` give access to.
+    `target_transform` is applied to each label.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Folder(ImageFiles):
         classes: Iterable[str] | None = None,
         transform: Callable[[Any], Any] | None = None,
         *,
+        target_transform: Callable[[Any], Any] | None = None,
         extensions: str | Iterable[str] = IMAGE_EXTENSIONS,
         mode: str = "RGB",
         exif_orientation: bool = True,
@@ -67,7 +69,17 @@ class Folder(ImageFiles):
 
         numbers = [self.class_to_idx[folder] for folder in counts]
         labels = FlatArray([np.repeat(numbers, list(counts.values()))], np.int64)
-        super().__init__(root, paths, labels, transform, mode, exif_orientation, max_pixels, storage_options)
+        super().__init__(
+            root,
+            paths,
+            labels,
+            transform,
+            mode,
+            exif_orientation,
+            max_pixels,
+            storage_options,
+            target_transform,
+        )
 
 
 def _refuse_unusable_folders(root: str, counts: dict[str, int], class_to_idx: dict[str, int]) -> None:

@@ -31,7 +31,7 @@ class List(ImageFiles):
     labels from a wider table, by title or position; several labels make a vector. `encoding`, `delimiter`
     and `header` (True or False) say what is otherwise judged from the file. `mode`, `exif_orientation` and
     `max_pixels` are those of `decode`. The list, `root` and each path may be URLs, which `storage_options`
-    give access to.
+    give access to. `target_transform` is applied to each label.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class List(ImageFiles):
         root: str | os.PathLike[str] | None = None,
         transform: Callable[[Any], Any] | None = None,
         *,
+        target_transform: Callable[[Any], Any] | None = None,
         classes: Iterable[str] | None = None,
         columns: Columns | None = None,
         encoding: str | None = None,
@@ -65,6 +66,7 @@ class List(ImageFiles):
             exif_orientation,
             max_pixels,
             storage_options,
+            target_transform,
         )
         self.class_to_idx = listing.class_to_idx
         self.classes = listing.classes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from batchwell.lmdb.data_file import DataFile
 from batchwell.lmdb.layouts import AS_GIVEN, MISSING, Index, index_keys, index_samples
 from batchwell.lmdb.tree import Tree
 from batchwell.memory.flat_arrays import StringTable, packed
+from batchwell.storage.by_field import Transform, by_field
 from batchwell.storage.contents import remote_content
 from batchwell.storage.encoded import Encoded, EncodedSource
 from batchwell.storage.paths import resolved
@@ -36,7 +37,8 @@ class Records(EncodedSource):
     make each sample a (record, label) pair. By default every record but the metadata of the common
     layouts is a sample. `database` names a database within the file. `classes`, `columns`, `encoding`,
     `delimiter` and `header` describe the list file, as in `images.List`. Both files may be URLs, which
-    `storage_options` give access to.
+    `storage_options` give access to. `transform` may be a dict, with one for some fields of what `decode`
+    gives. `target_transform` is applied to each label.
     """
 
     def __init__(
@@ -44,8 +46,9 @@ class Records(EncodedSource):
         path: str | os.PathLike[str],
         keys: Iterable[bytes | str] | str | os.PathLike[str] | None = None,
         decode: Callable[[bytes], Any] | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform | None = None,
         *,
+        target_transform: Callable[[Any], Any] | None = None,
         database: bytes | str | None = None,
         classes: Iterable[str] | None = None,
         columns: Columns | None = None,
@@ -56,6 +59,8 @@ class Records(EncodedSource):
     ) -> None:
         if decode is not None and not callable(decode):
             raise TypeError(f"decode must be callable, not {type(decode).__name__}")
+        if decode is None and isinstance(transform, Mapping):
+            raise TypeError("a transform for each field needs a decode= that gives the fields of a record")
         if isinstance(keys, set | frozenset):
             raise TypeError("keys is a set, whose order differs from process to process: pass sorted(keys)")
         list_options = ListOptions(classes, columns, encoding, delimiter, header)
@@ -84,7 +89,7 @@ class Records(EncodedSource):
             self._index = index_keys(self._tree, self._keys)
         self.classes = None if self.class_to_idx is None else list(self.class_to_idx)
         file.confirm_unchanged()
-        super().__init__(len(self._keys), labels, transform)
+        super().__init__(len(self._keys), labels, by_field(transform), target_transform)
 
     def __repr__(self) -> str:
         return f"<batchwell.lmdb.Records of {len(self):,} records in {self.path}>"

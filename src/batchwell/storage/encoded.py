@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.utils.data import default_collate
 
 from batchwell.base.joined import Joined
+from batchwell.base.scope import transforming
 from batchwell.base.source import BatchRequest, Source
 from batchwell.base.wrappers import Leaves
 from batchwell.memory.flat_arrays import FlatArray, checked_index
@@ -77,9 +80,19 @@ class EncodedSource(Source):
     the collated results for `read(index)` of each sample, or None to decline.
     """
 
-    def __init__(self, length: int, labels: FlatArray | None, transform: Any) -> None:
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be callable, not {type(transform).__name__}")
+    target_transform: Callable[[Any], Any] | None = None
+    _was_given_target_transform = False
+
+    def __init__(
+        self, length: int, labels: FlatArray | None, transform: Any, target_transform: Any = None
+    ) -> None:
+        for name, given in (("transform", transform), ("target_transform", target_transform)):
+            if given is not None and not callable(given):
+                raise TypeError(f"{name} must be callable, not {type(given).__name__}")
+        if target_transform is not None:
+            if labels is None:
+                raise ValueError("target_transform was given, but the samples have no labels")
+            self.target_transform, self._was_given_target_transform = target_transform, True
         self.transform = transform
         self._labels = labels
         self._sound = FlatArray([np.zeros(length, np.uint32)], np.uint32)
@@ -107,15 +120,17 @@ class EncodedSource(Source):
     @property
     def runs_user_code(self) -> bool:
         """False also for a transform that says so itself, as `augment`'s do."""
-        return is_user_code(self.transform)
+        return is_user_code(self.transform) or self._transforms_labels()
 
     def read_batch(self, request: BatchRequest) -> Any | None:
         """The batch, where the transform can fill it from encoded bytes."""
-        if not self._hands_over_encoded():
+        if not self._fills_batches():
             return None
         images = self.transform.fill_batch(request, self._encoded)  # type: ignore[union-attr]
         if images is None or self._labels is None:
             return images
+        if self._transforms_labels():
+            return [images, _collated([self._label(index) for _, index in request.samples()])]
         return [images, torch.from_numpy(self._labels.values[request.indices])]
 
     def joined(self, leaves: Leaves) -> Joined | None:
@@ -134,6 +149,16 @@ class EncodedSource(Source):
     def _hands_over_encoded(self) -> bool:
         return takes_encoded(self.transform)
 
+    def _fills_batches(self) -> bool:
+        # Two of the user's transforms would draw from the global generators in another order.
+        return self._hands_over_encoded() and not (self._transforms_labels() and is_user_code(self.transform))
+
+    def _transforms_labels(self) -> bool:
+        """A subclass with a `__getitem__` may well keep a `target_transform` that it applies by itself."""
+        if self.target_transform is None:
+            return False
+        return self._was_given_target_transform or type(self).__getitem__ is EncodedSource.__getitem__
+
     def _encoded(self, index: int) -> Encoded:
         data = self._read(index)
         data.cell = self._sound.values[index : index + 1]
@@ -142,10 +167,17 @@ class EncodedSource(Source):
     def _labelled(self, sample: Any, index: int) -> Any:
         if self._labels is None:
             return sample
-        label = self._labels.values[index]
-        if label.ndim == 0:
-            return sample, label.item()
-        return sample, label.copy()  # a view would let one sample's user change every later epoch
+        return sample, self._label(index)
+
+    def _label(self, index: int) -> Any:
+        assert self._labels is not None
+        stored = self._labels.values[index]
+        # A view would let one sample's user change every later epoch.
+        label = stored.item() if stored.ndim == 0 else stored.copy()
+        if self.target_transform is None or not self._transforms_labels():
+            return label
+        with transforming():
+            return self.target_transform(label)
 
     def _read(self, index: int) -> Encoded:
         """The sample's bytes, with their name."""
@@ -162,9 +194,7 @@ class _JoinedEncoded(Joined):
     def read_batch(self, request: BatchRequest) -> Any | None:
         samples = self.leaves.samples(request.indices)
         first = samples[0][0]
-        if not first._hands_over_encoded() or any(
-            each.transform is not first.transform for each, _ in samples
-        ):
+        if not all(each.transform is first.transform and each._fills_batches() for each, _ in samples):
             return None
 
         def read(row: int) -> Any:
@@ -175,5 +205,12 @@ class _JoinedEncoded(Joined):
         images = first.transform.fill_batch(rows, read)
         if images is None or first._labels is None:
             return images
+        if any(source._transforms_labels() for source, _ in samples):
+            return [images, _collated([samples[row][0]._label(samples[row][1]) for row, _ in rows.samples()])]
         labels = np.array([source._labels.values[index] for source, index in samples])
         return [images, torch.from_numpy(labels)]
+
+
+def _collated(labels: list[Any]) -> Any:
+    """What `default_collate` makes of them within samples, where text stays in a tuple."""
+    return default_collate(tuple(labels))  # type: ignore[arg-type]

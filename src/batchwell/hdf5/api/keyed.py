@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -22,6 +22,7 @@ from batchwell.hdf5.reading.handles import handle_of, open_version, version_of
 from batchwell.hdf5.reading.reader import Reader
 from batchwell.memory.flat_arrays import checked_index
 from batchwell.storage.block_cache import Numbers
+from batchwell.storage.by_field import Transform, by_field
 from batchwell.storage.paths import AnyPath, absolute
 from batchwell.storage.progress_bar import with_progress
 from batchwell.storage.read_ahead import Ranges
@@ -34,7 +35,7 @@ class Keyed(Source):
     """The members of one group, in h5py's order: a dataset gives an array, and a group a dict.
 
     `store[3]` and `store["key"]` both give a sample. `dtype` casts all numbers. `path` may be a URL, which
-    `storage_options` give access to.
+    `storage_options` give access to. `transform` may be a dict, with one for some members of a group.
     """
 
     def __init__(
@@ -42,13 +43,13 @@ class Keyed(Source):
         path: AnyPath,
         group: str = "/",
         dtype: Any = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform | None = None,
         *,
         storage_options: StorageOptions | None = None,
     ) -> None:
         self.path = absolute(path, storage_options)
         self.group = joined("/", group)
-        self.transform = transform
+        self.transform = by_field(transform)
         self._cast = checked_cast(dtype)
         self._catalog = cached_catalog(
             ["keyed", self.path, self.group],

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from batchwell.hdf5.library import H5File, H5Object, find, open_h5
+from batchwell.base.errors import DataError
+from batchwell.hdf5.library import NOT_HDF5, H5File, H5Object, find, open_h5
 from batchwell.hdf5.reading.remote_file import open_object
 from batchwell.storage.file_version import FileVersion
 from batchwell.storage.paths import AnyPath
 from batchwell.storage.recent import Recent
 
 _MOST_OPEN_OBJECTS = 32
+_CLASSIC_NETCDF = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 
 
 class Handle:
@@ -39,9 +41,17 @@ class Handle:
 
 def open_version(version: FileVersion) -> H5File:
     """A new `h5py.File`, which the caller closes."""
-    if version.is_remote:
-        return open_object(version)
-    return open_h5(version.path, **version.options)
+    try:
+        if version.is_remote:
+            return open_object(version)
+        return open_h5(version.path, **version.options)
+    except DataError as error:
+        if NOT_HDF5 in str(error) and bytes(version.read_ranges([0], [4])[0]) in _CLASSIC_NETCDF:
+            raise DataError(
+                f"{version.path}: this is classic netCDF (netCDF-3), which is not HDF5. "
+                "Convert it with `nccopy -k netCDF-4 SRC DST`."
+            ) from None
+        raise
 
 
 def version_of(path: AnyPath, **options: Any) -> FileVersion:

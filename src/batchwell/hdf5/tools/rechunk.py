@@ -17,7 +17,7 @@ from batchwell.base.errors import DataError
 from batchwell.hdf5.index.survey import Survey, open_reader
 from batchwell.hdf5.library import H5File, H5Id, H5Object, blaming, h5py, open_h5
 from batchwell.hdf5.reading.filters import SHUFFLE
-from batchwell.hdf5.reading.handles import handle_of, version_of
+from batchwell.hdf5.reading.handles import handle_of, open_version, version_of
 from batchwell.hdf5.reading.reader import Reader
 from batchwell.hdf5.reading.selection import Selection, along
 from batchwell.hdf5.reading.waste import WASTEFUL, row_waste
@@ -61,7 +61,7 @@ def rechunk(
         raise DataError(f"{target}: cannot be written: there is no folder {folder}")
     draft = f"{target}.{secrets.token_hex(4)}.part"
     try:
-        with open_h5(version.path) as old, blaming(target, "cannot be written"):
+        with open_version(version) as old, blaming(target, "cannot be written"):
             chosen = {_chosen(version, old, name, axis) for name in only}
             relayout = _Relayout(version, axis, compression, chosen)
             with Replica.create(draft, old) as new:
