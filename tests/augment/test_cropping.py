@@ -47,6 +47,24 @@ def test_a_padded_crop_of_a_jpeg_decodes_only_what_shows():
         assert np.array_equal(fused, run(A.Compose(steps), np.array(Image.open(file)), seed))
 
 
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_crop_after_a_resize_and_flips_equals_the_steps_one_by_one(orientation):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(photo()).save(file, "JPEG", exif=exif)
+    generator = np.random.default_rng(0)
+    for seed in range(60):
+        size = generator.integers(1, 200, 2)
+        resize = A.Resize(size, ["nearest", "bilinear", "bicubic"][seed % 3], antialias=seed % 4 > 0)
+        crop = A.RandomCrop(generator.integers(1, size + 1), pad_if_needed=True)
+        steps = [resize, A.RandomHorizontalFlip(), A.RandomVerticalFlip(), crop][seed % 5 == 0 :]
+        singly = file.getvalue()
+        with seeded(seed):
+            for step in steps:
+                singly = step(singly)
+        assert np.array_equal(run(A.Compose(steps), file.getvalue(), seed), singly)
+
+
 def test_a_crop_larger_than_the_picture_says_what_to_do():
     with pytest.raises(ValueError, match=r"\(9, 9\) out of \(4, 5\).*pad_if_needed"):
         A.RandomCrop(9)(TINY)

@@ -183,10 +183,21 @@ class Plan(NamedTuple):
         return plan.ending_in(self.output)
 
     def _cropped(self, crop: Crop) -> Plan:
-        if self.operations or isinstance(self.source, Shared):
-            return self._changing_size(crop, (crop.box.height, crop.box.width))
-        picture = cropped(self.source, crop.box)  # so that no more than this is decoded
-        return Plan(picture, picture.shape)
+        """The crop goes as far forward as it can, so that no more than it needs is decoded or resized."""
+        box = crop.box
+        if isinstance(self.source, Shared):  # whoever extends it may need to see each operation
+            return self._changing_size(crop, (box.height, box.width))
+        if not self.operations:
+            picture = cropped(self.source, box)
+            return Plan(picture, picture.shape)
+        last = self.operations[-1]
+        if isinstance(last, Mirror):
+            box = box._replace(left=self.size[1] - box.left - box.width)
+        elif isinstance(last, UpsideDown):
+            box = box._replace(top=self.size[0] - box.top - box.height)
+        else:
+            return self._changing_size(crop, (box.height, box.width))
+        return Plan(self.source, self.shape, self.operations[:-1]).then(Crop(box)).then(last)
 
     def _scaled(self, scale: Scale) -> Plan:
         if scale.size == self.size:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +14,7 @@ from batchwell.augment.cpu.blurring import blurred
 from batchwell.augment.cpu.colours import recoloured
 from batchwell.augment.cpu.erasures import erase_planes
 from batchwell.augment.cpu.normalization import Empty, normalized
-from batchwell.augment.cpu.resampling import resized
+from batchwell.augment.cpu.resampling import resized, resized_part
 from batchwell.augment.cpu.warps import warped
 from batchwell.augment.picture import JpegPart, Picture, cropped, pixels_of, planes_of, private_pixels
 from batchwell.augment.plan import (
@@ -46,13 +46,23 @@ def picture_after(plan: Plan, count: int) -> Picture:
     picture = plan.source
     if isinstance(picture, Shared):
         picture = _shared_pixels(picture)
-    for kind, neighbours in itertools.groupby(plan.operations[:count], type):
-        if kind is Recolour:
-            picture = _on_planes(recoloured, picture, neighbours)
-            continue
-        for operation in neighbours:
-            picture = _FUNCTIONS[kind](picture, operation)
+    waiting = collections.deque(plan.operations[:count])
+    while waiting:
+        picture = _after_next(picture, waiting)
     return picture
+
+
+def _after_next(picture: Picture, waiting: collections.deque[Any]) -> Picture:
+    """Takes the first operation off `waiting`, and any behind it that can be done in the same pass."""
+    operation = waiting.popleft()
+    if isinstance(operation, Recolour):
+        recolours = [operation]
+        while waiting and isinstance(waiting[0], Recolour):
+            recolours.append(waiting.popleft())
+        return _on_planes(recoloured, picture, recolours)
+    if isinstance(operation, Scale) and waiting and isinstance(waiting[0], Crop):
+        return resized_part(picture, operation, waiting.popleft().box)
+    return _FUNCTIONS[type(operation)](picture, operation)
 
 
 def _shared_pixels(shared: Shared) -> Pixels:

@@ -21,6 +21,7 @@ from batchwell.libraries.compiled import (
 _LANES = 4  # a pixel's channels are summed as one vector
 _ROWS = 4  # rows that go through the horizontal pass together, sharing each weight
 _Window = numba.types.UniTuple(numba.float64, 2)
+_Taps = numba.types.Tuple([numba.intp[::1], numba.float32[:, ::1]])
 
 
 @helper
@@ -36,9 +37,12 @@ def _filter(distance: float, cubic: bool, a: float) -> float:
     return 0.0
 
 
-@helper
-def _taps(length: int, window: Any, count: int, cubic: bool) -> Any:
-    """For each of `count` outputs: its first input, and the same number of weights, padded with zeros."""
+@compiled(_Taps(numba.intp, _Window, numba.intp, numba.boolean))
+def antialiased_taps(length: int, window: Any, count: int, cubic: bool) -> Any:
+    """For each of `count` outputs: its first input, and the same number of weights, padded with zeros.
+
+    The outputs cover `window`, which may begin and end between pixels.
+    """
     step = (window[1] - window[0]) / count
     stretch = max(step, 1.0)
     reach = stretch * (2 if cubic else 1)
@@ -56,9 +60,9 @@ def _taps(length: int, window: Any, count: int, cubic: bool) -> Any:
     return firsts, weights
 
 
-@helper
-def _plain_taps(length: int, count: int, cubic: bool) -> Any:
-    """As `_taps`, for torch's resize without antialiasing, which repeats the outermost pixels."""
+@compiled(_Taps(numba.intp, numba.intp, numba.boolean))
+def plain_taps(length: int, count: int, cubic: bool) -> Any:
+    """As `antialiased_taps`, for torch's resize without antialiasing, which repeats the outermost pixels."""
     reach = 2 if cubic else 1
     taps = min(2 * reach, length)
     firsts, weights = np.empty(count, np.intp), np.zeros((count, taps), np.float32)
@@ -130,23 +134,13 @@ def _weigh_rows(address: int, line: int, weights: Any, target: Any, length: int)
             target[at] += share * np.float32(first[at]) + other * np.float32(second[at])
 
 
-@compiled(
-    numba.void(
-        read_only(numba.uint8, 3, "A"), _Window, _Window, numba.boolean, numba.boolean, numba.uint8[:, :, ::1]
-    )
-)
-def resize(
-    pixels: Any, row_window: Any, column_window: Any, cubic: bool, antialias: bool, planes: Any
-) -> None:
-    """Fill `planes` from the windows, which may end between pixels. Each row of `pixels` is contiguous."""
-    height, width, channels = pixels.shape
+@compiled(numba.void(read_only(numba.uint8, 3, "A"), _Taps, _Taps, numba.uint8[:, :, ::1]))
+def resize(pixels: Any, row_taps: Any, column_taps: Any, planes: Any) -> None:
+    """Fill `planes`, an output for each of the taps. Each row of `pixels` is contiguous."""
+    _, width, channels = pixels.shape
     _, new_height, new_width = planes.shape
-    if antialias:
-        tops, row_weights = _taps(height, row_window, new_height, cubic)
-        lefts, column_weights = _taps(width, column_window, new_width, cubic)
-    else:
-        tops, row_weights = _plain_taps(height, new_height, cubic)
-        lefts, column_weights = _plain_taps(width, new_width, cubic)
+    tops, row_weights = row_taps
+    lefts, column_weights = column_taps
     tall = np.zeros((_ROWS, width * channels + _LANES), np.float32)
     packed = np.empty((_ROWS, new_width), np.uint32)
     start, line, taps = np.intp(pixels.ctypes.data), pixels.strides[0], column_weights.shape[1]
