@@ -45,6 +45,13 @@ def test_a_pipeline_draws_for_each_image_as_the_per_sample_forms_do(device):
     assert torch.equal(IMAGES, before)
 
 
+def test_steps_may_change_the_size():
+    steps = [A.RandomCrop(24), A.RandomResizedCrop((9, 12)), A.Normalize(0, 1), A.RandomErasing()]
+    assert difference(run(A.Batched(steps), IMAGES), one_by_one(steps, IMAGES)).max() < 1.01 / 255
+    assert A.Batched(steps)(IMAGES[:0]).shape == (0, 3, 9, 12)
+    assert A.Batched(steps[:2], channels_first=True)(IMAGES.permute(0, 3, 1, 2)).shape == (12, 3, 9, 12)
+
+
 def test_it_runs_the_kernels_of_transform_on(gpu):
     steps, images = [A.RandomHorizontalFlip(), A.RandAugment(3), A.Normalize(MEAN, STD)], IMAGES[:4]
     batched = run(A.Batched(steps), images.to(gpu.device))
@@ -70,7 +77,8 @@ def test_images_are_found_within_a_batch_and_the_rest_is_kept():
 def test_masks_are_not_taken_for_images():
     batch = {"image": IMAGES, "mask": IMAGES[..., :1]}
     with pytest.raises(ValueError, match="field="):
-        A.Batched(A.Normalize(0.5, 0.5))(batch)
+        A.Batched(A.Normalize(0.5, 0.5))(list(batch.values()))
+    assert A.Batched(A.Normalize(0.5, 0.5))(batch)["mask"] is batch["mask"]
     result = A.Batched(A.Normalize(0.5, 0.5), field="image")(batch)
     assert (
         result["image"].shape == (12, 3, 30, 41)
@@ -88,8 +96,11 @@ def test_channels_may_come_first():
 
 
 def test_what_cannot_be_batched_is_refused():
-    with pytest.raises(TypeError, match="no batched form"):
-        A.Batched([A.Resize(8)])
+    for step in (torch.neg, A.RandomApply([torch.neg]), A.Views([A.Resize(8)])):
+        with pytest.raises(TypeError, match="no batched form"):
+            A.Batched([step])
+    with pytest.raises(RuntimeError, match="cannot share a batch"):
+        run(A.Batched(A.RandomApply([A.Resize(8)])), IMAGES)
     with pytest.raises(ValueError, match="last step"):
         A.Batched([A.Normalize(0, 1), A.RandAugment()])
     with pytest.raises(TypeError, match="no uint8"):

@@ -1,24 +1,26 @@
-"""Flip, RandAugment and Normalize on whole batches, for the loader's `batch_transform`."""
+"""Steps on whole batches, for the loader's `batch_transform`."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchwell.augment.compose import Compose
-from batchwell.augment.geometry import RandomHorizontalFlip
+from batchwell.augment.compose import Compose, Views
+from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.gpu import execution
 from batchwell.augment.gpu.form import Form
 from batchwell.augment.gpu.translation import translate_tensor
-from batchwell.augment.normalize import Normalize
-from batchwell.augment.plan import Plan
-from batchwell.augment.rand_augment import RandAugment
+from batchwell.augment.plan import Plan, different_shapes
 from batchwell.augment.step import Step, is_ours
+from batchwell.augment.targets.batch_layout import BatchLayout, Key, replaced
+from batchwell.augment.targets.batch_targets import with_moved_targets
+from batchwell.augment.targets.sample import Sample
+from batchwell.augment.targets.targets import Targets
 from batchwell.base.scope import one_generator
 
 
@@ -28,106 +30,124 @@ class Batched:
     Each image gets its own draws. The batch may be a tensor, or lists, tuples and dicts around tensors:
     every uint8 tensor with four axes is taken for images, or only those under `field`, a key or a position.
     Images are images x height x width x channels, as collated arrays are, unless `channels_first`.
+
+    Targets move with their images. Masks are found by their shape, and the others by the keys "boxes",
+    "labels" and "keypoints". The arguments of those names give other keys or positions, or [] for none.
     """
 
+    _named: Any = MappingProxyType({})  # for those that were pickled before targets could be named
+
     def __init__(
-        self, steps: Iterable[Any] | Any, field: str | int | None = None, *, channels_first: bool = False
+        self,
+        steps: Iterable[Any] | Any,
+        field: Key | None = None,
+        *,
+        channels_first: bool = False,
+        mask: Key | list[Key] | None = None,
+        boxes: Key | list[Key] | None = None,
+        labels: Key | list[Key] | None = None,
+        keypoints: Key | list[Key] | None = None,
     ) -> None:
         if callable(steps):
             steps = [steps]
         self.steps = _flattened(steps)
         self.field = field
         self.channels_first = channels_first
-        if any(isinstance(step, Normalize) for step in self.steps[:-1]):
-            raise ValueError("Normalize must be the last step: the others work on uint8")
+        named = {"mask": mask, "boxes": boxes, "labels": labels, "keypoints": keypoints}
+        self._named = {kind: _keys(kind, keys) for kind, keys in named.items() if keys is not None}
+        _require_normalize_last(list(_leaves(self.steps)))
 
     def __call__(self, batch: Any) -> Any:
-        found: list[Tensor] = []
-
-        def transformed(images: Tensor) -> Tensor:
-            found.append(images)
-            return self._run(images)
-
-        with one_generator():
-            if self.field is None:
-                batch = _map_images(batch, transformed)
-            else:
-                batch = _replaced(batch, {self.field: _map_images(batch[self.field], transformed)})
-        if not found:
+        layout = BatchLayout(batch, self.field, self._named, self.channels_first)
+        if not layout.images:
             raise TypeError(
                 "Batched found no uint8 tensor with four axes; leave Normalize out of the dataset"
             )
-        channel_counts = {self._channels_of(images) for images in found}
-        if self.field is None and len(channel_counts) > 1:
-            raise ValueError("the batch holds several kinds of image, such as masks; choose one with field=")
+        if self.field is None and len(set(map(layout.channels_of, layout.images.values()))) > 1:
+            raise ValueError(
+                "the batch holds several kinds of image; name masks with mask=, or images with field="
+            )
+        with one_generator():
+            drawn = {path: self._drawn(images, layout) for path, images in layout.images.items()}
+        has_moves = any(sample.moves for samples in drawn.values() for sample in samples)
+        belongings = layout.belongings() if has_moves else {}
+        for path, images in layout.images.items():
+            samples = drawn[path]
+            batch = replaced(batch, path, self._run(images, samples, layout))
+            if belongings.get(path):
+                journeys, new_size = [sample.moves for sample in samples], samples[0].size
+                batch = with_moved_targets(
+                    batch, belongings[path], journeys, layout.size_of(images), new_size
+                )
         return batch
 
     def __repr__(self) -> str:
         return f"Batched({self.steps!r})"
 
-    def _channels_of(self, images: Tensor) -> int:
-        if self.channels_first:
-            return images.shape[1]
-        return images.shape[3]
-
-    def _run(self, images: Tensor) -> Tensor:
-        count, *picture_shape = images.shape
-        if self.channels_first:
-            channels, height, width = picture_shape
-        else:
-            height, width, channels = picture_shape
-        if channels > 4:
+    def _drawn(self, images: Tensor, layout: BatchLayout) -> list[Sample]:
+        """On the CPU and image by image: the draws are those of the per-sample forms, on every device."""
+        if layout.channels_of(images) > 4:
             shape = tuple(images.shape)
             raise ValueError(f"a batch of shape {shape} needs channels_first={not self.channels_first}")
-        blank = np.broadcast_to(np.uint8(0), (height, width, channels))  # draws depend on the shape alone
-        start = Plan(blank, blank.shape)
-        # On the CPU and image by image: the draws are those of the per-sample forms, on every device.
-        plans = [self._drawn(start) for _ in range(count)]
-        if self.steps and isinstance(self.steps[-1], Normalize):
-            form = Form.of(self.steps[-1]._extend(start))._replace(batch_shape=(count,))
-        else:
-            is_interleaved = not self.channels_first
-            form = Form((count,), tuple(picture_shape), torch.uint8, self.channels_first, is_interleaved)
-        program = translate_tensor(form, plans, images, self.channels_first)
+        start = _blank(images, layout)
+        carried, pipeline = Sample(start, Targets.none(start.size)).carried(), Compose(self.steps)
+        samples = [Sample.of(pipeline._apply(carried, result_of)) for _ in range(len(images))]
+        return [sample for sample in samples if sample is not None]
+
+    def _run(self, images: Tensor, samples: list[Sample], layout: BatchLayout) -> Tensor:
+        plans: list[Plan] = [sample.image for sample in samples]
+        # An empty batch has the form of a full one.
+        first = plans[0] if plans else Compose(self.steps)._extend(_blank(images, layout))
+        for row, plan in enumerate(plans):
+            if plan.shape != first.shape:
+                raise different_shapes("image 0", first.shape, f"image {row}", plan.shape)
+        program = translate_tensor(self._form(first, len(plans)), plans, images, self.channels_first)
         return execution.run_without_engines(program, images.device, execution.kernels_for(images.device))[0]
 
-    def _drawn(self, plan: Plan) -> Plan:
-        for step in self.steps:
-            plan = step._extend(plan)
-        return plan
+    def _form(self, plan: Plan, count: int) -> Form:
+        if plan.output is not None or not self.channels_first:
+            return Form.of(plan)._replace(batch_shape=(count,))
+        shape = plan.channels, *plan.size
+        return Form((count,), shape, torch.uint8, channels_first=True, is_interleaved=False)
+
+
+def _blank(images: Tensor, layout: BatchLayout) -> Plan:
+    """Draws depend on the shape alone. It is shared, so that a first crop stays an operation."""
+    pixels = np.broadcast_to(np.uint8(0), (*layout.size_of(images), layout.channels_of(images)))
+    return Plan(pixels, pixels.shape).shared()
 
 
 def _flattened(steps: Iterable[Any]) -> list[Step]:
     flat: list[Step] = []
     for step in steps:
-        has_batched_form = isinstance(step, Compose | RandomHorizontalFlip | RandAugment | Normalize)
-        if not has_batched_form or not is_ours(step):
-            raise TypeError(
-                f"{step!r} has no batched form; RandomHorizontalFlip, RandAugment and Normalize do"
-            )
-        if isinstance(step, Compose):
+        if isinstance(step, Compose) and is_ours(step) and not step.has_rules:
             flat += _flattened(step.steps)
         else:
             flat.append(step)
+    for step in _leaves(flat):
+        if not is_ours(step) or step.runs_user_code or isinstance(step, Views) or step._result_count() > 1:
+            raise TypeError(f"{step!r} has no batched form; all of batchwell's own steps do, except Views")
     return flat
 
 
-def _map_images(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(batch, Tensor) and batch.ndim == 4 and batch.dtype == torch.uint8:
-        return function(batch)
-    if isinstance(batch, Mapping):
-        return _replaced(batch, {key: _map_images(part, function) for key, part in batch.items()})
-    if isinstance(batch, list | tuple):
-        return _replaced(batch, {key: _map_images(part, function) for key, part in enumerate(batch)})
-    return batch
+def _leaves(steps: Iterable[Any]) -> Iterator[Any]:
+    """With the steps of each `Compose` in its place."""
+    for step in steps:
+        if isinstance(step, Compose) and is_ours(step):
+            yield from _leaves(step.steps)
+        else:
+            yield step
 
 
-def _replaced(container: Any, parts: dict[Any, Any]) -> Any:
-    """A copy of `container` with these parts, by key or position."""
-    if isinstance(container, tuple):
-        make = getattr(type(container), "_make", tuple)  # a named tuple keeps its type
-        return make(_replaced(list(container), parts))
-    result = copy.copy(container)
-    for key, part in parts.items():
-        result[key] = part
-    return result
+def _require_normalize_last(steps: list[Step]) -> None:
+    on_uint8 = [step for step in steps if not step._keeps_tensors()]
+    if any(step._ends_in_tensors() for step in on_uint8[:-1]):
+        raise ValueError("Normalize must be the last step, but for RandomErasing: the others work on uint8")
+
+
+def _keys(kind: str, keys: Key | list[Key]) -> list[Key]:
+    if not isinstance(keys, list | tuple):
+        return [keys]
+    if kind != "mask" and len(keys) > 1:
+        raise ValueError(f"{kind} must be one key or position, or [] for none, not {keys!r}")
+    return list(keys)

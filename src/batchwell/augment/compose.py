@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.foreign import Transform, checked, run_foreign
 from batchwell.augment.plan import Plan
 from batchwell.augment.step import Ending, Step, finished, is_ours
+from batchwell.augment.targets.foreign_steps import through_foreign
+from batchwell.augment.targets.moves import KeypointPairs, checked_mask_fill, checked_pairs
+from batchwell.augment.targets.pair_batches import ReadPair, filled_pairs
+from batchwell.augment.targets.sample import Sample
+from batchwell.base.source import BatchRequest
 from batchwell.images.decoding import is_encoded
 from batchwell.images.pillow_formats import Image
 
@@ -18,12 +23,52 @@ class Compose(Step):
 
     Any callable can be a step. It gets its own uint8 array, or whatever the step before it returned;
     those of torchvision and timm, and any within `OnPIL`, get a PIL image.
+
+    `mask_fill` is what a mask gets where a step uncovers ground; by default 0. `keypoint_pairs` are the
+    positions of keypoints that change places in a flip, such as those of the left and the right eye.
     """
 
-    def __init__(self, steps: Iterable[Transform]) -> None:
+    # For those that were pickled before these options existed. None leaves it to an enclosing Compose.
+    mask_fill: float | None = None
+    keypoint_pairs: KeypointPairs | None = None
+
+    def __init__(
+        self,
+        steps: Iterable[Transform],
+        *,
+        mask_fill: float | None = None,
+        keypoint_pairs: Iterable[Sequence[int]] | None = None,
+    ) -> None:
         self.steps = _callables(steps)
+        if mask_fill is not None:
+            self.mask_fill = checked_mask_fill(mask_fill)
+        if keypoint_pairs is not None:
+            self.keypoint_pairs = checked_pairs(keypoint_pairs)
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether it says anything of targets."""
+        return self.mask_fill is not None or self.keypoint_pairs is not None
+
+    def fill_pairs(self, request: BatchRequest, read: ReadPair) -> Any | None:
+        """As `fill_batch`, for images with masks."""
+        is_on_cpu = self._checked_deferral() is None
+        if not (is_ours(self) and is_on_cpu and self._ends_in_tensors() and len(request.indices)):
+            return None
+        return filled_pairs(self, request, read)
 
     def _apply(self, image: Any, ending: Ending) -> Any:
+        sample = Sample.of(image) if self.has_rules else None
+        if sample is None:
+            return self._through_steps(image, ending)
+        rules = sample.rules.overruled(self.mask_fill, self.keypoint_pairs)
+        result = self._through_steps(sample.under(rules).carried(), ending)
+        after = Sample.of(result)
+        if after is None:  # finished views
+            return result
+        return after.under(sample.rules).carried()
+
+    def _through_steps(self, image: Any, ending: Ending) -> Any:
         if not self.steps:
             return _opened(image)
         if not is_ours(self.steps[0]):
@@ -67,7 +112,7 @@ class Views(Step):
             raise ValueError("Views needs at least one view")
 
     def _apply(self, image: Any, ending: Ending) -> tuple[Any, ...]:
-        start = Plan.of(image).shared()
+        start = _shared(image)
         return tuple(finished(_run(transform, start, ending), ending) for transform in self.transforms)
 
     def _ends_in_tensors(self) -> bool:
@@ -81,9 +126,23 @@ class Views(Step):
 
 
 def _run(step: Any, image: Any, ending: Ending) -> Any:
+    if isinstance(image, Sample) and is_ours(step) and not step.runs_user_code:
+        # The image is a tensor, which none of our steps that move pixels takes.
+        return image._replace(image=step._apply(image.image, ending))
     if is_ours(step):
         return step._apply(image, ending)
-    return run_foreign(step, finished(image, result_of))
+    sample = Sample.of(image)
+    if sample is None:
+        return run_foreign(step, finished(image, result_of))
+    return through_foreign(step, sample._replace(image=finished(sample.image, result_of))).carried()
+
+
+def _shared(image: Any) -> Any:
+    """What each of several views begins with."""
+    sample = Sample.of(image)
+    if sample is None:
+        return Plan.of(image).shared()
+    return sample._replace(image=Plan.of(sample.image).shared()).carried()
 
 
 def _opened(image: Any) -> Any:
@@ -116,7 +175,7 @@ def _results_of(steps: list[Any]) -> int:
 
 
 def _keeps_tensors(step: Any) -> bool:
-    return is_ours(step) and hasattr(step, "_keeps_tensors") and bool(step._keeps_tensors())
+    return is_ours(step) and bool(step._keeps_tensors())
 
 
 def _all_end_in_tensors(steps: list[Any]) -> bool:

@@ -1,0 +1,1 @@
+"""Masks, boxes and keypoints. They follow the operations that steps plan for their image."""
