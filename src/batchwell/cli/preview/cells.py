@@ -39,6 +39,8 @@ def as_rgb(image: npt.NDArray[Any], normalization: Normalization | None) -> tupl
 def caption_of(leaves: list[Leaf], classes: list[Any]) -> str:
     """The sample's scalars. The label, the first unless a key says otherwise, gets its class name."""
     scalars = [leaf for leaf in leaves if _is_scalar(leaf.value)]
+    if any(leaf.key == "boxes" for leaf in leaves):  # their labels are written on them
+        scalars = [leaf for leaf in scalars if leaf.key != "labels"]
     if not scalars:
         return ""
     scalars.sort(key=lambda leaf: leaf.key not in _LABEL_KEYS)

@@ -10,10 +10,11 @@ import torch
 
 from batchwell import DataError
 from batchwell.cli.factory import load_factory
-from batchwell.cli.preview.cells import as_rgb, caption_of, is_image
+from batchwell.cli.preview.cells import caption_of
 from batchwell.cli.preview.grid import Cell, draw_grid
 from batchwell.cli.preview.pipeline import Normalization, find_classes, find_normalization
 from batchwell.cli.preview.samples import leaves_of, take_samples
+from batchwell.cli.preview.views import views_of
 from batchwell.libraries.extras import require
 
 _MAX_COUNT = 1024
@@ -62,15 +63,12 @@ def _cells(data: Any, arguments: argparse.Namespace) -> tuple[list[Cell], set[st
         Normalization(arguments.mean, arguments.std) if arguments.mean else find_normalization(data)
     )
     classes = find_classes(data)
-    cells, remarks = [], set()
+    cells = []
+    remarks: set[str] = set()
     for sample in take_samples(data, arguments.count):
         leaves = list(leaves_of(sample))
-        views = []
-        for leaf in leaves:
-            if is_image(leaf.value):
-                view, remark = as_rgb(leaf.value, normalization)
-                views.append(view)
-                remarks.add(remark)
+        views = views_of(leaves, normalization, classes)
+        remarks.update(view.remark for view in views)
         if not views:
             kinds = (str(getattr(leaf.value, "shape", type(leaf.value).__name__)) for leaf in leaves[:8])
             raise DataError(f"{arguments.target} gives no images: a sample holds {', '.join(kinds)}")

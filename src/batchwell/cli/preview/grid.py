@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from batchwell.cli.preview.views import View
 from batchwell.libraries.extras import require
 
 _SMALLEST, _LARGEST = 112, 256  # the longer side of the largest picture, as drawn
 _GAP, _VIEW_GAP, _CAPTION = 10, 2, 20
 _MAX_VIEWS = 16
+_DOT = 2  # the radius of a keypoint
 _SHEET_SHAPE = 1.4  # width over height, roughly
 
 
@@ -21,8 +23,8 @@ _SHEET_SHAPE = 1.4  # width over height, roughly
 class Cell:
     """One sample as it is drawn."""
 
-    views: list[npt.NDArray[np.uint8]]
-    """uint8 RGB arrays, drawn side by side."""
+    views: list[View]
+    """Drawn side by side."""
     caption: str
 
 
@@ -50,10 +52,10 @@ def draw_grid(cells: list[Cell]) -> Any:
     return sheet
 
 
-def _strip(views: list[npt.NDArray[np.uint8]]) -> Any:
+def _strip(views: list[View]) -> Any:
     """The views side by side, all scaled by one factor so that small views look small."""
-    factor = _scale_factor(max(max(view.shape[:2]) for view in views))
-    images = [_scaled(view, factor) for view in views]
+    factor = _scale_factor(max(max(view.pixels.shape[:2]) for view in views))
+    images = [_marked(_scaled(view.pixels, factor), view, factor) for view in views]
     width = sum(image.width for image in images) + _VIEW_GAP * (len(images) - 1)
     height = max(image.height for image in images)
     strip, x = _pillow("Image").new("RGB", (width, height), "white"), 0
@@ -69,13 +71,27 @@ def _scale_factor(longest_side: int) -> float:
     return min(1, _LARGEST / longest_side)
 
 
-def _scaled(view: npt.NDArray[np.uint8], factor: float) -> Any:
+def _scaled(pixels: npt.NDArray[np.uint8], factor: float) -> Any:
     """Enlarging keeps the pixels sharp."""
     pillow = _pillow("Image")
-    image = pillow.fromarray(np.ascontiguousarray(view))
+    image = pillow.fromarray(np.ascontiguousarray(pixels))
     size = [max(1, round(side * factor)) for side in image.size]
     resampling = pillow.Resampling.NEAREST if factor >= 1 else pillow.Resampling.LANCZOS
     return image.resize(size, resampling)
+
+
+def _marked(image: Any, view: View, factor: float) -> Any:
+    """`image`, which is the view scaled by `factor`, with the view's boxes and keypoints drawn on it."""
+    pen, font = _pillow("ImageDraw").Draw(image), _pillow("ImageFont").load_default(11)
+    reach = 2 * max(image.size)  # what lies far outside would overflow Pillow's integers
+    for outline in view.outlines:
+        x0, y0, x1, y1 = np.clip(np.multiply(outline.corners, factor), -reach, reach).round().tolist()
+        pen.rectangle((x0, y0, max(x1 - 1, x0), max(y1 - 1, y0)), outline=outline.colour, width=2)
+        text = _one_line(outline.text)
+        pen.text((x0 + 3, y0 + 2), text, outline.colour, font, stroke_width=1, stroke_fill="black")
+    for x, y in np.clip(np.multiply(view.points, factor), -reach, reach).tolist():
+        pen.ellipse((x - _DOT, y - _DOT, x + _DOT, y + _DOT), "yellow", "black")
+    return image
 
 
 def _one_line(caption: str) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_INNER_ATTRIBUTES = ("dataset", "datasets", "transform", "transforms", "steps", "batch_transform")
+_INNER_ATTRIBUTES = ("dataset", "datasets", "transform", "transforms", "steps", "step", "batch_transform")
 _MAX_NESTING = 16
 
 
@@ -49,6 +49,8 @@ def _parts(owner: Any, depth: int = 0) -> Iterator[Any]:
         return
     for name in _INNER_ATTRIBUTES:
         inner = getattr(owner, name, None)
+        if isinstance(inner, Mapping) and name != "dataset":  # a transform for each field
+            inner = list(inner.values())
         if isinstance(inner, list | tuple) and name != "dataset":  # a dataset may be a list of samples
             for part in inner:
                 yield from _parts(part, depth + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,11 @@ from torch.utils.data import IterableDataset
 from batchwell import DataError
 
 _MAX_NESTING = 16
+_OBJECT_KEYS = ("boxes", "labels", "keypoints", "masks")
+# JPEG, PNG, GIF, WebP, AVIF, TIFF and BMP. Other bytes may be text, which is no fault.
+_PICTURE_FILE = re.compile(
+    rb"(?s)\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftypavif|II\*\0|MM\0\*|BM....\0"
+)
 
 
 class Leaf(NamedTuple):
@@ -21,7 +27,7 @@ class Leaf(NamedTuple):
     key: Any
     """That of the nearest dict around it, or None."""
     value: Any
-    """Tensors and PIL images have become arrays."""
+    """Tensors, PIL images and the bytes of image files have become arrays."""
 
 
 def take_samples(data: Any, count: int) -> list[Any]:
@@ -48,7 +54,9 @@ def leaves_of(value: Any, key: Any = None, depth: int = 0) -> Iterator[Leaf]:
             value = value.float()  # NumPy has no bfloat16
         yield Leaf(key, value.numpy())
     elif hasattr(value, "getbands"):  # a PIL image
-        yield Leaf(key, np.asarray(value.convert("RGB")))
+        yield Leaf(key, np.asarray(value if names_a_mask(key) else value.convert("RGB")))
+    elif _is_picture_file(value):
+        yield Leaf(key, _decoded(value, key))
     elif depth >= _MAX_NESTING:
         yield Leaf(key, value)
     elif isinstance(value, Mapping):
@@ -56,22 +64,99 @@ def leaves_of(value: Any, key: Any = None, depth: int = 0) -> Iterator[Leaf]:
             yield from leaves_of(part, name, depth + 1)
     elif not isinstance(value, list | tuple) or not value:
         yield Leaf(key, value)
-    elif len(value) > 1 and all(isinstance(part, str) for part in value):  # a collated column of text
+    elif (
+        key in _OBJECT_KEYS and len({np.shape(part) for part in value}) == 1
+    ):  # with an entry for each object
+        yield Leaf(key, np.array(value))
+    elif len(value) > 1 and all(isinstance(part, str) for part in value):  # such as words, and so no caption
         yield Leaf(key, np.array(value))
     else:
         for part in value:
             yield from leaves_of(part, key, depth + 1)
 
 
+def names_a_mask(key: Any) -> bool:
+    """Such as "mask", "masks" or a shard's "mask.png"."""
+    return isinstance(key, str) and "mask" in key
+
+
+def _is_picture_file(value: Any) -> bool:
+    return isinstance(value, bytes) and _PICTURE_FILE.match(value) is not None
+
+
+def _decoded(data: bytes, key: Any) -> Any:
+    from batchwell.images import decode  # late, so that `--help` works without its libraries
+
+    return decode(data, "unchanged" if names_a_mask(key) else "RGB")
+
+
 def _samples_in(batch: Any, count: int) -> list[Any]:
-    arrays = [leaf for leaf in leaves_of(batch) if isinstance(leaf.value, np.ndarray)]
-    stacked_images = [leaf.value for leaf in arrays if leaf.value.ndim >= 3]
+    if _is_images_and_dicts(batch):
+        return list(zip(*batch, strict=True))[:count]
+    rows = _row_count(batch)
     if isinstance(batch, list):
         holds_whole_samples = all(isinstance(each, tuple | Mapping) for each in batch)
-        if holds_whole_samples or not stacked_images:
+        is_columns = any(_is_files(each) for each in batch) or any(map(_holds_stacked_images, batch))
+        if rows is None or (holds_whole_samples and not is_columns):
             return batch[:count]
-    if not stacked_images:
+    if rows is None:
         return [batch]
-    rows = len(stacked_images[0])
-    columns = [leaf for leaf in arrays if leaf.value.shape[:1] == (rows,)]
-    return [[{key: column[row]} for key, column in columns] for row in range(min(rows, count))]
+    return [_row_of(batch, None, row, rows) for row in range(min(rows, count))]
+
+
+def _is_images_and_dicts(batch: Any) -> bool:
+    """As detection models take them: a sequence of images, and one of their targets."""
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        return False
+    images, targets = batch
+    return isinstance(images, list | tuple) and _is_dicts(targets) and len(images) == len(targets)
+
+
+def _is_dicts(part: Any) -> bool:
+    """One for each sample. Several views, each a dict with a batch of images, are not."""
+    is_dicts = isinstance(part, list | tuple) and all(isinstance(each, Mapping) for each in part)
+    return is_dicts and len(part) > 0 and not _holds_stacked_images(part)
+
+
+def _is_files(part: Any) -> bool:
+    """Whether it is a collated column of undecoded pictures."""
+    return isinstance(part, list | tuple) and len(part) > 0 and all(map(_is_picture_file, part))
+
+
+def _holds_stacked_images(batch: Any) -> bool:
+    return any(getattr(part, "ndim", 0) == 4 for part in _parts_of(batch))
+
+
+def _row_count(batch: Any) -> int | None:
+    """That of its first column of pictures."""
+    for part in _parts_of(batch):
+        if _is_files(part) or getattr(part, "ndim", 0) >= 3:
+            return len(part)
+    return None
+
+
+def _parts_of(batch: Any, depth: int = 0) -> Iterator[Any]:
+    """`batch`, and all containers and things within it."""
+    yield batch
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, list | tuple) and depth < _MAX_NESTING:
+        for part in batch:
+            yield from _parts_of(part, depth + 1)
+
+
+def _row_of(part: Any, key: Any, row: int, rows: int, depth: int = 0) -> Any:
+    """One sample's share of a collated batch."""
+    if _is_column(part, key) and len(part) == rows:
+        return part[row]
+    if isinstance(part, Mapping) and depth < _MAX_NESTING:
+        return {name: _row_of(inner, name, row, rows, depth + 1) for name, inner in part.items()}
+    if isinstance(part, list | tuple) and depth < _MAX_NESTING:
+        return [_row_of(inner, key, row, rows, depth + 1) for inner in part]
+    return None
+
+
+def _is_column(part: Any, key: Any) -> bool:
+    if not isinstance(part, list | tuple):
+        return getattr(part, "ndim", 0) >= 1
+    return key in _OBJECT_KEYS or _is_dicts(part) or all(isinstance(each, str | bytes) for each in part)
