@@ -3,5 +3,6 @@
 from batchwell.images.decoding import decode
 from batchwell.images.folder import Folder
 from batchwell.images.listed import List
+from batchwell.images.pairs import Pairs
 
-__all__ = ["Folder", "List", "decode"]
+__all__ = ["Folder", "List", "Pairs", "decode"]
