@@ -5,6 +5,7 @@ from batchwell.augment.batched import Batched
 from batchwell.augment.branches import RandomApply, RandomChoice
 from batchwell.augment.colour import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from batchwell.augment.compose import Compose, Views
+from batchwell.augment.conversion.converted import convert
 from batchwell.augment.erasing import RandomErasing
 from batchwell.augment.foreign import OnPIL
 from batchwell.augment.geometry import (
@@ -15,6 +16,7 @@ from batchwell.augment.geometry import (
     RandomVerticalFlip,
     Resize,
 )
+from batchwell.augment.mixing import MixUpCutMix
 from batchwell.augment.normalize import Normalize
 from batchwell.augment.rand_augment import RandAugment, TrivialAugmentWide
 
@@ -24,6 +26,7 @@ __all__ = [
     "ColorJitter",
     "Compose",
     "GaussianBlur",
+    "MixUpCutMix",
     "Normalize",
     "OnPIL",
     "RandAugment",
@@ -40,4 +43,5 @@ __all__ = [
     "Resize",
     "TrivialAugmentWide",
     "Views",
+    "convert",
 ]

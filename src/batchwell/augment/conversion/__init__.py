@@ -1,0 +1,1 @@
+"""torchvision's and timm's pipelines as ours. Neither library is imported here."""

@@ -1,0 +1,137 @@
+"""`convert`, and the pipeline that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from batchwell.augment.conversion.kinds import Kind, kind_of
+from batchwell.augment.conversion.names import flattened, library_name, shown_name
+from batchwell.augment.conversion.stretch import Stretch
+from batchwell.augment.cpu.execution import result_of
+from batchwell.augment.foreign import as_pil, checked, is_pixels
+from batchwell.augment.plan import Plan
+from batchwell.augment.step import Ending, Step, is_ours
+from batchwell.images.decoding import is_encoded
+from batchwell.storage.encoded import Encoded
+
+
+def convert(transform: Callable[[Any], Any]) -> Step:
+    """A pipeline of torchvision (v1 or v2) or timm as ours, with the same kinds of input and output.
+
+    It also takes a file's bytes. A step that has no equal among ours stays as it is. Print the result to see
+    which, and why.
+    """
+    if isinstance(transform, Step) and is_ours(transform):
+        return transform
+    return Converted(checked(transform))
+
+
+class Converted(Step):
+    """Runs ours in place of each stretch of `original`'s steps that gets an 8-bit RGB picture.
+
+    Nobody knows what an unknown step returns, so that is decided as the picture comes by.
+    """
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
+        self._theirs = flattened(original)
+        self._stretches: dict[tuple[int, Kind], Stretch] = {}
+        self._obstacles = self._expected_obstacles()
+
+    def __call__(self, image: Any, *others: Any) -> Any:
+        if others:  # as torchvision v2 takes masks and boxes
+            return self.original(image, *others)
+        return super().__call__(image)
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self._theirs) - len(self._obstacles)} of {len(self._theirs)} steps converted"]
+        for position, step in enumerate(self._theirs):
+            if position in self._obstacles:
+                lines.append(f"  left       {shown_name(step)}: {self._obstacles[position]}")
+            else:
+                lines.append(f"  converted  {shown_name(step)}")
+        return "\n".join(lines)
+
+    @property
+    def left(self) -> list[Any]:
+        """The steps that stay as they are."""
+        return [self._theirs[position] for position in self._obstacles]
+
+    @property
+    def steps(self) -> list[Any]:
+        """What runs: our steps, and among them those that are left."""
+        steps: list[Any] = []
+        for position, stretch in self._expected_stretches():
+            steps += stretch.steps if stretch.length else [self._theirs[position]]
+        return steps
+
+    @property
+    def takes_encoded(self) -> bool:
+        """A first step that is left gets from a source what it would have got without us."""
+        return bool(self._theirs) and self._stretch_at(0, Kind.PIL).length > 0
+
+    def _apply(self, image: Any, ending: Ending) -> Any:
+        value, position = self._opened(image), 0
+        while position < len(self._theirs):
+            kind = kind_of(value)
+            if kind is None or not (stretch := self._stretch_at(position, kind)).length:
+                value = self._theirs[position](value)
+                position += 1
+                continue
+            position += stretch.length
+            value = stretch.run(value, ending if position == len(self._theirs) else result_of)
+        return value
+
+    def _opened(self, image: Any) -> Any:
+        """What our sources and steps give, as the first step takes it."""
+        if not self._stands_for_pil(image):
+            return image
+        if isinstance(image, Plan) and image.output is not None:
+            return result_of(image)
+        plan = Plan.of(image)
+        if self.takes_encoded and plan.channels == 3:
+            return plan
+        return as_pil(np.asarray(result_of(plan)))
+
+    def _stands_for_pil(self, image: Any) -> bool:
+        if isinstance(image, Plan | Encoded):
+            return True
+        if is_encoded(image):
+            return not self._begins_with_users_step()
+        takes_arrays = self._stretch_at(0, Kind.ARRAY).length > 0
+        return is_pixels(image) and self.takes_encoded and not takes_arrays
+
+    def _begins_with_users_step(self) -> bool:
+        """Such a step may be the one that decodes."""
+        return bool(self._theirs) and library_name(self._theirs[0]) in (None, "torchvision.Lambda")
+
+    def _ends_in_tensors(self) -> bool:
+        whole = self._stretch_at(0, Kind.PIL)
+        return whole.length == len(self._theirs) and whole.gives_tensor
+
+    def _foreign_steps(self) -> Iterator[Any]:
+        return iter(self.left)
+
+    def _stretch_at(self, position: int, kind: Kind) -> Stretch:
+        if (position, kind) not in self._stretches:
+            self._stretches[position, kind] = Stretch.longest(self._theirs[position:], kind)
+        return self._stretches[position, kind]
+
+    def _expected_stretches(self) -> Iterator[tuple[int, Stretch]]:
+        """By position, for a PIL image, if unknown steps return the kind they get. An empty one is left."""
+        position, kind, obstacle = 0, Kind.PIL, ""
+        while position < len(self._theirs):
+            stretch = Stretch(kind, obstacle=obstacle) if obstacle else self._stretch_at(position, kind)
+            yield position, stretch
+            position += max(stretch.length, 1)
+            kind = stretch.kind
+            if stretch.gives_floats:
+                obstacle = stretch.obstacle
+            elif obstacle:
+                obstacle = "it gets floats from a step that is left"
+
+    def _expected_obstacles(self) -> dict[int, str]:
+        return {position: each.obstacle for position, each in self._expected_stretches() if not each.length}
