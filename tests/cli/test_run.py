@@ -1,5 +1,10 @@
+import json
+
 import pytest
 
+from batchwell import DataLoader
+from batchwell.cli.main import main
+from testdata.images import write_folder
 from tests.support import run_python, torchrun, write_script
 
 SCRIPT = """
@@ -46,3 +51,65 @@ def test_torchdatas_loader_works_on_and_is_said_to_be_left_as_it_is(tmp_path):
     done = run_python("-m", "batchwell", "run", write_script(tmp_path, code))
     assert done.stdout == "3 [[2, 3], [4, 5]]\n"
     assert "leaves torchdata's StatefulDataLoader as it is" in done.stderr
+
+
+def test_the_flags_reach_every_loader_of_a_module_but_yield_to_its_own_choices(tmp_path):
+    code = """
+        import json, sys
+        import torch
+        from torch.utils.data import DataLoader, IterableDataset
+
+        class Numbers:
+            def __len__(self):
+                return 20
+
+            def __getitem__(self, index):
+                return index + 0 // (index - 7)
+
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return iter(range(3))
+
+        DataLoader(range(5))
+        epochs = [torch.cat(list(DataLoader(Numbers(), 4, shuffle=True))).tolist() for _ in range(2)]
+        own = DataLoader(Numbers(), seed=1, on_error="raise")
+        options = [own.seed, own.on_error, own.threads, own.transform_on]
+        print(json.dumps([sys.argv[1:], epochs, options, len(list(DataLoader(Stream())))]))
+    """
+    write_script(tmp_path, code, "training.py")
+    flags = ["--seed", "5", "--on-error", "skip", "--threads", "3", "--transform-on", "auto"]
+    passed_on = ["--", "--seed", "9", "--t", "-m"]
+    done = run_python(
+        "-m", "batchwell", "run", *flags, "-m", "training", *passed_on, cwd=tmp_path, WORLD_SIZE="2"
+    )
+    arguments, (first, second), options, streamed = json.loads(done.stdout)
+    seeded = [index for index in DataLoader(range(20), None, shuffle=True, seed=5) if index != 7]
+    assert first == seeded
+    assert second != first and sorted(second) == sorted(first)
+    assert (arguments, options, streamed) == (passed_on, [1, "raise", 3, "auto"], 3)
+    assert "--threads does not apply to Stream" in done.stderr
+    assert "every rank shuffles this loader alike" in done.stderr
+
+
+def test_a_wrong_flag_is_refused_before_the_script_starts(capsys):
+    assert main(["run", "--threads", "0", "train.py"]) == 2
+    assert "threads must be an int from 1" in capsys.readouterr().err
+
+
+def test_fast_converts_in_an_unedited_script_and_says_so(tmp_path):
+    pytest.importorskip("torchvision")
+    code = """
+        import sys
+        from torch.utils.data import DataLoader, Subset
+        from torchvision import datasets, transforms as T
+
+        T.Resize.forward = None
+        steps = T.Compose([T.Resize((8, 8)), T.ToTensor(), lambda x: x[:2]])
+        loader = DataLoader(Subset(datasets.ImageFolder(sys.argv[1], steps), range(6)), 6, num_workers=1)
+        print([tuple(images.shape) for images, _ in loader])
+    """
+    done = run_python(
+        "-m", "batchwell", "run", "--fast", write_script(tmp_path, code), write_folder(tmp_path)
+    )
+    assert done.stdout == "[(6, 2, 8, 8)]\n"
+    assert "batchwell --fast: ImageFolder: 2 of 3 steps converted" in done.stderr

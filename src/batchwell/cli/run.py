@@ -1,76 +1,63 @@
-"""`batchwell run`: an unedited script, with our loader under torch's name."""
+"""`batchwell run`: starts an unedited script, in which `takeover` puts our loader under torch's name."""
 
 from __future__ import annotations
 
 import argparse
-import functools
+import json
 import os
 import subprocess
 import sys
-from multiprocessing import util
 from pathlib import Path
-from typing import Any
 
-import torch.utils.data
+from batchwell.cli.takeover import FLAGS_VARIABLE
+from batchwell.libraries.extras import require
+from batchwell.loader.options import Options
 
-from batchwell import DataLoader
-from batchwell.base.errors import warn
-from batchwell.libraries.after_import import after_import
-from batchwell.loader import hooks
-
-_MOST_SHOWN = 10
+_LOADER_OPTIONS = ("seed", "on_error", "threads", "transform_on")
+_BAD_INPUT = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe the command's arguments."""
-    parser.add_argument("script", help="the training script")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    parser.allow_abbrev = False  # or the script's own `--t` would be refused as ambiguous
+    parser.add_argument(
+        "--fast",
+        action="store_true",
+        help="convert the pipelines of torchvision's and timm's image datasets, and decode for them",
+    )
+    parser.add_argument("--seed", type=int, help="make each loader's order and draws repeatable")
+    parser.add_argument("--on-error", choices=["raise", "skip", "replace"], help="for a bad sample")
+    parser.add_argument("--threads", type=int, help="samples that each worker reads at once")
+    parser.add_argument(
+        "--transform-on",
+        choices=["cpu", "gpu", "auto"],
+        help="where pipelines run. Batches then arrive on the current CUDA device",
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument(
+        "script", nargs=argparse.PARSER, help="the training script, and the arguments that are passed to it"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Become the script, with a start-up module on its path that calls `take_over`."""
+    options = {name: value for name in _LOADER_OPTIONS if (value := getattr(arguments, name)) is not None}
+    try:  # now, and not when the script has built its model
+        Options(**options).check(dataset=None)
+        if arguments.fast:
+            require("simplejpeg", "images")
+    except (ValueError, RuntimeError, ModuleNotFoundError) as error:
+        print(f"batchwell run: {error}", file=sys.stderr)
+        return _BAD_INPUT
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    command = [sys.executable, arguments.script, *arguments.arguments]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        FLAGS_VARIABLE: json.dumps({"fast": arguments.fast, "options": options}),
+    }
+    command = [sys.executable, *arguments.script]
+    if arguments.is_module:
+        command.insert(1, "-m")
     if os.name == "posix":
         os.execve(sys.executable, command, environment)  # signals are then the script's own
     return subprocess.call(command, env=environment)
-
-
-def take_over() -> None:
-    """Put our loader under torch's name, and print each loader's statistics at the end."""
-    if torch.utils.data.DataLoader is DataLoader:
-        return
-    for module in (torch.utils.data, torch.utils.data.dataloader):
-        vars(module)["DataLoader"] = DataLoader
-    after_import("torchdata.stateful_dataloader", _say_that_torchdata_is_not_covered)
-    made: list[tuple[str, int, Any]] = []
-    hooks.listeners.append(
-        lambda loader: made.append((type(loader.dataset).__name__, loader.num_workers, loader._tally))
-    )
-    util.Finalize(None, _print_stats, (made,), exitpriority=0)  # unlike atexit, also in spawned ranks
-
-
-def _say_that_torchdata_is_not_covered() -> None:
-    """Its checkpoints have a format of their own, so a script's old ones would no longer load."""
-    loader_class = sys.modules["torchdata.stateful_dataloader"].StatefulDataLoader
-    their_init = loader_class.__init__
-
-    @functools.wraps(their_init)
-    def init(*arguments: Any, **keywords: Any) -> None:
-        warn(
-            "`batchwell run` leaves torchdata's StatefulDataLoader as it is. batchwell.DataLoader takes the "
-            "same arguments: import it in its place."
-        )
-        their_init(*arguments, **keywords)
-
-    loader_class.__init__ = init
-
-
-def _print_stats(made: list[tuple[str, int, Any]]) -> None:
-    rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-    used = sorted((each for each in made if each[2].batches), key=lambda each: -each[2].batches)
-    for name, workers, tally in used[:_MOST_SHOWN]:
-        print(f"\nbatchwell, loader of {name}{rank}:\n{tally.summary(None, workers)}", file=sys.stderr)
-    if len(used) > _MOST_SHOWN:
-        print(f"\nbatchwell: and {len(used) - _MOST_SHOWN} more loaders{rank}", file=sys.stderr)

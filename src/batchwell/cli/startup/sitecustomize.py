@@ -11,7 +11,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 def _take_over() -> None:
     package = sys.modules.get("batchwell")
     if package is None or hasattr(package, "DataLoader"):  # otherwise batchwell is what is importing torch
-        importlib.import_module("batchwell.cli.run").take_over()
+        importlib.import_module("batchwell.cli.takeover").take_over()
 
 
 def _install() -> None:
