@@ -7,7 +7,7 @@ from batchwell.augment.colour import ColorJitter, GaussianBlur, RandomGrayscale,
 from batchwell.augment.compose import Compose, Views
 from batchwell.augment.conversion.converted import convert
 from batchwell.augment.erasing import RandomErasing
-from batchwell.augment.foreign import OnPIL
+from batchwell.augment.foreign import ImageOnly, OnPIL
 from batchwell.augment.geometry import (
     CenterCrop,
     RandomCrop,
@@ -26,6 +26,7 @@ __all__ = [
     "ColorJitter",
     "Compose",
     "GaussianBlur",
+    "ImageOnly",
     "MixUpCutMix",
     "Normalize",
     "OnPIL",

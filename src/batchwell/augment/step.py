@@ -17,6 +17,7 @@ from batchwell.augment.gpu.misuse import misuse
 from batchwell.augment.gpu.placeholder import Placeholder
 from batchwell.augment.picture import private_pixels
 from batchwell.augment.plan import Operation, Plan, different_shapes
+from batchwell.augment.targets.sample import Sample, with_targets
 from batchwell.base.scope import rng, running_scope, transforming
 from batchwell.base.source import BatchRequest
 
@@ -25,17 +26,21 @@ Ending = Callable[[Plan], Any]
 
 
 class Step:
-    """Called with encoded bytes, a uint8 array (height x width x channels) or a PIL image."""
+    """Called with encoded bytes, a uint8 array (height x width x channels) or a PIL image.
 
-    def __call__(self, image: Any) -> Any:
+    Given any of `mask`, `masks`, `boxes`, `labels` and `keypoints` too, it moves them with the image, and
+    returns a dict of the same keys. `drawn_on` says how they lie on an image with an EXIF orientation.
+    """
+
+    def __call__(self, image: Any, **targets: Any) -> Any:
         deferral = self._checked_deferral()
         ending: Ending = result_of
         if deferral is not None:
             ending = deferral.ending
         image = unwrapped(image)
         if isinstance(image, Placeholder):  # of an earlier call, which has counted it
-            return finished(self._apply(image.continued(), ending), ending)
-        return self._result(image, ending)
+            return finished(self._apply(with_targets(image.continued(), targets), ending), ending)
+        return self._result(with_targets(image, targets), ending)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
@@ -144,6 +149,9 @@ def is_ours(step: Any) -> bool:
 
 def finished(result: Any, ending: Ending) -> Any:
     """Pixels from a foreign step are copied, as it may have given a view of the caller's image."""
+    sample = Sample.of(result)
+    if sample is not None:
+        return sample.caught_up().result(finished(sample.image, ending))
     if isinstance(result, Plan):
         return ending(result)
     is_pixels = isinstance(result, np.ndarray) and result.ndim in (2, 3) and result.size
