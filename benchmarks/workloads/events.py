@@ -60,7 +60,7 @@ WORKLOADS = [
     Workload(
         "events",
         batch_size=2,
-        target=4,
+        target=10,
         contenders={**ours(windows, 2), **peers(H5pyWindows, 2)},
         floor=partial(floors.decompressing_events, WINDOWS),
         prepare=write,

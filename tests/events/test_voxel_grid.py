@@ -7,15 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwell.events import VoxelGrid, voxel_grid
+from batchwell.events import VoxelGrid, numpy_kernels, voxel_grid
 
 
 @pytest.fixture(params=["numba", "numpy"], autouse=True, scope="module")
 def _each_implementation(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "numpy":
-            plain = voxel_grid.spread_with_numpy, voxel_grid.standardize_with_numpy
-            patch.setattr(voxel_grid, "_kernels", lambda: plain)
+            patch.setattr(voxel_grid, "loops", lambda: numpy_kernels)
         else:
             pytest.importorskip("numba")
         yield
@@ -84,3 +83,27 @@ def test_bad_sizes_are_refused():
         VoxelGrid(0, 4, 4)
     with pytest.raises(ValueError, match="columns of one length"):
         VoxelGrid(3, 4, 4)({"x": [1], "y": [1, 2], "p": [1], "t": [0]})
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_many_events_in_any_order_give_numpys_grid(is_sorted):
+    rng = np.random.default_rng(0)
+    times = np.sort(rng.integers(0, 999, 5000))
+    if not is_sorted:
+        rng.shuffle(times[1:-1])
+    x, y = rng.uniform(-3, 14, (2, 5000)).astype(np.float32)
+    positive, expected = rng.random(5000) > 0.5, np.empty((5, 9, 11), np.float32)
+    numpy_kernels.spread(expected, x, y, positive, times, 4.0, float(times[-1] - times[0]), False)
+    grid = VoxelGrid(5, 9, 11, normalize=False)({"x": x, "y": y, "p": positive, "t": times})
+    np.testing.assert_array_equal(grid, expected)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "i8", "u8"])
+def test_rectifying_looks_pixels_up_and_refuses_those_outside(dtype):
+    table = np.random.default_rng(0).random((9, 200, 2), np.float32)
+    x, y, new = np.array([0, 199, 3], dtype), np.array([8, 0, 5], dtype), np.empty((2, 3), np.float32)
+    assert voxel_grid.loops().rectify(table, x, y, *new)
+    np.testing.assert_array_equal(new.T, table[y, x])
+    for outside in np.array([200, -1]).astype(dtype):
+        x[1] = outside
+        assert not voxel_grid.loops().rectify(table, x, y, *new)

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import importlib.util
-import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +11,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from batchwell.events.loops import loops
+
 Floats = npt.NDArray[np.float32]
-Flags = npt.NDArray[np.bool_]
-Times = npt.NDArray[np.int64] | npt.NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +37,7 @@ class VoxelGrid:
     def __post_init__(self) -> None:
         if not all(isinstance(side, int | np.integer) and side > 0 for side in self.shape):
             raise ValueError(f"bins, height and width must be positive integers, not {self.shape}")
-        _kernels()  # once here, and not in every forked worker of every epoch
+        loops()  # once here, and not in every forked worker of every epoch
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -66,55 +62,7 @@ class VoxelGrid:
         if not len(times):
             grid.fill(0)
             return
-        spread, standardize = _kernels()
         span = float(times[-1] - times[0]) or math.inf  # equal times all fall into bin 0
-        spread(grid, x, y, positive, times, float(self.bins - 1), span, bool(self.truncate))
+        loops().spread(grid, x, y, positive, times, float(self.bins - 1), span, bool(self.truncate))
         if self.normalize:
-            standardize(grid.reshape(-1))
-
-
-@functools.cache
-def _kernels() -> tuple[Callable[..., None], Callable[[Floats], None]]:
-    """`spread` and `standardize`: compiled by Numba where that is installed."""
-    if importlib.util.find_spec("numba") is None:
-        return spread_with_numpy, standardize_with_numpy
-    compiled = importlib.import_module("batchwell.events.kernels")
-    grid, column = np.zeros((1, 1, 1), np.float32), np.zeros(1, np.float32)
-    compiled.spread(grid, column, column, column > 0, np.zeros(1, np.int64), 0.0, 1.0, False)  # compiles
-    compiled.standardize(column)
-    return compiled.spread, compiled.standardize
-
-
-def spread_with_numpy(
-    grid: Floats,
-    x: Floats,
-    y: Floats,
-    positive: Flags,
-    times: Times,
-    last_bin: float,
-    span: float,
-    truncate: bool,
-) -> None:
-    """The arithmetic of `kernels.spread`, in the same order."""
-    points = np.stack([((times - times[0]) * last_bin / span).astype(np.float32), y, x], axis=1)
-    near = ((points > -2) & (points < grid.shape)).all(axis=1)
-    points = points[near]
-    signs = np.where(positive[near], np.float32(1), np.float32(-1))
-    corners = np.array(list(itertools.product((0, 1), repeat=3)), np.float32)
-    lower_cell = np.trunc if truncate else np.floor
-    cells = lower_cell(points)[:, None] + corners
-    shares = 1 - np.abs(cells - points[:, None])
-    weights = signs[:, None] * shares[..., 0] * shares[..., 1] * shares[..., 2]
-    inside = ((cells >= 0) & (cells < grid.shape)).all(axis=2)
-    grid.fill(0)
-    flat_cells = np.ravel_multi_index(cells[inside].astype(np.intp).T, grid.shape)
-    np.add.at(grid.reshape(-1), flat_cells, weights[inside])
-
-
-def standardize_with_numpy(cells: Floats) -> None:
-    """The arithmetic of `kernels.standardize`."""
-    used = cells != 0
-    values = cells[used].astype(np.float64)
-    if len(values):
-        deviation = values.std(ddof=1) if len(values) > 1 else 0.0
-        cells[used] = (values - values.mean()) / (deviation or 1.0)
+            loops().standardize(grid.reshape(-1))

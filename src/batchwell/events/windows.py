@@ -18,6 +18,7 @@ from batchwell.base.joined import Joined
 from batchwell.base.scope import transforming
 from batchwell.base.source import BatchRequest, Source
 from batchwell.base.wrappers import Leaves
+from batchwell.events.loops import loops
 from batchwell.events.recording import Column, Events, Recording
 from batchwell.events.voxel_grid import VoxelGrid
 from batchwell.hdf5 import Dataset, File
@@ -160,15 +161,13 @@ class Windows(Source):
             raise DataError(
                 f"{self.recording.path}: events/x, y: hold {x.dtype}, not the raw pixels that a map needs"
             )
-        if not _lies_within(x, width) or not _lies_within(y, height):
+        new_x, new_y = np.empty(len(x), np.float32), np.empty(len(y), np.float32)
+        if not loops().rectify(table, x, y, new_x, new_y):
             raise DataError(
                 f"{self.sample_name(index)}: events at x {x.min()} to {x.max()}, y {y.min()} to {y.max()} "
                 f"lie outside the rectify map of height {height} and width {width}"
             )
-        pixels = np.multiply(y, width, dtype=np.intp, casting="unsafe")
-        np.add(pixels, x, out=pixels, dtype=np.intp, casting="unsafe")
-        points = table.reshape(-1).view(np.complex64).take(pixels, mode="clip")  # x and y in one look-up
-        return points.real.copy(), points.imag.copy()
+        return new_x, new_y
 
 
 class _JoinedWindows(Joined):
@@ -197,10 +196,6 @@ def _filled_grids(grid: VoxelGrid, request: BatchRequest, events_at: Callable[[i
     return torch.from_numpy(grids)
 
 
-def _lies_within(pixels: Column, extent: int) -> bool:
-    return not len(pixels) or 0 <= int(pixels.min()) <= int(pixels.max()) < extent
-
-
 def _whole(name: str, values: npt.ArrayLike) -> npt.NDArray[np.int64]:
     """`np.loadtxt` gives floats; they are exact up to 2**53."""
     array = np.asarray(values)
@@ -221,6 +216,7 @@ def _load_map(
     table = np.asarray(source).astype(np.float32, order="C")
     if table.ndim != 3 or table.shape[2] != 2:
         raise ValueError(f"rectify_map must have the shape (height, width, 2), not {table.shape}")
+    loops()  # once here, and not in every forked worker of every epoch
     return table
 
 
