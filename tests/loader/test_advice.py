@@ -66,3 +66,16 @@ def test_stragglers_are_named_with_the_argument_that_holds_the_workers_back():
 def test_short_epochs_are_offered_prefetch_epochs():
     loader = DataLoader(Working(4, sleep), 4, num_workers=1, seed=0, persistent_workers=True)
     assert "try prefetch_epochs=True" in advice_after(loader, epochs=12)
+
+
+def test_pauses_before_retries_are_not_taken_for_slow_storage():
+    failed = set()
+
+    def fail_once(index):
+        if index not in failed:
+            failed.add(index)
+            raise ConnectionError
+
+    loader = DataLoader(Working(3, fail_once), retry_on=ConnectionError)
+    list(loader)
+    assert "pauses before 3 retries" in loader.stats().advice

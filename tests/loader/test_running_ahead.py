@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import random
 import time
 
 import pytest
@@ -83,15 +84,69 @@ def test_with_a_worker_init_fn_a_straggler_changes_no_draw():
     assert draws(DataLoader, 30) == draws(torch.utils.data.DataLoader, 0)
 
 
-def test_a_sampler_that_the_loop_steers_is_drawn_as_far_ahead_as_by_torch():
-    def lags(kind):
+@pytest.mark.parametrize("options", [{}, {"seed": 0}])
+def test_a_sampler_that_the_loop_steers_is_drawn_as_far_ahead_as_by_torch(options):
+    def lags(kind, **options):
         steps = []
-        sampler = (len(steps) for _ in range(300))
-        for sample in kind(HeldUp(300, wanted=99, patience=0.02), None, sampler=sampler, num_workers=2):
+        sampler = (len(steps) for _ in range(100))
+        dataset = HeldUp(100, wanted=99, patience=0.2)
+        for sample in kind(dataset, None, sampler=sampler, num_workers=2, **options):
             steps.append(sample[0])
         return steps
 
-    assert lags(DataLoader) == lags(torch.utils.data.DataLoader)
+    assert lags(DataLoader, **options) == lags(torch.utils.data.DataLoader)
+
+
+MODULES_GENERATOR = random.Random(0)
+
+
+class DrawsFromModule(HeldUp):
+    def who(self):
+        return MODULES_GENERATOR.random()
+
+
+class MakesGeneratorLate(HeldUp):
+    generator = None
+
+    def who(self):
+        self.generator = self.generator or random.Random(0)
+        return self.generator.random()
+
+
+class DrawingCollate:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __call__(self, sample):
+        return *sample[:2], self.generator.random()
+
+
+@pytest.mark.parametrize(
+    ("kind", "collate", "name"),
+    [
+        (DrawsFromModule, None, "MODULES_GENERATOR"),
+        (MakesGeneratorLate, None, "dataset.generator"),
+        (HeldUp, DrawingCollate(), "collate_fn.generator"),
+    ],
+)
+def test_a_straggler_changes_no_draw_of_a_held_generator(kind, collate, name):
+    def draws(loader_class, patience):
+        loader = loader_class(kind(300, 300, patience), None, num_workers=2, collate_fn=collate)
+        return [sample[2] for sample in loader]
+
+    with pytest.warns(BatchwellWarning, match=name):
+        assert draws(DataLoader, 0.3) == draws(torch.utils.data.DataLoader, 0)
+
+
+def test_behind_a_slow_sample_batches_go_to_whoever_is_free():
+    class Steady(HeldUp):
+        def __getitem__(self, index):
+            time.sleep(0.02)
+            return super().__getitem__(index)
+
+    samples = list(DataLoader(Steady(60, wanted=40), None, num_workers=2))
+    held_up = samples[4][2]
+    assert any(sample[2] != held_up for sample in samples[4::2])
 
 
 class Counted(Noise):

@@ -3,9 +3,12 @@
 import itertools
 import os
 import random
+import sqlite3
 import threading
 import time
+import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.context import SpawnContext
 
 import numpy as np
@@ -213,6 +216,73 @@ def test_a_file_whose_offset_the_threads_would_share_is_refused_by_name(tmp_path
     )
     with pytest.raises(ValueError, match=r"dataset\.file"):
         next(iter(loader))
+
+
+def test_a_lock_beside_a_shared_file_turns_the_refusal_into_a_warning(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(64)))
+    dataset = Seeking(tmp_path / "bytes", is_lazy=False)
+    dataset.guard = threading.Lock()
+    with pytest.warns(BatchwellWarning, match=r"dataset\.file.*unless dataset\.guard is held"):
+        next(iter(DataLoader(dataset, 4, threads=4)))
+
+
+def test_a_shared_sqlite_connection_is_refused_and_costs_no_sample():
+    class Querying(Draws):
+        database = sqlite3.connect(":memory:")
+
+        def __getitem__(self, index):
+            return self.database.execute("select ?", (index,)).fetchone()
+
+    with pytest.raises(ValueError, match="share one sqlite3 connection"):
+        next(iter(DataLoader(Querying(8), 4, threads=2, on_error="skip")))
+
+
+def test_threads_take_the_grad_mode_of_the_loop():
+    class Asking(Draws):
+        def __getitem__(self, index):
+            return torch.is_grad_enabled()
+
+    with torch.no_grad():
+        assert not any(DataLoader(Asking(8), None, threads=2))
+
+
+def test_a_crash_has_its_stack_also_with_very_many_threads():
+    loader = DataLoader(Draws(8, bad={3}), 8, num_workers=1, threads=128, retries=0)
+    with warnings.catch_warnings(), pytest.raises(WorkerCrashed) as caught:
+        warnings.simplefilter("ignore", BatchwellWarning)
+        list(loader)
+    assert "misbehave" in caught.value.stack
+
+
+def test_the_trainers_threads_leave_torchs_count_of_threads_alone():
+    def count_on_a_new_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.get_num_threads).result()
+
+    class Counting(Draws):
+        def __getitem__(self, index):
+            return torch.get_num_threads()
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    assert torch.cat(list(DataLoader(Counting(8), 2, threads=2))).tolist() == [1] * 8
+    assert count_on_a_new_thread() == 2
+    torch.set_num_threads(before)
+
+
+def test_a_loader_that_forks_beside_running_threads_inherits_no_held_lock():
+    class Guarded(Draws):
+        lock = threading.Lock()
+
+        def __getitem__(self, index):
+            with self.lock:
+                time.sleep(0.01)
+            return index
+
+    training = iter(DataLoader(Guarded(64), 8, threads=4))
+    next(training)
+    assert torch.cat(list(DataLoader(Guarded(8), 8, num_workers=1, timeout=20))).tolist() == list(range(8))
+    assert len(list(training)) == 7
 
 
 def test_what_threads_cannot_read_is_refused():

@@ -58,7 +58,7 @@ def test_every_good_sample_is_delivered_once_and_in_its_own_epoch(
             elif event > 0.98:
                 window.review(random.choice([0, 1]), 1, 50)
             elif event > 0.96:
-                scheduler.straggler_met(50)
+                scheduler.straggler_met(50, is_slow_sample=True)
             elif event > 0.9:
                 scheduler.lost(worker, Failure("crash", IDLE))
             elif scheduler.running[worker]:
@@ -83,5 +83,5 @@ def test_a_widened_window_narrows_again_when_stragglers_stay_away():
         pass
     assert window.size == 24
     for _ in range(100):
-        window.review(pace=1, batch_bytes=1, most_batches=30)
+        window.review(seconds_per_batch=1, batch_bytes=1, most_batches=30)
     assert window.size == 8

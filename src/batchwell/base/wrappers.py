@@ -179,6 +179,8 @@ def _leaf_name(dataset: Any, index: Any) -> str | None:
         name = dataset.sample_name(index)
     elif any(base.__name__ == "DatasetFolder" for base in type(dataset).__mro__):  # torchvision's
         name = dataset.samples[index][0]
+    elif any(base.__module__ == "timm.data.dataset" for base in type(dataset).__mro__):
+        name = dataset.filename(index, absolute=True)
     else:
         name = None
     return None if name is None else str(name)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from batchwell.memory.limits import cores_of_rank
+from batchwell.workers.processes.status import MOST_THREADS
 from batchwell.workers.read_ahead import reads_urls
+from batchwell.workers.retrying import FIRST_PAUSE
 
 if TYPE_CHECKING:
     from batchwell.loader.settings import Settings
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
 _NEGLIGIBLE_WAIT = 0.05
 _MUCH_OF_THE_WAIT = 0.4
 _STRAGGLER_FACTOR = 10  # times the mean sample
-_MOST_THREADS_ADVISED = 64
+_LARGEST_FIRST_TRY = 64  # threads
 
 
 class Setup(NamedTuple):
@@ -46,8 +49,8 @@ def advice_for(stats: Stats) -> str:
         return "No batch has been loaded yet."
     if stats.wait_fraction < _NEGLIGIBLE_WAIT:
         return "The loader keeps up, so a faster one would not speed up training."
-    advice = _on_stragglers(stats) or _on_epoch_gaps(stats) or _on_storage(stats) or _on_blocking(stats)
-    return advice or _on_computing(stats)
+    advice = _on_stragglers(stats) or _on_epoch_gaps(stats) or _on_storage(stats)
+    return advice or _on_retries(stats) or _on_blocking(stats) or _on_computing(stats)
 
 
 def _on_stragglers(stats: Stats) -> str | None:
@@ -80,18 +83,26 @@ def _on_storage(stats: Stats) -> str | None:
     return f"Training waits for remote storage: {remedy}."
 
 
+def _on_retries(stats: Stats) -> str | None:
+    paused = stats.retries * FIRST_PAUSE / stats.setup.threads
+    if not stats.retries or paused < _MUCH_OF_THE_WAIT * stats.read_seconds:
+        return None
+    return f"Training waits for the pauses before {stats.retries:,} retries: look for the cause of those errors."
+
+
 def _on_blocking(stats: Stats) -> str | None:
     work = stats.read_seconds + stats.transform_seconds + stats.collate_seconds
     if stats.blocked_seconds <= work / 2:
         return None
     share, setup = min(stats.blocked_seconds / work, 1.0), stats.setup
     cause = f"Training waits for data, and samples spend {share:.0%} of their time waiting, not computing"
-    if not setup.takes_threads:
+    if not setup.takes_threads or 2 * setup.threads > MOST_THREADS:
         return f"{cause}: try num_workers={2 * max(stats.num_workers, 1)}, even beyond the cores."
     if setup.threads > 1 and setup.is_prefetch_chosen:
         return f"{cause}: leave prefetch_factor unset, so that all threads get work, or raise threads."
-    enough = min(setup.threads / max(1 - share, 0.01), _MOST_THREADS_ADVISED)
-    return f"{cause}: try threads={max(2 ** round(enough).bit_length() // 2, 2 * setup.threads)}."
+    to_fill_a_core = min(setup.threads / max(1 - share, 0.01), _LARGEST_FIRST_TRY)
+    rounded_down = 2 ** int(math.log2(to_fill_a_core))
+    return f"{cause}: try threads={max(rounded_down, 2 * setup.threads)}, if the dataset is safe for threads."
 
 
 def _on_computing(stats: Stats) -> str:
@@ -116,10 +127,10 @@ def _on_computing(stats: Stats) -> str:
 
 def _against_stragglers(settings: Settings) -> str | None:
     order = settings.order
+    if order is not None and not order.is_fixed:
+        return "raise prefetch_factor"
     if order is not None and settings.is_prefetch_chosen:
         return "raise prefetch_factor, or leave it unset so that it grows by itself"
-    if order is not None and not settings.may_widen_window:
-        return "raise prefetch_factor, or pass seed= so that it grows by itself"
     needs_order_kept = order is not None and order.needs_order_kept
     if settings.in_order and not needs_order_kept:
         return "pass in_order=False, or speed up those samples"
@@ -131,4 +142,7 @@ def _against_epoch_gaps(settings: Settings) -> str | None:
         return "try persistent_workers=True"
     if not settings.options.prefetch_epochs and settings.lacking_to_prefetch_epochs() is None:
         return "try prefetch_epochs=True"
+    has_plain_order = settings.order is not None and settings.order.is_fixed and not settings.tracks_copies
+    if settings.num_workers and settings.seed is None and has_plain_order:
+        return "try prefetch_epochs=True, which needs seed= and shuffle= in place of a sampler"
     return None

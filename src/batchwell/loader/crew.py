@@ -15,7 +15,6 @@ from batchwell.order.ranks import group_ranks
 from batchwell.workers.drivers.driver import Driver
 from batchwell.workers.drivers.inline import InlineDriver, InlineStreamDriver
 from batchwell.workers.drivers.pooled import PoolDriver
-from batchwell.workers.holdings.stored_generators import holds_generator
 from batchwell.workers.processes.pool import Pool
 from batchwell.workers.read_ahead import batches_to_hide_waits, bytes_for_read_ahead, reads_urls
 from batchwell.workers.reading import batches_to_keep_busy
@@ -46,6 +45,11 @@ class Crew:
     def workers_seed(self) -> int | None:
         """The base seed of the running workers, if there are any."""
         return None if self.pool is None else self.recipe.base_seed
+
+    @property
+    def is_bound_to_process(self) -> bool:
+        """Whether it has workers or threads, which a forked child would lack."""
+        return self.pool is not None or self.recipe.threads > 1 or self.recipe.are_workers_threads
 
     def driver_for(
         self, settings: Settings, this_pass: MapPass | StreamPass, offload: Offload | None
@@ -172,9 +176,7 @@ def _new_map_scheduler(settings: Settings, recipe: Recipe, jobs: Iterator[Job]) 
 
 def _are_workers_alike(settings: Settings) -> bool:
     """Whether any of them may be given any batch. Those with threads go on beside a straggler anyway."""
-    if settings.worker_init_fn is not None or settings.tracks_copies or settings.threads > 1:
-        return False
-    return not holds_generator(settings.dataset)
+    return settings.worker_init_fn is None and not settings.tracks_copies and settings.threads == 1
 
 
 def _recipe(settings: Settings, base_seed: int, offload: Offload | None, is_first: bool) -> Recipe:
@@ -195,7 +197,8 @@ def _recipe(settings: Settings, base_seed: int, offload: Offload | None, is_firs
         retries=settings.options.retries,
         is_remote=is_remote,
         read_ahead_bytes=bytes_for_read_ahead(settings.options.max_memory) if is_remote else None,
-        watches_generators=is_first and _would_a_held_generator_mislead(settings),
+        are_workers_threads=settings.thread_workers > 0,
+        warns_of_generators=is_first and _would_a_held_generator_mislead(settings),
     )
 
 

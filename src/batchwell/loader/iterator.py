@@ -134,7 +134,7 @@ class LoaderIterator(torch_private.IteratorBase):
         return outcome
 
     def _advance(self) -> None:
-        if self.crew.pool is not None and self._pid != os.getpid():
+        if self.crew.is_bound_to_process and self._pid != os.getpid():
             raise RuntimeError("this iterator's workers belong to the process that called iter()")
         if not self._supply.is_sound:
             self._take_up_again()

@@ -46,6 +46,8 @@ class Mix:
         repeat: int = 1,
         steps: int | None = None,
     ) -> None:
+        if isinstance(loaders, list | tuple) and any(isinstance(each, DataLoader) for each in loaders):
+            raise TypeError('Mix takes its loaders by name, as in {"text": loader}')
         self.loaders = dict(loaders)
         self.weights = dict.fromkeys(self.loaders, 1.0) if weights is None else dict(weights)
         self.seed, self.repeat, self.steps = seed, repeat, steps

@@ -91,10 +91,8 @@ class Settings:
 
     @property
     def may_widen_window(self) -> bool:
-        """Without a seed a sampler shares the global generators with the loop, so when it draws matters."""
-        if self.order is None or self.is_prefetch_chosen:
-            return False
-        return self.order.is_fixed or self.seed is not None
+        """The loop may steer a sampler of the user's, so it matters how far ahead that is drawn."""
+        return self.order is not None and self.order.is_fixed and not self.is_prefetch_chosen
 
     @property
     def threads(self) -> int:

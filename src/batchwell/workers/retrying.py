@@ -12,7 +12,7 @@ from batchwell.libraries.generators import GeneratorStates
 from batchwell.workers.processes.status import Lane, clock
 from batchwell.workers.task import Recipe
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _jitter = random.SystemRandom()  # so that workers which failed together do not come back together
 
 
@@ -67,4 +67,4 @@ def pause_before_retry(recipe: Recipe, lane: Lane) -> bool:
 def pause_for(earlier_retries: int) -> float:
     """Seconds. They double with each retry, up to a limit."""
     doublings = min(earlier_retries, 16)
-    return min(_FIRST_PAUSE * 2**doublings, _LONGEST_PAUSE) * _jitter.uniform(0.75, 1.25)
+    return min(FIRST_PAUSE * 2**doublings, _LONGEST_PAUSE) * _jitter.uniform(0.75, 1.25)

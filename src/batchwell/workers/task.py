@@ -53,7 +53,9 @@ class Recipe:
     """One of our own sources within the dataset reads from a URL."""
     read_ahead_bytes: int | None = None
     """For all workers together, if `max_memory` was given."""
-    watches_generators: bool = False
+    are_workers_threads: bool = False
+    """The user's context makes threads. Then ours, in the trainer, stand for `num_workers`."""
+    warns_of_generators: bool = False
     """Whether to warn of draws from a generator that the dataset holds."""
 
 
@@ -164,8 +166,8 @@ class Result:
     retries: int = 0
     storage: StorageCounts | None = None
     """The traffic to URLs since the last result."""
-    knows_its_worker: bool = False
-    """The dataset has asked which worker it is in, so another worker might make another batch."""
+    is_tied_to_worker: bool = False
+    """The dataset holds a generator, or has asked which worker it is in: another might make another batch."""
 
     def values(self) -> tuple[Any, ...]:
         """The arguments that make it again. They cross between processes far quicker than a class does."""

@@ -138,8 +138,7 @@ ALLOWED = {
     "local": lambda: Holder(local=local_with(file())),
     "by thread": lambda: Holder(files={threading.get_ident(): [file()]}),
     "by process and thread": lambda: Holder(files={(os.getpid(), threading.get_ident()): file()}),
-    "lock": lambda: Holder(files=[file()], lock=threading.Lock()),
-    "outer lock": lambda: Holder(reader=Holder(file=file()), lock=threading.RLock()),
+    "unread bytes": lambda: Holder(samples=[io.BytesIO(b"abc")]),
     "dead proxy": lambda: Holder(proxy=weakref.proxy(Holder())),
     "rows": lambda: after_a_read(hdf5.Rows("a.h5", "x")),
     "stand-in": lambda: Holder(rows=after_a_read(hdf5.File("a.h5")["x"])),
@@ -150,9 +149,18 @@ ALLOWED = {
 
 @pytest.mark.parametrize("place", REFUSED, ids=lambda place: place.partition("[")[0])
 def test_a_handle_with_one_position_is_refused_by_name(place):
-    message = shared_offset(REFUSED[place]())
-    assert message.startswith(f"{place} is an open ")
-    assert "threading.local" in message
+    found = shared_offset(REFUSED[place]())
+    assert (found.place, found.lock) == (place, None)
+
+
+def test_a_lock_on_the_way_to_a_handle_is_named():
+    assert shared_offset(Holder(files=[file()], lock=threading.Lock())).lock == "dataset.lock"
+    assert shared_offset(Holder(reader=Holder(file=file()), lock=threading.RLock())).lock == "dataset.lock"
+
+
+def test_fsspecs_own_lock_guards_nothing():
+    fsspec = pytest.importorskip("fsspec")
+    assert shared_offset(Holder(fs=fsspec.filesystem("tar", fo="a.tar", skip_instance_cache=True))).lock is None
 
 
 @pytest.mark.parametrize("case", ALLOWED)

@@ -61,7 +61,7 @@ def test_every_view_travels_without_its_bytes(path, mode):
     assert_same(pickle.loads(pickle.dumps(arrived[1])), views[1])
 
 
-def test_a_file_that_was_mapped_for_writing_is_not_emptied_and_stays_shared(tmp_path):
+def test_a_file_that_was_mapped_for_writing_is_neither_emptied_nor_written_to(tmp_path):
     array = np.memmap(tmp_path / "new.bin", np.int32, "w+", shape=VALUES.shape)
     array[:] = VALUES
     size, unpack = shipped(array)
@@ -70,7 +70,7 @@ def test_a_file_that_was_mapped_for_writing_is_not_emptied_and_stays_shared(tmp_
     assert np.array_equal(arrived, VALUES)
     arrived[0, 0] = -1
     arrived.flush()
-    assert array[0, 0] == -1
+    assert np.array_equal(np.fromfile(tmp_path / "new.bin", np.int32), VALUES.ravel())
 
 
 def test_changes_in_copy_on_write_mode_arrive_and_never_reach_the_file(path):

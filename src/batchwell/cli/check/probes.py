@@ -18,7 +18,7 @@ import batchwell
 from batchwell.cli.check.batches import are_equal, first_nan
 from batchwell.cli.check.subject import Subject, epochs
 from batchwell.memory.limits import usable_cores
-from batchwell.workers.holdings.stored_generators import WHAT_A_COPY_DOES, GeneratorWatch, holds_generator
+from batchwell.workers.holdings.stored_generators import WHAT_A_COPY_DOES, GeneratorWatch
 from batchwell.workers.holdings.walk import held_objects
 from batchwell.workers.processes.shipment import Shipment
 
@@ -62,9 +62,9 @@ def samples(subject: Subject) -> list[Finding]:
 
 def generators(subject: Subject) -> list[Finding]:
     """Random generators that the dataset holds and draws from."""
-    if not holds_generator(subject.dataset):
+    watch = GeneratorWatch(subject.dataset, subject.arguments.get("collate_fn"))
+    if not watch.has_found_any:
         return []
-    watch = GeneratorWatch(subject.dataset)
     subject.read_here(2)
     used = watch.drawn_from()
     severity: Severity = "advice" if subject.arguments["worker_init_fn"] else "fault"  # it may seed them anew

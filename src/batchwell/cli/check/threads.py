@@ -16,6 +16,7 @@ from batchwell.order.own_state import is_stateful
 _THREADS = 16
 _COMPARED_BATCHES = 8
 _WORTH_TRYING = 0.25  # of the samples' time, spent waiting
+_SHORTEST_WAIT = 0.0005  # seconds for each sample
 _WORTH_TELLING = 1.3  # times the rate of one thread
 
 
@@ -25,7 +26,8 @@ def threads(subject: Subject) -> list[Finding]:
         return []
     single = subject.loader(1, persistent_workers=True)
     single_rate, stats = _rate(subject, single), single.stats()
-    if stats.blocked_seconds < _WORTH_TRYING * (stats.read_seconds + stats.transform_seconds):
+    work = stats.read_seconds + stats.transform_seconds
+    if stats.blocked_seconds < max(_WORTH_TRYING * work, _SHORTEST_WAIT * stats.samples):
         return []
     if obstacle := _obstacle(subject):
         message = f"Samples spend their time waiting, but threads={_THREADS} cannot be used. {obstacle}"

@@ -32,7 +32,7 @@ class InlineDriver(OneJobAtATime):
         ours_to_seed = generators.ALL if recipe.seeded else ()
         self._recipe = recipe
         self._reader: Reader
-        if recipe.threads > 1 or recipe.num_workers:
+        if recipe.threads > 1 or recipe.are_workers_threads:
             from batchwell.workers.threads.reader import ThreadedReader  # `import batchwell` is timed
 
             self._reader = ThreadedReader(recipe, Status(), ours_to_seed, in_trainer=True)
@@ -41,7 +41,7 @@ class InlineDriver(OneJobAtATime):
             self._reader = BatchReader(recipe, Status(), ours_to_seed)
             self._reseeds = bool(self._reader.generators)
         self._reader = with_read_ahead(self._reader, recipe)
-        self._watch = GeneratorWatch.of(recipe)
+        self._held = GeneratorWatch.of(recipe) if recipe.warns_of_generators else GeneratorWatch(None)
         self._jobs = jobs
         self._may_draw_ahead = may_draw_ahead
         self._upcoming: deque[Job] = deque()
@@ -59,7 +59,7 @@ class InlineDriver(OneJobAtATime):
                     result = self._reader.read(job.task)
             else:
                 result = self._reader.read(job.task)
-            self._watch.look_after(result)
+            self._held.look_after(result)
             result.storage = meter.take()
             self.is_sound = False
             job.answered(result)

@@ -10,9 +10,10 @@ from batchwell.workers.processes.status import clock
 from batchwell.workers.scheduling.allowance import Allowance
 from batchwell.workers.scheduling.scheduler import Scheduler
 from batchwell.workers.scheduling.stream_scheduler import StreamScheduler
-from batchwell.workers.task import STARTING
+from batchwell.workers.task import IDLE, STARTING
 
 _PATIENCE = 0.01  # seconds that workers are idle behind a batch before it counts as a straggler
+_SLOW_SAMPLE = 0.1
 _LONGEST_NAP = 0.001
 
 
@@ -43,7 +44,7 @@ class Pacer:
     def nap(self) -> None:
         """Let a few quick batches gather, since being woken for each costs more than the batch itself."""
         window = self._window
-        time.sleep(min(window.pace * window.workers * window.group / 2, _LONGEST_NAP))
+        time.sleep(min(window.seconds_per_batch * window.workers * window.group / 2, _LONGEST_NAP))
 
     def begin_wait(self) -> None:
         """The trainer begins to wait for a batch."""
@@ -58,7 +59,7 @@ class Pacer:
             self._idle_since = now
         if now - self._idle_since < _PATIENCE:
             return _PATIENCE
-        if not self._scheduler.straggler_met(self._most_batches()):
+        if not self._scheduler.straggler_met(self._most_batches(), self._has_slow_sample()):
             return math.inf
         for worker in self._pool.workers:
             worker.status.wants_work[0] = False
@@ -74,6 +75,11 @@ class Pacer:
         if not all(self._scheduler.running):
             return True
         return self._has_threads and any(worker.status.wants_work[0] for worker in self._pool.workers)
+
+    def _has_slow_sample(self) -> bool:
+        long_ago = clock() - _SLOW_SAMPLE
+        statuses = (worker.status for worker in self._pool.workers)
+        return any(status.cursor[0] != IDLE and status.since[0] < long_ago for status in statuses)
 
     def _is_starting(self) -> bool:
         return any(worker.status.cursor[0] == STARTING for worker in self._pool.workers)

@@ -145,12 +145,7 @@ class PoolDriver:
         advice = messages.unguarded_main_advice(failure, self._pool.origin)
         if failure.cursor in (IDLE, STARTING):
             self._fruitless[worker] += 1
-        limit = (
-            self._recipe.retries
-            if failure.cursor == STARTING
-            else max(self._recipe.retries, _MOST_IDLE_DEATHS)
-        )
-        if advice or self._fruitless[worker] > limit:
+        if advice or self._fruitless[worker] > self._most_fruitless_deaths(failure):
             failure.attempts = self._fruitless[worker]
             raise Halt(failure, advice)
         self.scheduler.lost(worker, failure)
@@ -158,6 +153,11 @@ class PoolDriver:
         self._records.count_restart()
         if failure.attempts <= self._recipe.retries or failure.cursor in (IDLE, STARTING):
             self._pool.notices.append(messages.restart_notice(self._recipe.dataset, failure))
+
+    def _most_fruitless_deaths(self, failure: Failure) -> int:
+        if failure.cursor == STARTING:
+            return self._recipe.retries
+        return max(self._recipe.retries, _MOST_IDLE_DEATHS)
 
     def _warn(self) -> None:
         while self._pool.notices:

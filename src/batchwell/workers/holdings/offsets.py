@@ -12,11 +12,12 @@ import sys
 import threading
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwell.workers.holdings.walk import Held, first_entries, walk
 
 _LOCKS = (_thread.LockType, type(threading.RLock()), multiprocessing.synchronize.SemLock, threading.Condition)
+_NO_GUARDS = ("._instantiation_lock",)  # every fsspec file system has it, and no read takes it
 _SAFE_CLASSES = frozenset(["ZipFile", "NpzFile", "_local"])  # the last is `threading.local`
 _READERS_METHODS = [
     ("seek", "read"),  # soundfile, and all that imitates a file
@@ -29,18 +30,21 @@ _READERS_METHODS = [
 _READS_BY_OFFSET = frozenset(["pread", "preadv", "mmap", "memmap"])
 
 
-def shared_offset(dataset: Any) -> str | None:
-    """Why threads must not read this dataset at once, or None if it holds no handle that they would share."""
+class SharedOffset(NamedTuple):
+    """A handle that threads would share."""
+
+    place: str
+    kind: str
+    lock: str | None
+    """The place of a lock that may guard it."""
+
+
+def shared_offset(dataset: Any) -> SharedOffset | None:
+    """The first one with no lock beside it, or else the first with one."""
     holdings = list(walk(dataset, stops_at=functools.partial(_hides_handles, _names_of_threads())))
-    for held in holdings:
-        if _is_read_by_position(held) and not _is_guarded(held, holdings):
-            return (
-                f"{held.place} is an open {type(held.item).__name__} with one position, which threads would "
-                "move under each other's reads, and so get wrong data. Open it within __getitem__, keep one "
-                "for each thread in a threading.local(), hold a threading.Lock() beside it while reading, or "
-                "read it by offset with os.pread. Or pass threads=1."
-            )
-    return None
+    handles = [held for held in holdings if _is_read_by_position(held)]
+    found = [SharedOffset(each.place, type(each.item).__name__, _lock_of(each, holdings)) for each in handles]
+    return min(found, key=lambda shared: shared.lock is not None, default=None)
 
 
 def _hides_handles(threads: set[object], item: Any) -> bool:
@@ -88,8 +92,8 @@ def _has_offset(item: Any) -> bool:
         return False
     if any(item is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
         return False
-    if isinstance(item, mmap.mmap):
-        return item.tell() != 0  # slices and arrays over it leave that alone
+    if isinstance(item, mmap.mmap | io.BytesIO):
+        return item.tell() != 0  # slices, arrays over it and `getvalue` leave that alone
     if isinstance(item, io.IOBase):
         return item.readable() and item.seekable()  # sockets and pipes belong to clients of their own
     mode = getattr(item, "mode", "r")
@@ -111,11 +115,12 @@ def _reads_by_offset(kind: type) -> bool:
     return any(_READS_BY_OFFSET.intersection(method.__code__.co_names) for method in methods)
 
 
-def _is_guarded(held: Held, holdings: list[Held]) -> bool:
-    """Whether one of the objects on the way to it also holds a lock."""
+def _lock_of(held: Held, holdings: list[Held]) -> str | None:
+    """The place of a lock that one of the objects on the way to it also holds."""
+    holders = {id(holder) for holder in _holders_of(held)}
     locks = (each for each in holdings if issubclass(type(each.item), _LOCKS))
-    lock_holders = {id(lock.holder) for lock in locks}
-    return any(id(holder) in lock_holders for holder in _holders_of(held))
+    places = (lock.place for lock in locks if id(lock.holder) in holders)
+    return next((place for place in places if not place.endswith(_NO_GUARDS)), None)
 
 
 def _holders_of(held: Held) -> Iterator[Held]:

@@ -33,6 +33,7 @@ from batchwell.workers.streams.reader import StreamReader
 from batchwell.workers.task import SENDING, STARTING, Failure, Reader, Recipe, Result
 
 _MEMORY_EVERY = 0.2
+_MOST_THREADS_DUMPED = 64  # faulthandler stops after a hundred, and the main thread comes last
 
 
 class Ties(NamedTuple):
@@ -51,24 +52,23 @@ def run_worker(worker: int, ties: Ties, signals: tuple[int, ...], get_recipe: Ca
     settling.outlive_job_signals(signals)
     settling.watch_lifeline(ties.lifeline)
     settling.defer_to_trainer()
+    settling.keep_freed_memory()
     ties.connection.set_inheritable(False)
     ties.connection.setblocking(True)
-    faulthandler.disable()
-    faulthandler.enable(ties.status_file.fd)
-    if DUMP_SIGNAL is not None:
-        faulthandler.register(DUMP_SIGNAL, ties.status_file.fd)
-        status.can_dump[0] = 1
+    _dump_stacks_into(status, all_threads=True)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=ties.connection.close)  # or our death would go unnoticed
     meter.watch_waiting(status.note_storage_wait)
     _note_memory(status)
     try:
         recipe = get_recipe()
+        if recipe.threads > _MOST_THREADS_DUMPED:
+            _dump_stacks_into(status, all_threads=False)
         reader = with_read_ahead(_prepare(worker, recipe, status), recipe)
-        watch = GeneratorWatch.of(recipe)
+        held = GeneratorWatch.of(recipe)
     except Exception as error:
-        reader, watch = _FailedStart(error), GeneratorWatch(None)
-    _serve(Channel(ties.connection), status, reader, watch)
+        reader, held = _FailedStart(error), GeneratorWatch(None)
+    _serve(Channel(ties.connection), status, reader, held)
 
 
 def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
@@ -89,6 +89,16 @@ def become_worker(worker: int, recipe: Recipe) -> frozenset[str]:
     if recipe.seeded:
         return generators.ALL
     return generators.ALL - generators.GeneratorStates.capture().reseeded_since(before)
+
+
+def _dump_stacks_into(status: Status, all_threads: bool) -> None:
+    """At a crash, and whenever the trainer asks."""
+    assert status.file is not None
+    faulthandler.disable()
+    faulthandler.enable(status.file.fd, all_threads)
+    if DUMP_SIGNAL is not None:
+        faulthandler.register(DUMP_SIGNAL, status.file.fd, all_threads)
+        status.can_dump[0] = 1
 
 
 def _prepare(worker: int, recipe: Recipe, status: Status) -> Reader:
@@ -115,7 +125,7 @@ class _FailedStart(Reader):
         return Result(failures=[Failure("exception", STARTING, error=self._error)])
 
 
-def _serve(channel: Channel, status: Status, reader: Reader, watch: GeneratorWatch) -> None:
+def _serve(channel: Channel, status: Status, reader: Reader, held: GeneratorWatch) -> None:
     packer = Packer()
     send = channel.send if has_memfd() else _sender_thread(channel)
     largest, measured = 0, 0.0
@@ -131,7 +141,7 @@ def _serve(channel: Channel, status: Status, reader: Reader, watch: GeneratorWat
             packer.cancel()
             status.rest()
             continue
-        watch.look_after(result)
+        held.look_after(result)
         result.storage = meter.take()
         status.enter(SENDING)
         file = _pack(result, packer)
@@ -140,7 +150,7 @@ def _serve(channel: Channel, status: Status, reader: Reader, watch: GeneratorWat
             largest = max(largest, result.batch.size)
             *result.batch, content = result.batch  # the content is an attachment, which is not copied
         result.pack_seconds = clock() - status.since[0]
-        result.knows_its_worker = torch_private.has_worker_been_told_apart()
+        result.is_tied_to_worker = held.has_found_any or torch_private.has_worker_been_told_apart()
         if clock() - measured > _MEMORY_EVERY:
             measured = clock()
             _note_memory(status)

@@ -22,6 +22,7 @@ import torch
 
 from batchwell.base.errors import DataError
 
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # or a file larger than memory would be refused
 _FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) r(.).(.) (\w+) \S+ (\d+) +(/.*)$", re.MULTILINE)
 _CHANGED_PAGES = re.compile(rb"^(\w+)-\w+ |^(?:Anonymous|Swap): +[1-9]", re.MULTILINE)
 
@@ -40,12 +41,7 @@ class _Region:
 
     def __reduce__(self) -> tuple[Any, ...]:
         size = min(self.stop - self.start, os.stat(self.path).st_size - self.offset)
-        return _map_again, (self.path, self.inode, self.offset, size, self._access())
-
-    def _access(self) -> int:
-        if not self.is_writable:
-            return mmap.ACCESS_READ
-        return mmap.ACCESS_COPY if self.is_private else mmap.ACCESS_WRITE
+        return _map_again, (self.path, self.inode, self.offset, size, self.is_writable)
 
 
 class MappedArrays:
@@ -146,25 +142,26 @@ def _end_of_file(region: _Region) -> int:
         status = os.stat(region.path)  # that of a deleted file ends in "(deleted)"
     except OSError:
         return 0
-    rights = os.R_OK | os.W_OK if region.is_writable and not region.is_private else os.R_OK
     is_same_file = status.st_ino == region.inode and stat.S_ISREG(status.st_mode)
-    if not is_same_file or not os.access(region.path, rights):
+    if not is_same_file or not os.access(region.path, os.R_OK):
         return 0
     return region.start - region.offset + status.st_size
 
 
-def _map_again(path: str, inode: int, offset: int, size: int, access: int) -> mmap.mmap:
-    """In the worker. The file is never created or resized, whichever mode it was first opened with."""
+def _map_again(path: str, inode: int, offset: int, size: int, is_writable: bool) -> mmap.mmap:
+    """In the worker. Its writes stay its own and never reach the file, as with a pickled copy."""
     problem = f"{path}: the dataset has it mapped into memory, but before this worker could map it, it was"
     try:
-        fd = os.open(path, os.O_RDWR if access == mmap.ACCESS_WRITE else os.O_RDONLY)
+        fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         raise DataError(f"{problem} deleted or moved") from None
     try:
         status = os.fstat(fd)
         if status.st_ino != inode or status.st_size < offset + size:
             raise DataError(f"{problem} replaced or truncated")
-        return mmap.mmap(fd, size, access=access, offset=offset)
+        if not is_writable:
+            return mmap.mmap(fd, size, access=mmap.ACCESS_READ, offset=offset)
+        return mmap.mmap(fd, size, mmap.MAP_PRIVATE | _NO_RESERVE, offset=offset)
     finally:
         os.close(fd)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import select
 import signal
@@ -14,6 +15,8 @@ from collections.abc import Iterator
 import threadpoolctl
 import torch
 
+# M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, at the most that glibc raises them to by itself.
+_MALLOC_LIMITS = {-3: 32 << 20, -1: 64 << 20}
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
@@ -97,6 +100,15 @@ def defer_to_trainer() -> None:
         with contextlib.suppress(OSError):  # sandboxes may forbid it
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the arrays of one sample for the next. Fresh pages cost more than their filling."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    is_tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if mallopt is not None and not is_tuned_by_user:
+        for option, size in _MALLOC_LIMITS.items():
+            mallopt(option, size)
 
 
 def use_one_thread() -> None:

@@ -23,8 +23,8 @@ _NOT_SAFE_FOR_THREADS = (
 class Scheduler:
     """For map-style datasets. A worker answers its tasks in the order in which they were assigned.
 
-    Each job comes with the worker whose turn it is, as in torch. Once a straggler has been met, or from the
-    start if order does not matter, a job goes to whichever worker is free.
+    Each job comes with the worker whose turn it is, as in torch. Once a slow sample has held others up, or
+    from the start if order does not matter, a job goes to whichever worker is free.
     """
 
     def __init__(self, jobs: Iterator[Job], window: Window, in_order: bool, may_leave_turns: bool) -> None:
@@ -82,20 +82,21 @@ class Scheduler:
             assigned += jobs
         return assigned
 
-    def straggler_met(self, most_batches: int) -> bool:
-        """Workers are idle while the next batch is awaited. False if that cannot be helped."""
-        if not self.window.widen(most_batches):
-            return False
-        if self._may_leave_turns:
+    def straggler_met(self, most_batches: int, is_slow_sample: bool) -> bool:
+        """Workers are idle while the next batch is awaited. False if that cannot be helped.
+
+        A dataset may have state that nobody can see, so mere jitter is no reason to leave the turns.
+        """
+        if is_slow_sample and self._may_leave_turns and self.window.may_widen:
             self._goes_by_turn = False
-        return True
+        return self.window.widen(most_batches)
 
     def answered(self, worker: int, result: Result) -> None:
         """The worker has answered its oldest task."""
         job = self.running[worker].popleft()
         if result.copy_state is not None:
             self._copy_states[worker] = result.copy_state
-        if result.knows_its_worker:
+        if result.is_tied_to_worker:
             self._goes_by_turn, self._may_leave_turns = self._in_order, False
         if job.task.suspects is None:
             self._unexplained_deaths = 0

@@ -72,7 +72,7 @@ class StreamScheduler:
                     assigned.append(self._pull(worker))
         return assigned
 
-    def straggler_met(self, most_batches: int) -> bool:
+    def straggler_met(self, most_batches: int, is_slow_sample: bool) -> bool:
         """That cannot be helped: each worker has its own stream."""
         return False
 

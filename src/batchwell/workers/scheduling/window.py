@@ -10,7 +10,7 @@ _CALM_REVIEWS = 25  # with no straggler, after which it narrows by one step
 _LEAST_BATCHES_IN_A_REVIEW = 32
 
 _GROUP = 8
-_QUICK_PACE = 0.002  # seconds for each batch; at a slower pace, a message for each costs next to nothing
+_QUICK_BATCH = 0.002  # seconds; at a slower pace, a message for each costs next to nothing
 _LARGEST_GROUPED_BATCH = 1 << 20
 
 
@@ -31,8 +31,8 @@ class Window:
     size: int = field(init=False)
     group: int = 1
     """Tasks in one message to a worker."""
-    pace: float = 0.0
-    """Seconds for each delivered batch, at the last review."""
+    seconds_per_batch: float = 0.0
+    """At the last review."""
     _steps: int = 0
     _calm_reviews: int = 0
 
@@ -60,14 +60,14 @@ class Window:
         self._resize()
         return True
 
-    def review(self, pace: float, batch_bytes: float, most_batches: int) -> None:
+    def review(self, seconds_per_batch: float, batch_bytes: float, most_batches: int) -> None:
         """Fit it to how the last `review_every` batches went."""
         most_batches = min(most_batches, self.most_size)
-        self.pace = pace
+        self.seconds_per_batch = seconds_per_batch
         self._calm_reviews += 1
         if self._steps and (self._calm_reviews >= _CALM_REVIEWS or self.size > most_batches):
             self._steps, self._calm_reviews = self._steps - 1, 0
-        is_worth_grouping = pace < _QUICK_PACE and batch_bytes <= _LARGEST_GROUPED_BATCH
+        is_worth_grouping = seconds_per_batch < _QUICK_BATCH and batch_bytes <= _LARGEST_GROUPED_BATCH
         self.group = _GROUP if self.may_group and is_worth_grouping else 1
         self._resize()
         if self.size > most_batches:

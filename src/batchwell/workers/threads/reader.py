@@ -15,7 +15,7 @@ from batchwell.libraries.generators import generators_put_back, seed_generators
 from batchwell.transport.collation import Allocate
 from batchwell.workers.processes.status import Status, clock
 from batchwell.workers.reading import BatchReader, batch_seed, collate, needs_the_cpu, seal
-from batchwell.workers.task import READING_BATCH, STARTING, Failure, Reader, Recipe, Result, Task
+from batchwell.workers.task import AMONG_THREADS, READING_BATCH, Failure, Reader, Recipe, Result, Task
 from batchwell.workers.threads.hazards import DrawWatch, OffsetWatch
 from batchwell.workers.threads.pending import PendingBatch
 from batchwell.workers.threads.team import Team
@@ -31,10 +31,10 @@ class ThreadedReader(Reader):
     def __init__(self, recipe: Recipe, status: Status, generators: Collection[str], in_trainer: bool) -> None:
         self._recipe, self._status, self._in_trainer = recipe, status, in_trainer
         self._one_thread = BatchReader(recipe, status, generators)
-        self._draws, self._offsets = DrawWatch(), OffsetWatch(recipe.dataset)
+        self._draws, self._offsets = DrawWatch(recipe), OffsetWatch(recipe)
         self._expected: dict[int, PendingBatch] = {}  # by the id of its task
         self._held_back: deque[PendingBatch] = deque()  # from the first one that has suspects
-        self._starting = threading.Lock()
+        self._lock = threading.Lock()
         self._lanes = status.add_lanes(recipe.threads)
         stand_in_for_worker = functools.partial(_stand_in_for_worker, recipe)
         self._team = Team(self._lanes, stand_in_for_worker if in_trainer else lambda number: None)
@@ -45,10 +45,11 @@ class ThreadedReader(Reader):
         """Begin on its samples, as soon as threads are free."""
         if self._in_trainer:
             self._draws.begin_stretch()
-        batch = self._expected[id(task)] = self._pending(task, serial, may_defer=True)
-        with self._starting:
+        batch = self._new_batch(task, serial, may_defer=True)
+        with self._lock:
             self._held_back.append(batch)
-            self._start_held_batches()
+            self._submit_held_batches()
+        self._expected[id(task)] = batch  # last, so that one which Ctrl-C has cut short is begun afresh
 
     def forget(self, task: Task) -> None:
         """Its samples that have not been begun are left out."""
@@ -63,25 +64,25 @@ class ThreadedReader(Reader):
         try:
             result = self._finish(self._expected.pop(id(task)), allocate)
             if needs_the_cpu(self._recipe, result):
-                again = self._pending(task, serial, may_defer=False)
+                again = self._new_batch(task, serial, may_defer=False)
                 if task.suspects is None:
-                    self._start(again)
+                    self._submit(again)
                 result = self._finish(again, allocate)
         finally:
             if self._in_trainer:  # the training loop makes draws of its own
                 self._draws.drop_stretch()
         return result
 
-    def _pending(self, task: Task, serial: int, may_defer: bool) -> PendingBatch:
+    def _new_batch(self, task: Task, serial: int, may_defer: bool) -> PendingBatch:
         offload = self._recipe.offload
         deferral = offload.begin(task.refusal) if offload is not None and may_defer else None
         return PendingBatch(self._recipe, task, serial, self._one_thread.has_getitems, deferral)
 
-    def _start_held_batches(self) -> None:
+    def _submit_held_batches(self) -> None:
         while self._held_back and self._held_back[0].task.suspects is None:
-            self._start(self._held_back.popleft())
+            self._submit(self._held_back.popleft())
 
-    def _start(self, batch: PendingBatch) -> None:
+    def _submit(self, batch: PendingBatch) -> None:
         for row in batch.rows:
             if row not in batch.readings:
                 self._team.submit(functools.partial(batch.read_row, row))
@@ -89,10 +90,10 @@ class ThreadedReader(Reader):
 
     def _let_go(self, batch: PendingBatch) -> None:
         batch.is_wanted = False
-        with self._starting:
+        with self._lock:
             if batch in self._held_back:
                 self._held_back.remove(batch)
-            self._start_held_batches()
+            self._submit_held_batches()
 
     def _finish(self, batch: PendingBatch, allocate: Allocate | None) -> Result:
         start = clock()
@@ -101,7 +102,7 @@ class ThreadedReader(Reader):
                 if self._one_thread.has_getitems:
                     return self._read_on_one_thread(batch.task, allocate)
                 self._read_suspects(batch)
-                self._start(batch)
+                self._submit(batch)
             self._wait_for(batch)
             return self._assemble(batch, clock() - start, allocate)
         finally:
@@ -132,8 +133,9 @@ class ThreadedReader(Reader):
             status.wants_work[0] = False
 
     def _assemble(self, batch: PendingBatch, waited: float, allocate: Allocate | None) -> Result:
-        if (refusal := self._offsets.refusal()) is not None:
-            return Result(failures=[Failure("exception", STARTING, error=ValueError(refusal))])
+        refusal = self._offsets.refusal(reading.error for reading in batch.readings.values())
+        if refusal is not None:
+            return Result(failures=[Failure("exception", AMONG_THREADS, error=ValueError(refusal))])
         task, result = batch.task, Result()
         samples = self._samples_of(batch, result)
         if result.failures and self._one_thread.has_getitems and not result.failures[0].is_outage:
@@ -150,7 +152,7 @@ class ThreadedReader(Reader):
             seal(batch.scope, self._status, allocate, result)
         result.samples = len(task.positions) - len(result.failures)
         if result.has_batch:  # a notice reaches the user only with a batch
-            result.notice = self._draws.take_notice()
+            result.notice = self._offsets.take_notice() or self._draws.take_notice()
         return result
 
     def _samples_of(self, batch: PendingBatch, result: Result) -> Any:
@@ -204,7 +206,7 @@ def _book_work(batch: PendingBatch, waited: float, result: Result) -> None:
 
 def _stand_in_for_worker(recipe: Recipe, thread: int) -> None:
     """Where the user's workers are threads, ours take their places, and so call `worker_init_fn`."""
-    if recipe.worker_init_fn is None or not recipe.num_workers:
+    if recipe.worker_init_fn is None or not recipe.are_workers_threads:
         return
     worker = thread % recipe.num_workers
     info = torch_private.worker_info_shown(worker, recipe.num_workers, recipe.base_seed, recipe.dataset)

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 import torch
 
 from batchwell.workers.processes.status import Lane, clock
+from batchwell.workers.threads import fork_gate
 
 Errand = Callable[[Lane], None]
 """Is given the lane of the thread that runs it. It must not raise."""
@@ -27,14 +28,17 @@ class Team:
         threads: list[threading.Thread] = []
         # Also at exit: Python aborts if a daemon thread is within torch then.
         self.close = weakref.finalize(self, _end, self._errands, threads)
-        torch.get_num_threads()  # settles this thread's own count, which would otherwise follow the team's
-        for number, lane in enumerate(lanes):
-            prepared: Future[None] = Future()
-            arguments = (self._errands, lane, number, prepare, prepared)
-            thread = threading.Thread(target=_serve, args=arguments, name="batchwell-reader", daemon=True)
-            thread.start()
-            threads.append(thread)
-            prepared.result()
+        torch_threads, has_grad = torch.get_num_threads(), torch.is_grad_enabled()
+        try:
+            for number, lane in enumerate(lanes):
+                prepared: Future[None] = Future()
+                arguments = (self._errands, lane, number, has_grad, prepare, prepared)
+                thread = threading.Thread(target=_serve, args=arguments, name="batchwell-reader", daemon=True)
+                thread.start()
+                threads.append(thread)
+                prepared.result()
+        finally:
+            torch.set_num_threads(torch_threads)  # theirs has become the default for all new threads
 
     @property
     def has_backlog(self) -> bool:
@@ -50,18 +54,22 @@ def _serve(
     errands: queue.SimpleQueue[Errand | None],
     lane: Lane,
     number: int,
+    has_grad: bool,
     prepare: Callable[[int], None],
     prepared: Future[None],
 ) -> None:
     try:
+        torch.get_num_threads()  # first, or its first operation would take the default again
         torch.set_num_threads(1)  # or each of them would start a thread for every core
+        torch.set_grad_enabled(has_grad)
         prepare(number)
     except BaseException as error:
         prepared.set_exception(error)
         return
     prepared.set_result(None)
     while (errand := errands.get()) is not None:
-        errand(lane)
+        with fork_gate.passed():
+            errand(lane)
         del errand  # or its samples would stay alive while this thread waits
 
 
