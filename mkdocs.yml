@@ -16,8 +16,13 @@ nav:
   - images.md
   - lmdb.md
   - arrays.md
+  - tar.md
+  - parquet.md
+  - storage.md
   - changed-files.md
   - augment.md
+  - targets.md
+  - recipes.md
   - gpu.md
   - inspect.md
   - frameworks.md

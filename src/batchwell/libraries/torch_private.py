@@ -62,6 +62,7 @@ class IteratorBase:
 
 def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Any) -> None:
     """Make `get_worker_info()` answer, without its side effect of collating into /dev/shm."""
+    WorkerInfo.was_told_apart = False  # whatever the process that forked this one did
     _utils.worker._worker_info = _worker_info(worker_id, num_workers, base_seed, dataset)
     torch.UntypedStorage._new_shared = classmethod(  # type: ignore[method-assign, assignment]
         lambda cls, size, *, device="cpu": cls(size, device=device)

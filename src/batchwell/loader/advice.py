@@ -87,7 +87,9 @@ def _on_retries(stats: Stats) -> str | None:
     paused = stats.retries * FIRST_PAUSE / stats.setup.threads
     if not stats.retries or paused < _MUCH_OF_THE_WAIT * stats.read_seconds:
         return None
-    return f"Training waits for the pauses before {stats.retries:,} retries: look for the cause of those errors."
+    return (
+        f"Training waits for the pauses before {stats.retries:,} retries: look for the cause of those errors."
+    )
 
 
 def _on_blocking(stats: Stats) -> str | None:

@@ -160,7 +160,9 @@ def test_a_lock_on_the_way_to_a_handle_is_named():
 
 def test_fsspecs_own_lock_guards_nothing():
     fsspec = pytest.importorskip("fsspec")
-    assert shared_offset(Holder(fs=fsspec.filesystem("tar", fo="a.tar", skip_instance_cache=True))).lock is None
+    assert (
+        shared_offset(Holder(fs=fsspec.filesystem("tar", fo="a.tar", skip_instance_cache=True))).lock is None
+    )
 
 
 @pytest.mark.parametrize("case", ALLOWED)

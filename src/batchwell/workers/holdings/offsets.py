@@ -80,7 +80,7 @@ def _is_reader_class(kind: type) -> bool:
 
 def _is_read_by_position(held: Held) -> bool:
     try:
-        return _has_offset(held.item) and not _is_only_a_descriptor(held)
+        return _has_offset(held.item) and not (_is_only_a_descriptor(held) or _is_only_bytes(held))
     except ValueError:  # another thread has just closed it
         return False
 
@@ -92,12 +92,17 @@ def _has_offset(item: Any) -> bool:
         return False
     if any(item is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
         return False
-    if isinstance(item, mmap.mmap | io.BytesIO):
-        return item.tell() != 0  # slices, arrays over it and `getvalue` leave that alone
+    if isinstance(item, mmap.mmap):
+        return item.tell() != 0  # slices and arrays over it leave that alone
     if isinstance(item, io.IOBase):
         return item.readable() and item.seekable()  # sockets and pipes belong to clients of their own
     mode = getattr(item, "mode", "r")
     return not isinstance(mode, str) or "r" in mode or "+" in mode
+
+
+def _is_only_bytes(held: Held) -> bool:
+    """One of a list of buffers that is still unread, as `getvalue` leaves it."""
+    return isinstance(held.item, io.BytesIO) and held.parent is not held.holder and held.item.tell() == 0
 
 
 def _is_only_a_descriptor(held: Held) -> bool:
