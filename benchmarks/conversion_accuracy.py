@@ -90,7 +90,7 @@ def accuracy_after(loader, test_images, test_labels):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(8))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(6))
     parser.add_argument("--pipelines", choices=LOADERS, nargs="+", default=LOADERS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)

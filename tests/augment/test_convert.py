@@ -270,3 +270,21 @@ def test_it_runs_on_the_gpu(tmp_path, gpu, ending):
     loader = DataLoader(folder, 3, seed=0, device=gpu.device, transform_on="gpu")
     (on_gpu, _), (on_cpu, _) = next(iter(loader)), next(iter(DataLoader(folder, 3, seed=0)))
     assert_alike(on_gpu.cpu(), on_cpu, tolerance=1 if ending == "bytes" else LEVEL)
+
+
+@pytest.mark.parametrize("left", [[], [v2.Pad(3)]], ids=["fused", "with a step that is left"])
+def test_targets_by_keyword_move_as_they_do_in_v2(left):
+    pad = v2.RandomCrop((54, 68), (1, 2, 3, 4), fill={tv_tensors.Mask: 255, "others": 7})
+    scale = v2.ToDtype(torch.float32, scale=True)
+    theirs = v2.Compose([v2.ToImage(), pad, *left, v2.RandomHorizontalFlip(1), scale])
+    mask, boxes = PIXELS[..., 0] // 64, np.array([[4.0, 5, 30, 20]])
+    their_boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=(48, 64))
+    expected = theirs(PIL, tv_tensors.Mask(mask), their_boxes)
+    result = A.convert(theirs)(image=PIL, mask=mask, boxes=boxes)
+    for ours, theirs in zip(result.values(), expected, strict=True):
+        assert difference(ours, theirs).max() < 1e-6
+
+
+def test_an_unknown_step_may_not_part_an_image_from_its_mask():
+    with pytest.raises(TypeError, match="might part that from its mask"):
+        A.convert(v1.Compose([own_blur, v1.ToTensor()]))(image=PIL, mask=PIXELS[..., 0])

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.augment.conversion.kinds import Kind, kind_of
+from batchwell.augment.conversion.kinds import Kind, kind_of, plan_of
 from batchwell.augment.conversion.names import flattened, library_name, shown_name
 from batchwell.augment.conversion.stretch import Stretch
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.foreign import as_pil, checked, is_pixels
 from batchwell.augment.plan import Plan
 from batchwell.augment.step import Ending, Step, is_ours
-from batchwell.images.decoding import is_encoded
-from batchwell.storage.encoded import Encoded
+from batchwell.augment.targets.foreign_steps import through_foreign
+from batchwell.augment.targets.sample import Sample
+from batchwell.storage.encoded import Encoded, is_encoded
 
 
 def convert(transform: Callable[[Any], Any]) -> Step:
@@ -41,10 +42,10 @@ class Converted(Step):
         self._stretches: dict[tuple[int, Kind], Stretch] = {}
         self._obstacles = self._expected_obstacles()
 
-    def __call__(self, image: Any, *others: Any) -> Any:
+    def __call__(self, image: Any, *others: Any, **targets: Any) -> Any:
         if others:  # as torchvision v2 takes masks and boxes
-            return self.original(image, *others)
-        return super().__call__(image)
+            return self.original(image, *others, **targets)
+        return super().__call__(image, **targets)
 
     def __repr__(self) -> str:
         lines = [f"{len(self._theirs) - len(self._obstacles)} of {len(self._theirs)} steps converted"]
@@ -74,16 +75,48 @@ class Converted(Step):
         return bool(self._theirs) and self._stretch_at(0, Kind.PIL).length > 0
 
     def _apply(self, image: Any, ending: Ending) -> Any:
-        value, position = self._opened(image), 0
+        sample = Sample.of(image)
+        if sample is not None:
+            return self._with_targets(sample, ending).carried()
+        image, position = self._opened(image), 0
         while position < len(self._theirs):
-            kind = kind_of(value)
-            if kind is None or not (stretch := self._stretch_at(position, kind)).length:
-                value = self._theirs[position](value)
+            stretch = self._stretch_for(image, position)
+            if stretch is None:
+                image = self._theirs[position](image)
                 position += 1
-                continue
-            position += stretch.length
-            value = stretch.run(value, ending if position == len(self._theirs) else result_of)
-        return value
+            else:
+                position += stretch.length
+                plan = stretch.extended(plan_of(image))
+                image = stretch.result(plan, self._ending_at(position, ending))
+        return image
+
+    def _with_targets(self, sample: Sample, ending: Ending) -> Sample:
+        """As `_apply`. Steps that are left treat targets as they do in `Compose`."""
+        sample, position = sample._replace(image=self._opened(sample.image)), 0
+        while position < len(self._theirs):
+            stretch = self._stretch_for(sample.image, position)
+            if stretch is None:
+                sample = through_foreign(self._theirs[position], sample)
+                position += 1
+            else:
+                position += stretch.length
+                moved = Sample.of(stretch.extended(sample._replace(image=plan_of(sample.image)).carried()))
+                assert moved is not None
+                sample = moved._replace(image=stretch.result(moved.image, self._ending_at(position, ending)))
+        return sample
+
+    def _stretch_for(self, image: Any, position: int) -> Stretch | None:
+        """None where their own step must run."""
+        kind = kind_of(image)
+        if kind is None or not self._stretch_at(position, kind).length:
+            return None
+        return self._stretch_at(position, kind)
+
+    def _ending_at(self, position: int, ending: Ending) -> Ending:
+        """A step that follows needs the picture now."""
+        if position < len(self._theirs):
+            return result_of
+        return ending
 
     def _opened(self, image: Any) -> Any:
         """What our sources and steps give, as the first step takes it."""

@@ -39,11 +39,11 @@ def kind_of(value: Any) -> Kind | None:
     return kind
 
 
-def for_our_steps(value: Any) -> Any:
-    """A value of any kind as something that a step of ours takes."""
+def plan_of(value: Any) -> Plan:
+    """An empty plan on a value of any kind."""
     if isinstance(value, torch.Tensor):
-        return value.numpy().transpose(1, 2, 0)
-    return value
+        value = value.numpy().transpose(1, 2, 0)
+    return Plan.of(value)
 
 
 def as_kind(result: Any, kind: Kind) -> Any:

@@ -52,13 +52,25 @@ def _argument(theirs: Any, name: str, kind: Kind) -> Any:
         return kind is Kind.PIL or bool(value)  # Pillow always does
     if name == "interpolation":
         return _interpolation(value)
-    if name == "padding" and value is not None and ".v2." in type(theirs).__module__:
+    is_v2 = ".v2." in type(theirs).__module__
+    if name == "padding" and is_v2 and value is not None:
         left, right, top, bottom = value  # as v2 keeps them
         return left, top, right, bottom
-    if name == "fill" and isinstance(value, Mapping):
-        by_class = {f"{each.__module__}.{each.__name__}": value[each] for each in value if each != "others"}
-        return by_class.get(_CLASS_OF[kind], value.get("others"))
+    if name == "fill" and is_v2:
+        return _fills(value, kind)
     return value
+
+
+def _fills(fill: Any, kind: Kind) -> dict[str, Any]:
+    """v2 takes a fill for each class of input, or one for all, masks included."""
+    if not isinstance(fill, Mapping):
+        fill = {"others": fill}
+    by_class = {f"{key.__module__}.{key.__name__}": fill[key] for key in fill if key != "others"}
+    for_mask = by_class.get("torchvision.tv_tensors._mask.Mask", fill.get("others"))
+    if not isinstance(for_mask, int):
+        for_mask = None
+    # 0 is also our default, and must not overrule the `mask_fill` of a Compose around it.
+    return {"image": by_class.get(_CLASS_OF[kind], fill.get("others")), "mask": for_mask or None}
 
 
 def _interpolation(value: Any) -> Any:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
-from batchwell.augment.compose import Compose
-from batchwell.augment.conversion.kinds import Kind, as_kind, for_our_steps
+from batchwell.augment.conversion.kinds import Kind, as_kind
 from batchwell.augment.conversion.names import library_name
 from batchwell.augment.conversion.pixel_rules import equal_of
 from batchwell.augment.cpu.execution import result_of
@@ -61,9 +59,14 @@ class Stretch:
         """Otherwise it gives a PIL image."""
         return self.kind in _TENSORS
 
-    def run(self, picture: Any, ending: Ending) -> Any:
-        """What their steps would give. `ending` makes a tensor."""
-        plan = self._pipeline._extend(Plan.of(for_our_steps(picture)))
+    def extended(self, plan: Plan) -> Plan:
+        """With the operations of our steps."""
+        for step in self.steps:
+            plan = step._extend(plan)
+        return plan
+
+    def result(self, plan: Plan, ending: Ending) -> Any:
+        """An extended plan's picture, as their steps would give it. `ending` makes a tensor."""
         if not self.gives_tensor:
             return as_kind(result_of(plan), self.kind)
         return as_kind(ending(plan.ending_in(plan.output or _LEVELS)), self.kind)
@@ -71,10 +74,6 @@ class Stretch:
     def adding(self, *steps: Step) -> Stretch:
         """With these at its end."""
         return replace(self, steps=(*self.steps, *steps))
-
-    @cached_property
-    def _pipeline(self) -> Compose:
-        return Compose(self.steps)
 
 
 def _on_pixels(stretch: Stretch, theirs: Any) -> Stretch:
