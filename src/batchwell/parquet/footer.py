@@ -43,7 +43,7 @@ class Footer:
     @classmethod
     def of(cls, file: FileVersion, names: Sequence[str]) -> Footer:
         """Raises DataError if the file lacks one of these columns."""
-        start, metadata = read_footer(file)
+        start, metadata = _read_footer(file)
         with blaming(file, "the footer"):
             schema = metadata.schema.to_arrow_schema()
             _require_columns(file, schema.names, names)
@@ -71,7 +71,14 @@ class Footer:
         return json.dumps(asdict(self)).encode()
 
 
-def read_footer(file: FileVersion) -> tuple[int, Metadata]:
+def column_names(file: FileVersion) -> list[str]:
+    """Those of all its columns."""
+    _, metadata = _read_footer(file)
+    with blaming(file, "the footer"):
+        return list(metadata.schema.to_arrow_schema().names)
+
+
+def _read_footer(file: FileVersion) -> tuple[int, Metadata]:
     """Its offset, and pyarrow's `FileMetaData`."""
     tail_start = max(file.size - _USUAL_FOOTER, 0)
     tail = bytes(file.read_ranges([tail_start], [file.size - tail_start])[0])

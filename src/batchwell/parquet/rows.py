@@ -27,6 +27,10 @@ from batchwell.storage.url import StorageOptions
 _WASTEFUL = 4  # rows in a row group, from which on it matters whether the cache holds it
 
 
+class BadValue(DataError):
+    """One row cannot be read, though its row group can."""
+
+
 class Rows(FieldSource):
     """Sample i is row i, counting through the files in order. Only the columns in `fields` are read.
 
@@ -105,7 +109,7 @@ class Rows(FieldSource):
         for name, column in by_name.items():
             if Unreadable in (kinds := list(map(type, column))):
                 row = kinds.index(Unreadable)
-                raise DataError(f"{self.sample_name(int(indices[row]))}, column {name}: {column[row].cause}")
+                raise BadValue(f"{self.sample_name(int(indices[row]))}, column {name}: {column[row].cause}")
         return [by_name[name] for name in self._fields.names]
 
 

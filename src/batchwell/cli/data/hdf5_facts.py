@@ -5,10 +5,8 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
-from tqdm import tqdm
-
 from batchwell.cli.data.hdf5_script import choose_script
-from batchwell.cli.data.script import closing_lines
+from batchwell.cli.data.script import closing_lines, in_bytes, table_lines
 from batchwell.hdf5.reading.waste import WASTEFUL
 from batchwell.hdf5.tools.description import describe_file
 
@@ -27,13 +25,14 @@ def describe(path: str, axis: int | None) -> Facts:
     choice = choose_script(facts)
     wasteful = (each for each in choice.read_by_rows if each["filters"] and each["read_waste"] >= WASTEFUL)
     cache_needed = sum(each["bytes"] for each in wasteful)
-    return facts | choice.code | {"notes": choice.notes, "cache_needed": cache_needed}
+    notes = choice.notes + _packing_notes(facts["datasets"])
+    return facts | choice.code | {"notes": notes, "cache_needed": cache_needed}
 
 
 def render(facts: Facts) -> str:
     """The text for what `describe` gave."""
     datasets, axis = facts["datasets"], facts["axis"]
-    lines = [f"{facts['path']}: HDF5, {_in_bytes(facts['bytes'])}, datasets: {len(datasets):,}", ""]
+    lines = [f"{facts['path']}: HDF5, {in_bytes(facts['bytes'])}, datasets: {len(datasets):,}", ""]
     lines += _table(datasets[:_MOST_SHOWN])
     if len(datasets) > _MOST_SHOWN:
         lines.append(f"... and {len(datasets) - _MOST_SHOWN:,} more, which --json lists")
@@ -43,16 +42,27 @@ def render(facts: Facts) -> str:
     return "\n".join(lines + closing_lines(facts["notes"], facts["script"]))
 
 
+def _packing_notes(datasets: list[Facts]) -> list[str]:
+    names = [each["name"] for each in datasets if each["packed"]]
+    if not names:
+        return []
+    return [
+        f"Packed with a scale or an offset: {', '.join(names[:_MOST_SHOWN])}. Only hdf5.Rows(decode_cf=True) "
+        "gives their real values; all else gives the stored numbers."
+    ]
+
+
 def _table(datasets: list[Facts]) -> list[str]:
     rows = [["dataset", "shape", "type", "chunks", "filters", "waste", "read path"], *map(_cells, datasets)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
+    return table_lines(rows)
 
 
 def _cells(dataset: Facts) -> list[str]:
     dtype, read_path = dataset["dtype"], dataset["read_path"]
     if len(dtype) > _LONGEST_TYPE:
         dtype = "compound"
+    if dataset["packed"]:
+        dtype += ", packed"
     if dataset["reason"]:
         read_path += f" ({dataset['reason']})"
     return [
@@ -72,7 +82,7 @@ def _cache_advice(facts: Facts) -> list[str]:
         return []
     lines = [
         "Shuffled rows are fast only from the shared cache. "
-        f"They need {_in_bytes(needed)} of decoded chunks, and the cache holds {_in_bytes(room)}."
+        f"They need {in_bytes(needed)} of decoded chunks, and the cache holds {in_bytes(room)}."
     ]
     if needed > room:
         command = f"batchwell rechunk {shlex.quote(facts['path'])} DST"
@@ -80,9 +90,3 @@ def _cache_advice(facts: Facts) -> list[str]:
             command += f" --axis={facts['axis']}"
         lines.append(f"Write a copy that needs none:  {command}")
     return lines
-
-
-def _in_bytes(size: int) -> str:
-    if size < 1000:
-        return f"{size} B"
-    return str(tqdm.format_sizeof(size, "iB", 1024)).replace("kiB", "KiB")

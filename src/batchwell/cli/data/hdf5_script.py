@@ -175,6 +175,8 @@ def _keyed_guess(facts: Facts, group: str, members: list[dict[str, Facts]], are_
 def _row_guesses(facts: Facts) -> Iterator[_Guess]:
     """A table is the datasets of one group that have as many rows. That with the largest one comes first."""
     usable = [each for each in facts["datasets"] if _has_rows(each) and _is_readable(each)]
+    if any(each["packed"] for each in usable):  # netCDF keeps each dimension as a dataset with no values
+        usable = [each for each in usable if each["stored_bytes"]]
     tables = defaultdict(list)
     for dataset in sorted(usable, key=lambda each: -each["bytes"]):
         tables[posixpath.dirname(dataset["name"]), dataset["rows"]].append(dataset)
@@ -188,6 +190,8 @@ def _row_guess(facts: Facts, datasets: list[Facts], fields: str | list[str]) -> 
     arguments = [repr(facts["path"]), repr(fields)]
     if facts["axis"]:
         arguments.append(f"axis={facts['axis']}")
+    if any(each["packed"] for each in datasets):
+        arguments.append("decode_cf=True")
     row_bytes = sum(each["bytes"] // each["rows"] for each in datasets)
     script = Script(call("hdf5.Rows", *arguments), row_bytes, stacks=_have_fixed_length(datasets))
     if facts["axis"] == -1 and len(datasets[0]["shape"]) > 2:

@@ -6,17 +6,20 @@ import argparse
 import json
 
 from batchwell import DataError
-from batchwell.cli.data import source_facts
-from batchwell.cli.data.kinds import Kind, add_source_options, chosen_data, hdf5_files
-from batchwell.cli.data.places import place
+from batchwell.cli.data import array_facts, field_facts, source_facts
+from batchwell.cli.data.kinds import Kind, add_source_options, chosen_data
 from batchwell.cli.terminal import printable
+
+_DESCRIBED_BY = {
+    Kind.TAR: field_facts,
+    Kind.PARQUET: field_facts,
+    Kind.NPY: array_facts,
+    Kind.TOKENS: array_facts,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's options."""
-    parser.add_argument(
-        "path", type=place, metavar="PATH", help="an HDF5 file, LMDB, image folder or image list; or a URL"
-    )
     add_source_options(parser)
     parser.add_argument("--json", action="store_true", help="print the facts as JSON")
     parser.add_argument(
@@ -30,12 +33,15 @@ def run(arguments: argparse.Namespace) -> int:
     if data.kind is Kind.HDF5:
         from batchwell.cli.data import hdf5_facts  # loads h5py
 
-        if data.path.is_dir():
-            first = hdf5_files(data.path)[0]
-            raise DataError(f"{data.path} is a folder of HDF5 files: inspect one, such as {first}")
+        if data.files != [str(data.path)]:
+            many = (
+                "a folder of HDF5 files" if data.path.is_dir() else "one of several HDF5 files, or a pattern"
+            )
+            raise DataError(f"{data.path} is {many}: inspect one, such as {data.files[0]}")
         facts, render = hdf5_facts.describe(str(data.path), arguments.axis), hdf5_facts.render
     else:
-        facts, render = source_facts.describe(data), source_facts.render
+        module = _DESCRIBED_BY.get(data.kind, source_facts)
+        facts, render = module.describe(data), module.render
     if arguments.json:
         print(json.dumps(facts, indent=1))
     else:

@@ -5,15 +5,20 @@ from __future__ import annotations
 import argparse
 import codecs
 import enum
+import glob
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import batchwell
 from batchwell import DataError
-from batchwell.cli.data.places import Place
+from batchwell.cli.data.places import Place, place
 from batchwell.lists.options import Column, ListOptions
 from batchwell.lmdb import Records
 from batchwell.lmdb.data_file import is_lmdb
+from batchwell.storage.paths import absolute, expand_paths
+from batchwell.tar.headers import BLOCK, is_header
 
 if TYPE_CHECKING:
     from batchwell.images import Folder, List
@@ -22,8 +27,9 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HDF5_ENDINGS = (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".nc")
 _LMDB_ENDINGS = (".mdb", ".lmdb")
 _LIST_ENDINGS = (".txt", ".csv", ".tsv", ".lst", ".list")
+_CLASSIC_NETCDF_STARTS = (b"CDF\1", b"CDF\2", b"CDF\5")  # opening one as HDF5 tells what it is
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
-_LOOKED_AT = 64
+LOOKED_AT = 64
 
 
 class Kind(enum.Enum):
@@ -33,10 +39,27 @@ class Kind(enum.Enum):
     LMDB = "LMDB"
     FOLDER = "image folder"
     LIST = "image list"
+    TAR = "tar"
+    PARQUET = "Parquet"
+    NPY = "npy"
+    TOKENS = "tokens"
 
 
 _LIST_OPTIONS = ("root", "columns", "encoding", "delimiter", "header")
-_OPTION_APPLIES_TO = {"database": Kind.LMDB} | dict.fromkeys(_LIST_OPTIONS, Kind.LIST)
+_OPTION_APPLIES_TO = {
+    **dict.fromkeys(_LIST_OPTIONS, (Kind.LIST,)),
+    "database": (Kind.LMDB,),
+    "fields": (Kind.TAR, Kind.PARQUET),
+    "index": (Kind.TAR,),
+    "dtype": (Kind.TOKENS,),
+    "offset": (Kind.TOKENS,),
+}
+# Where a folder has files of several of these kinds, the first counts.
+_ENDINGS = {
+    Kind.TAR: (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst"),
+    Kind.PARQUET: (".parquet", ".parq", ".pq"),
+    Kind.NPY: (".npy", ".npz"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +70,13 @@ class Data:
     path: Place
     options: dict[str, Any] = field(default_factory=dict)
     """Further arguments of its source."""
+    files: list[str] = field(default_factory=list)
+    """Of a kind that may come in many."""
+    paths: str | list[str] = ""
+    """What stands for those files in code."""
 
     def open(self) -> Records | Folder | List:
-        """Its source. HDF5 has none, because one file may hold many sets of samples."""
-        for name in self.options:
-            if _OPTION_APPLIES_TO[name] is not self.kind:
-                raise DataError(f"{self.path}: --{name} does not apply to an {self.kind.value}")
+        """The source of an LMDB, a folder or a list. Other kinds may hold many sets of samples."""
         if self.kind is Kind.LMDB:
             return Records(self.path, database=self.options.get("database"))
         source: Folder | List
@@ -64,7 +88,14 @@ class Data:
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
-    """The options that `chosen_data` reads, beside `path`."""
+    """The arguments that `chosen_data` reads."""
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=place,
+        metavar="PATH",
+        help="HDF5, tar, Parquet, .npy or .bin files, an LMDB, image folder or image list; a URL or pattern",
+    )
     parser.add_argument("--root", help="a list: where its relative paths start (default: its folder)")
     parser.add_argument(
         "--columns", type=_columns, help="a list: the path's and the labels' titles or positions, as in 0,2"
@@ -73,42 +104,69 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delimiter", type=_delimiter, help=r"a list: the character between cells, or \t")
     parser.add_argument("--header", action=argparse.BooleanOptionalAction, help="a list: whether it has one")
     parser.add_argument("--database", help="an LMDB: the named database to read")
+    parser.add_argument("--fields", type=_names, help="tar, Parquet: the endings or columns, as in jpg,cls")
+    parser.add_argument("--index", help="tar: a file that `batchwell index` wrote")
+    parser.add_argument("--dtype", type=_integer_type, help="raw tokens: their type, such as uint16")
+    parser.add_argument("--offset", type=_offset, help="raw tokens: the bytes before the first")
 
 
 def chosen_data(arguments: argparse.Namespace) -> Data:
-    """The data at `arguments.path`. Its kind is a guess, which opening it confirms."""
+    """The data at `arguments.paths`. Its kind is a guess, which opening it confirms."""
+    given = {name: getattr(arguments, name) for name in _OPTION_APPLIES_TO}
+    options = {name: value for name, value in given.items() if value is not None}
     try:
-        kind = _kind_of(arguments.path)
+        data = _data_at(arguments.paths, options)
     except DataError:
         raise
     except OSError as error:
-        raise DataError(f"{error.filename or arguments.path}: {error.strerror}") from None
-    options = {name: getattr(arguments, name) for name in _OPTION_APPLIES_TO}
-    return Data(kind, arguments.path, {name: value for name, value in options.items() if value is not None})
-
-
-def hdf5_files(path: Place) -> list[str]:
-    """The files that a path of HDF5 data stands for: itself, or those in the folder."""
-    if not path.is_dir():
-        return [str(path)]
-    named_so = (entry for entry in _visible_entries(path) if entry.suffix.lower() in _HDF5_ENDINGS)
-    return [str(entry) for entry in named_so if entry.is_file()]
+        raise DataError(f"{error.filename or arguments.paths[0]}: {error.strerror}") from None
+    for name in options:
+        if data.kind not in _OPTION_APPLIES_TO[name]:
+            raise DataError(f"{data.path}: --{name} does not apply to this kind of data: {data.kind.value}")
+    return data
 
 
 def spread(length: int) -> list[int]:
     """Some indices at even distances, from the first to the last."""
-    count = min(length, _LOOKED_AT)
+    count = min(length, LOOKED_AT)
     return [step * (length - 1) // max(count - 1, 1) for step in range(count)]
 
 
 def holds_images(records: Records) -> bool:
     """Whether at least a quarter of the records look like images, so that the others are damaged ones."""
-    votes = [_looks_like_image(records[index]) for index in spread(len(records))]
+    votes = [looks_like_image(records[index]) for index in spread(len(records))]
     return 4 * sum(votes) >= len(votes)
+
+
+def looks_like_image(value: bytes) -> bool:
+    """By its first bytes."""
+    is_webp = value[:4] == b"RIFF" and value[8:12] == b"WEBP"
+    is_bmp = value[:6] == b"BM" + len(value).to_bytes(4, "little")
+    return value.startswith(_IMAGE_STARTS) or is_webp or is_bmp
 
 
 def _columns(text: str) -> tuple[Column, ...]:
     return tuple(int(column) if column.isdecimal() else column for column in text.split(","))
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _integer_type(name: str) -> str:
+    try:
+        is_integer = np.dtype(name).kind in "iu"
+    except TypeError:
+        is_integer = False
+    if not is_integer:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a type of integers, such as uint16")
+    return name
+
+
+def _offset(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def _encoding(name: str) -> str:
@@ -128,24 +186,85 @@ def _delimiter(text: str) -> str:
     return delimiter
 
 
-def _kind_of(path: Place) -> Kind:
+def _data_at(places: list[Place], options: dict[str, Any]) -> Data:
+    first, texts = places[0], [str(each) for each in places]
+    files = expand_paths(texts)
+    is_pattern = files != [absolute(texts[0])]
+    if not is_pattern and first.is_dir():
+        return _data_in(first, options)
+    kind = _kind_of(place(files[0]) if is_pattern else first, is_raw="dtype" in options)
+    if is_pattern and kind in (Kind.LMDB, Kind.LIST):
+        raise DataError(f"{files[0]}: this kind of data is taken one at a time: {kind.value}")
+    if kind is Kind.HDF5 and not is_pattern:
+        files = texts
+    return Data(kind, first, options, files, texts if len(texts) > 1 else texts[0])
+
+
+def _data_in(folder: Place, options: dict[str, Any]) -> Data:
+    if (folder / "data.mdb").exists():
+        return Data(Kind.LMDB, folder, options)
+    entries = _visible_entries(folder)
+    hdf5_files = [each for each in entries if each.suffix.lower() in _HDF5_ENDINGS and each.is_file()]
+    if 2 * len(hdf5_files) > len(entries):
+        return Data(Kind.HDF5, folder, options, list(map(str, hdf5_files)))
+    for kind, (ending, *_) in _ENDINGS.items():
+        files = [str(each) for each in entries if each.suffix == ending]
+        if files and not _has_class_folders(entries):
+            return Data(kind, folder, options, expand_paths(files), f"{glob.escape(str(folder))}/*{ending}")
+    return Data(Kind.FOLDER, folder, options)
+
+
+def _has_class_folders(entries: list[Place]) -> bool:
+    """Names that plainly belong to files are not asked about: in a bucket, each question is a request."""
+    of_files = {".json", *(endings[0] for endings in _ENDINGS.values())}
+    return any(entry.is_dir() for entry in entries if entry.suffix not in of_files)
+
+
+def _kind_of(path: Place, is_raw: bool) -> Kind:
+    """Of a file: by its content where that tells, and otherwise by its name."""
     if not path.exists():
         raise DataError(f"{path}: no such file or folder")
-    if path.is_dir():
-        if (path / "data.mdb").exists():
-            return Kind.LMDB
-        if 2 * len(hdf5_files(path)) > len(_visible_entries(path)):
-            return Kind.HDF5
-        return Kind.FOLDER
     if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(4096)
+        if kind := _kind_by_start(start):
+            return kind
+        if is_raw:
+            return Kind.TOKENS
         ending = path.suffix.lower()
         if ending in _HDF5_ENDINGS or _has_hdf5_signature(path):
             return Kind.HDF5
         if ending in _LMDB_ENDINGS or is_lmdb(str(path)):
             return Kind.LMDB
-        if ending in _LIST_ENDINGS or _starts_as_text(path):
+        for kind, endings in _ENDINGS.items():
+            if path.name.lower().endswith(endings):
+                return kind
+        if ending == ".bin" and _may_be_tokens(start):
+            return Kind.TOKENS
+        if ending in _LIST_ENDINGS or _is_text(start):
             return Kind.LIST
-    raise DataError(f"{path}: not an HDF5 file, an LMDB database, a folder of images or a list of images")
+    raise DataError(
+        f"{path}: not an HDF5 file, an LMDB database, a tar, Parquet or .npy file, a folder of images or a "
+        "list of images. For raw tokens, give --dtype."
+    )
+
+
+def _kind_by_start(start: bytes) -> Kind | None:
+    if is_header(start[:BLOCK]):
+        return Kind.TAR
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return Kind.NPY
+    if start.startswith(b"PAR1") and not _is_text(start):
+        return Kind.PARQUET
+    if start.startswith(_CLASSIC_NETCDF_STARTS):
+        return Kind.HDF5
+    return None
+
+
+def _may_be_tokens(start: bytes) -> bool:
+    """Not if they are few, or noise: few vocabularies reach the largest numbers of 16 bits."""
+    values = np.frombuffer(start, "<u2", len(start) // 2)
+    return len(values) > 1000 and bool(np.mean(values >= 64_000) < 0.01)
 
 
 def _visible_entries(folder: Place) -> list[Place]:
@@ -162,15 +281,7 @@ def _has_hdf5_signature(path: Place) -> bool:
     return False
 
 
-def _starts_as_text(path: Place) -> bool:
-    with path.open("rb") as file:
-        start = file.read(4096)
+def _is_text(start: bytes) -> bool:
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return True
     return bool(start) and b"\0" not in start
-
-
-def _looks_like_image(value: bytes) -> bool:
-    is_webp = value[:4] == b"RIFF" and value[8:12] == b"WEBP"
-    is_bmp = value[:6] == b"BM" + len(value).to_bytes(4, "little")
-    return value.startswith(_IMAGE_STARTS) or is_webp or is_bmp

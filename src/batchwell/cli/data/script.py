@@ -1,8 +1,10 @@
-"""The code that `inspect` prints."""
+"""The code that `inspect` prints, and the form of the text round it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+
+from tqdm import tqdm
 
 MOST_BATCH_BYTES = 256 << 20
 NO_SCRIPT = {"code": "", "script": ""}
@@ -18,6 +20,8 @@ class Script:
     stacks: bool = True
     """False where samples differ in shape, or hold what a tensor cannot."""
     has_bad_samples: bool = False
+    needs_blocks: bool = False
+    """Whether a full shuffle would decode far more than it returns."""
     other_datasets: tuple[str, ...] = ()
     """Whole statements, which may use `dataset`."""
 
@@ -31,7 +35,8 @@ class Script:
         batch_size = 32
         while batch_size > 1 and batch_size * self.sample_bytes > MOST_BATCH_BYTES:
             batch_size //= 2
-        arguments = ["dataset", f"batch_size={batch_size}", "shuffle=True", "seed=0"]
+        shuffle = 'shuffle="blocks"' if self.needs_blocks else "shuffle=True"
+        arguments = ["dataset", f"batch_size={batch_size}", shuffle, "seed=0"]
         if not self.stacks:
             arguments.append("collate_fn=list")
         if self.has_bad_samples:
@@ -42,6 +47,19 @@ class Script:
 def call(name: str, *arguments: str) -> str:
     """The code that calls `batchwell.<name>` with `arguments`, which are code too."""
     return f"batchwell.{name}({', '.join(arguments)})"
+
+
+def table_lines(rows: list[list[str]]) -> list[str]:
+    """With the cells of each column one below the other."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
+
+
+def in_bytes(size: int) -> str:
+    """Such as "212MiB"."""
+    if size < 1000:
+        return f"{size} B"
+    return str(tqdm.format_sizeof(size, "iB", 1024)).replace("kiB", "KiB")
 
 
 def closing_lines(notes: list[str], script: str) -> list[str]:

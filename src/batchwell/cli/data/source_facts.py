@@ -218,7 +218,7 @@ def _script_facts(data: Data, trial: _Trial, other_splits: dict[str, Place] | No
     options = [f"{name}={value!r}" for name, value in data.options.items()]
     sample_bytes = max(trial.byte_counts)
     if trial.sizes:
-        transform, sample_bytes = _transform_to_one_size(trial.sizes)
+        transform, sample_bytes = transform_to_one_size(trial.sizes)
         options.append(f"transform={transform}")
     others = tuple(_statement_for(split, path) for split, path in (other_splits or {}).items())
     dataset = call(_SOURCE_NAMES[data.kind], repr(str(data.path)), *options)
@@ -233,7 +233,7 @@ def _statement_for(split: str, path: Place) -> str:
     return f"{variable} = {dataset}"
 
 
-def _transform_to_one_size(sizes: list[tuple[int, int]]) -> tuple[str, int]:
+def transform_to_one_size(sizes: list[tuple[int, int]]) -> tuple[str, int]:
     """Its code, and the bytes of its result. Even images that all look alike get one: few were looked at."""
     if len(set(sizes)) == 1:
         height, width = sizes[0]

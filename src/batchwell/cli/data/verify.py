@@ -5,25 +5,20 @@ from __future__ import annotations
 import argparse
 import json
 import warnings
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 import batchwell
 from batchwell.base.source import Source
-from batchwell.base.wrappers import Numbers
-from batchwell.cli.data.kinds import Data, Kind, add_source_options, chosen_data, hdf5_files, holds_images
-from batchwell.cli.data.places import place
+from batchwell.cli.data.file_scans import Damage, ReadAndDrop, scan_of
+from batchwell.cli.data.kinds import Data, Kind, add_source_options, chosen_data, holds_images
 from batchwell.cli.terminal import printable
 from batchwell.lmdb import Records
 from batchwell.lmdb.data_file import is_damage
 from batchwell.memory.limits import usable_cores
 
 _MOST_SHOWN = 200
-
-Damage = tuple[str, str]
-"""What is damaged, and the error."""
 
 
 class _Verdict(NamedTuple):
@@ -36,12 +31,6 @@ class _Verdict(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's options."""
-    parser.add_argument(
-        "path",
-        type=place,
-        metavar="PATH",
-        help="an HDF5 file or a folder of them, an LMDB, image folder or image list; or a URL",
-    )
     add_source_options(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
@@ -55,8 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Read everything, and list the damage. The status is 1 if there is any."""
     data = chosen_data(arguments)
-    verify = _verify_hdf5 if data.kind is Kind.HDF5 else _verify_samples
-    verdict = verify(data, arguments)
+    if data.kind is Kind.HDF5:
+        verdict = _verify_hdf5(data, arguments)
+    elif data.kind in (Kind.LMDB, Kind.FOLDER, Kind.LIST):
+        verdict = _verify_samples(data, arguments)
+    else:
+        verdict = _verify_files(data, arguments)
     if arguments.json:
         result = {
             "path": str(data.path),
@@ -72,9 +65,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _render(data: Data, verdict: _Verdict) -> str:
-    lines = []
+    lines, files = [], tuple(data.files)
     for name, error in verdict.damage:
-        names_itself = data.kind is Kind.HDF5 or name in error
+        names_itself = data.kind is Kind.HDF5 or name in error or error.startswith(files)
         lines.append(error if names_itself else f"{name}: {error}")
     lines = list(dict.fromkeys(lines))  # a missing filter, for one, gives the same error for every chunk
     if len(lines) > _MOST_SHOWN:
@@ -87,7 +80,7 @@ def _render(data: Data, verdict: _Verdict) -> str:
 def _verify_hdf5(data: Data, arguments: argparse.Namespace) -> _Verdict:
     from batchwell.hdf5.tools.scan import Scan  # loads h5py
 
-    scan = Scan(hdf5_files(data.path))
+    scan = Scan(data.files)
     return _Verdict(scan.damage + _damage_in(scan, arguments, "piece"), scan.datasets, "datasets")
 
 
@@ -100,31 +93,14 @@ def _verify_samples(data: Data, arguments: argparse.Namespace) -> _Verdict:
         if not is_damage(error):
             raise
         return _Verdict([(str(data.path), str(error))], 0, "samples")
-    return _Verdict(_damage_in(_ReadAndDrop(source), arguments, "sample"), len(source), "samples")
+    return _Verdict(_damage_in(ReadAndDrop(source), arguments, "sample"), len(source), "samples")
 
 
-class _ReadAndDrop(Source):
-    """Reads each sample of another source. A bad one raises, so the list of its damage is always empty."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __getitem__(self, index: int) -> list[Damage]:
-        self.source[index]
-        return []
-
-    def sample_name(self, index: int) -> str | None:
-        return self.source.sample_name(index)
-
-    def expect(self, indices: Numbers) -> Iterable[Any]:
-        return self.source.expect(indices)
-
-    @property
-    def is_remote(self) -> bool:
-        return self.source.is_remote
+def _verify_files(data: Data, arguments: argparse.Namespace) -> _Verdict:
+    damage, pieces, checked, unit = scan_of(data)
+    if pieces is not None:
+        damage += _damage_in(pieces, arguments, "piece")
+    return _Verdict(damage, checked, unit)
 
 
 def _damage_in(source: Source, arguments: argparse.Namespace, unit: str) -> list[Damage]:

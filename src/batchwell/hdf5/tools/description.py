@@ -52,6 +52,7 @@ def _describe_dataset(survey: Survey, dataset: H5Id, name: str, axis: int) -> Fa
     layout = survey.describe(dataset, name)[1]
     with blaming(path, name):
         dtype, stored = dataset.dtype, dataset.get_storage_size()
+        is_packed = any(h5py.h5a.exists(dataset, each) for each in (b"scale_factor", b"add_offset"))
     encoding, short_name = layout.encoding, name.lstrip("/")
     lacking = missing_filter(encoding.filters)
     if lacking:
@@ -63,7 +64,7 @@ def _describe_dataset(survey: Survey, dataset: H5Id, name: str, axis: int) -> Fa
     if -len(layout.shape) <= axis < len(layout.shape):
         rows = layout.shape[axis]
         waste = round(row_waste(layout.shape, layout.chunks, axis), 2)
-        code = _rows_code(path, short_name, axis)
+        code = _rows_code(path, short_name, axis, is_packed)
     else:
         rows, waste = None, 1.0
         code = f"value = batchwell.hdf5.File({path!r})[{short_name!r}][()]"
@@ -77,6 +78,7 @@ def _describe_dataset(survey: Survey, dataset: H5Id, name: str, axis: int) -> Fa
         "bytes": math.prod(layout.shape) * dtype.itemsize,
         "stored_bytes": stored,
         "rows": rows,
+        "packed": is_packed,
         "read_path": read_path,
         "reason": lacking or encoding.obstacle,
         "read_waste": waste,
@@ -84,8 +86,10 @@ def _describe_dataset(survey: Survey, dataset: H5Id, name: str, axis: int) -> Fa
     }
 
 
-def _rows_code(path: str, fields: Any, axis: int) -> str:
+def _rows_code(path: str, fields: Any, axis: int, is_packed: bool) -> str:
     arguments = f"{path!r}, {fields!r}"
     if axis:
         arguments += f", axis={axis}"
+    if is_packed:
+        arguments += ", decode_cf=True"
     return f"dataset = batchwell.hdf5.Rows({arguments})"
