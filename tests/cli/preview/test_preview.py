@@ -6,6 +6,7 @@ from PIL import Image
 
 from batchwell.cli.main import main
 from batchwell.cli.preview import command as preview
+from batchwell.cli.preview.views import colour_of
 from testdata.images import encoded
 
 COLOURS = {"green": (20, 180, 60), "red": (200, 30, 90)}
@@ -97,3 +98,59 @@ def test_small_grey_images_are_enlarged_and_counted(draw):
 )
 def test_what_cannot_be_drawn_says_why(draw, expression, options, message, capsys):
     assert draw(expression, *options) == 2 and message in capsys.readouterr().err
+
+
+SQUARE = "np.pad(np.ones((56, 56), np.uint8), 28)"
+GREY = "np.full((112, 112, 3), 100, np.uint8)"
+BOXES = "{'boxes': torch.tensor([[10.0, 20, 50, 80]]), 'labels': torch.tensor([1])}"
+CLASS_1 = np.array(colour_of(1))
+
+
+def extent(is_marked):
+    """Of the marked pixels in a sheet's first picture, which lies at (10, 10): x0, y0, x1, y1."""
+    rows, columns = np.nonzero(is_marked[10:122, 10:122])
+    return [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        f"[({GREY}, {SQUARE})]",
+        f"[{{'mask': {SQUARE}, 'image': {GREY}}}]",
+        f"[{{'image': {GREY}, 'masks': torch.tensor({SQUARE})[None].bool()}}]",
+        f"batchwell.DataLoader([({GREY}, torch.tensor({SQUARE}).long())] * 2, 2)",
+        f"batchwell.DataLoader([A.Views(normalize, 2)(image={GREY}, mask={SQUARE})] * 2, 2)",
+    ],
+)
+def test_a_mask_is_laid_over_its_picture(draw, expression):
+    options = ["--mean", "0.4", "0.5", "0.6", "--std", "0.2", "0.3", "0.1"]
+    sheet, _ = draw(expression, *options)
+    assert extent((sheet == (CLASS_1 + 100) // 2).all(2)) == [28, 28, 84, 84]
+    assert extent((sheet == 100).all(2)) == [0, 0, 112, 112]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        f"[{{'image': {GREY}, **{BOXES}}}]",
+        f"[{{'image': {GREY}, 'boxes': [[10, 20, 50, 80]], 'labels': [1]}}]",
+        f"batchwell.DataLoader([({GREY}, {BOXES})] * 2, 2)",
+        f"batchwell.DataLoader([({GREY}, {BOXES})] * 2, 2, collate_fn=lambda batch: tuple(zip(*batch)))",
+        f"iter([(torch.tensor({GREY}).expand(3, -1, -1, -1), [{BOXES}] * 3)])",
+    ],
+)
+def test_boxes_are_drawn_where_they_are(draw, expression):
+    sheet, captions = draw(expression)
+    assert extent((sheet == CLASS_1).all(2)) == [10, 20, 50, 80] and set(captions) == {""}
+
+
+def test_only_visible_keypoints_are_drawn(draw):
+    sheet, _ = draw(f"[{{'image': {GREY}, 'keypoints': np.array([[[30, 40, 2], [90, 90, 0]]])}}]")
+    assert extent((sheet == (255, 255, 0)).all(2)) == [29, 39, 32, 42]
+
+
+@pytest.mark.parametrize("wrapped", ["{}", "batchwell.DataLoader({}, 2)"])
+def test_undecoded_pictures_are_decoded(draw, tmp_path, wrapped):
+    files = f"[open(f'{tmp_path}/{{name}}/1.png', 'rb').read() for name in ('green', 'red')]"
+    sheet, captions = draw(wrapped.format(f"[(file, b'text', 7) for file in {files}]"))
+    assert areas(sheet) == [1, 1] and captions == ["7", "7"]
