@@ -2,6 +2,7 @@
 
 import glob
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -15,7 +16,7 @@ from batchwell.cli.main import main
 from batchwell.storage.paths import expand_paths
 from testdata.images import write_files
 from testdata.lmdb import write_lmdb
-from tests.support import assert_same
+from tests.support import ROOT, assert_same
 
 
 def test_with_a_real_s3_server(s3, tmp_path, monkeypatch, capsys):
@@ -100,6 +101,10 @@ def check_credentials_and_commands(s3, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/storage.md").read_text(), re.DOTALL)
+    made = {}
+    exec(example, made)
+    assert len(made["images"]) == 5 and made["batch"].shape == (8, 100)
     assert main(["inspect", "s3://data/tree", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["code"].startswith(
         "dataset = batchwell.images.Folder('s3://data/tree'"
