@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchwell.base.errors import DataError, MissingFile
 from batchwell.images.decoding import check_options
-from batchwell.images.files import ImageFiles, located
-from batchwell.lists.listing import read_list
-from batchwell.lists.names import Store
+from batchwell.images.files import ImageFiles
+from batchwell.images.lookups import read_image_list
 from batchwell.lists.options import Columns, ListOptions
-from batchwell.storage.contents import remote_content
 from batchwell.storage.encoded import MAX_PIXELS, Encoded
 from batchwell.storage.paths import folder_of, resolved
-from batchwell.storage.url import StorageOptions, Url, is_url, options_text
-
-_MOST_REMEMBERED = 4096  # answers of a server on whether an object exists
-_NOT_ONE_URL = re.compile(r"[?#].*[\s,;|]|^\w+://[^/]*[\s,;|]")
+from batchwell.storage.url import StorageOptions, Url, options_text
 
 
 class List(ImageFiles):
@@ -55,8 +48,7 @@ class List(ImageFiles):
         options = ListOptions(classes, columns, encoding, delimiter, header)
         list_file = resolved(list_file, storage_options)
         root = resolved(folder_of(list_file) if root is None else root, storage_options)
-        files = _files_under(root, options_text(storage_options))
-        listing = read_list(list_file, files, options, remote_content(list_file))
+        listing = read_image_list(list_file, root, options_text(storage_options), options)
         super().__init__(
             root,
             listing.names,
@@ -86,32 +78,3 @@ class List(ImageFiles):
         if isinstance(path, Url):
             return isinstance(error, MissingFile)
         return not os.path.lexists(path)
-
-
-def _files_under(root: str, url_options: str) -> Store:
-    object_exists = functools.lru_cache(_MOST_REMEMBERED)(_object_exists)
-
-    def holds(path: str) -> bool:
-        if isinstance(root, Url) or is_url(path):
-            place = located(root, path, url_options)
-            if isinstance(place, Url):
-                return object_exists(place)
-        return os.path.isfile(os.path.join(os.fsencode(root), _path_bytes(path)))
-
-    return Store(_path_bytes, holds)
-
-
-def _object_exists(url: Url) -> bool:
-    from batchwell.storage.remote.objects import exists
-
-    # A label may have been taken for the end of the query or the host, where a server might overlook it.
-    if url.is_web and _NOT_ONE_URL.search(url.address):
-        return False
-    return exists(url)
-
-
-def _path_bytes(path: str) -> bytes:
-    try:
-        return os.fsencode(path)
-    except UnicodeEncodeError:  # an ASCII locale, as in many containers; the names on disk are still UTF-8
-        return path.encode("utf-8", "surrogateescape")

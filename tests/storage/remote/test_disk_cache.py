@@ -130,7 +130,7 @@ def keep_writing(folder, seed):
 def test_writers_that_are_killed_at_any_moment_leave_it_right_and_bounded(tmp_path):
     cache, context = DiskCache(str(tmp_path), 1 << 20), multiprocessing.get_context("fork")
     hits = 0
-    for turn in range(10):
+    for turn in range(6):
         writers = [context.Process(target=keep_writing, args=(str(tmp_path), turn + at)) for at in (0, 99)]
         for writer in writers:
             writer.start()

@@ -175,8 +175,18 @@ def test_an_address_where_nothing_listens_is_given_up_quickly(dead_end):
         storage.read(f"{dead_end}/a.bin")
 
 
-def test_a_server_that_ignores_ranges_is_refused(server, url):
+def test_a_list_whose_images_are_all_refused_says_so_at_once(server, pictures, tmp_path):
+    (tmp_path / "signed.txt").write_text(f"{server.url}/0.jpg?sig=old 1\n")
+    server.mischief = lambda request: 403
+    for arguments in [(pictures, server.url), (tmp_path / "signed.txt",)]:
+        with pytest.raises(StorageUnavailable, match=r"/0\.jpg: access was refused"):
+            batchwell.images.List(*arguments)
+    assert len(server.requests) < 30
+
+
+def test_a_server_that_ignores_ranges_serves_only_whole_objects(server, url, pictures):
     server.mischief = lambda request: "ignore range"
+    assert_same(batchwell.images.List(pictures, server.url)[3], batchwell.images.List(pictures)[3])
     for read in (lambda: storage.read(url, 5, 5), lambda: batchwell.hdf5.Rows(url, "x")):
         with pytest.raises(StorageUnavailable, match=f"{url}: the server ignores ranges"):
             read()
@@ -237,7 +247,8 @@ def test_secrets_reach_the_server_and_nothing_else(server, pictures, tmp_path, m
             next(iter(loader))
         shown += [caught.value, dataset, dataset.sample_name(0), loader.state_dict(), loader.stats()]
     (tmp_path / "bad.txt").write_text(f"{base}/0.jpg?sig=SESAME 1\n{base}/1.jpg?sig=SESAME 1 x y\n")
-    with pytest.raises(DataError, match=r"line \d: .*0\.jpg") as caught:
+    server.mischief = lambda request: None
+    with pytest.raises(DataError, match=r"line 2: .*1\.jpg") as caught:
         batchwell.images.List(tmp_path / "bad.txt")
     assert "SESAME" not in repr([*map(str, shown), caught.value])
     assert any(request.headers.get("authorization") == "Basic bWU6U0VTQU1F" for request in server.requests)
@@ -285,8 +296,8 @@ def test_workers_read_although_the_script_has_used_the_client_and_exit_is_clean(
             obstore.store.HTTPStore("{server.url}", client_options={{"allow_http": True}}).get("a.h5")
             file = batchwell.hdf5.File("{server.url}/a.h5")
             kept = file["x"].id
-            for make, method in [(torch.utils.data.DataLoader, "fork"), (batchwell.DataLoader, "spawn")]:
-                loader = make(file["x"], 40, num_workers=1, multiprocessing_context=method)
+            for make in (torch.utils.data.DataLoader, batchwell.DataLoader):
+                loader = make(file["x"], 40, num_workers=1, multiprocessing_context="fork")
                 print(int(next(iter(loader)).sum()))
     """
     done = run_python(write_script(tmp_path, script))

@@ -161,6 +161,14 @@ def test_a_list_may_mix_urls_and_paths(server, tmp_path):
         batchwell.images.Folder(server.url)
 
 
+def test_links_beside_the_names_of_local_files_are_not_followed(server, tmp_path):
+    write_files(tmp_path, ["a.jpg"])
+    (tmp_path / "list.csv").write_text(f"origin,file,label\n{server.url}/a.jpg,a.jpg,3\n")
+    images = batchwell.images.List(tmp_path / "list.csv", columns=["file", "label"])
+    assert_same(list(images), [(pixels(tmp_path / "a.jpg"), 3)])
+    assert not server.requests and not images.is_remote
+
+
 def test_inspect_and_verify_say_of_a_url_what_they_say_of_the_file(server, h5_url, tmp_path, capsys):
     write_lmdb(tmp_path / "db", RECORDS)
     write_files(tmp_path, ["a.jpg", "b.jpg"])

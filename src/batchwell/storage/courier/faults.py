@@ -11,7 +11,7 @@ CHANGED = "the object has changed since it was opened. Open it again to read wha
 _STATUS = re.compile(r"status code: (\d{3})([^:\n]*)")
 _SERVERS_CODE = re.compile(r"<Code>(\w{1,60})</Code>")  # the rest of a reply may repeat the request's secrets
 _SYSTEMS_MESSAGE = re.compile(r'\b(?:message|error): "([^"]+)"')
-_NO_RANGES = Fault(Trouble.UNUSABLE, "the server ignores ranges, so the object cannot be read in parts")
+_NO_RANGES = Fault(Trouble.NO_RANGES, "the server ignores ranges, so the object cannot be read in parts")
 _NO_CREDENTIALS = Fault(
     Trouble.UNREACHABLE,
     'no credentials were found. For a public bucket, pass storage_options={"skip_signature": True}',

@@ -94,6 +94,7 @@ class Trouble(enum.Enum):
     PAST_THE_END = enum.auto()
     NOT_MODIFIED = enum.auto()
     REFUSED = enum.auto()
+    NO_RANGES = enum.auto()
     UNUSABLE = enum.auto()
     """A fault of the server or the options, which would strike every object alike."""
     UNREACHABLE = enum.auto()

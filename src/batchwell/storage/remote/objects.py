@@ -6,7 +6,7 @@ from batchwell.base.errors import AccessRefused, DataError, StorageUnavailable
 from batchwell.storage.courier.messages import Describe, Facts, Read
 from batchwell.storage.remote.connection import Delivery, cancel
 from batchwell.storage.remote.forecast import LARGEST_OBJECT, WHOLE, fetched
-from batchwell.storage.remote.orders import PastTheEnd, answer_to, ask_of_each
+from batchwell.storage.remote.orders import NoRanges, PastTheEnd, answer_to, ask_of_each
 from batchwell.storage.url import Url
 
 
@@ -32,9 +32,17 @@ def read_range(url: Url, start: int, length: int | None) -> bytes:
 def exists(url: Url) -> bool:
     """Whether there is such an object. Without the right to list, a missing one shows as refused access."""
     try:
-        ask_of_each(Describe, [url])
+        return is_there(url)
     except AccessRefused:
         return False
+
+
+def is_there(url: Url) -> bool:
+    """As `exists`, but a refusal is raised."""
+    try:
+        ask_of_each(Describe, [url])
+    except NoRanges:
+        return True
     except StorageUnavailable:
         raise
     except DataError:

@@ -17,12 +17,17 @@ class PastTheEnd(DataError):
     """A range starts at or after the end of its object."""
 
 
+class NoRanges(StorageUnavailable):
+    """The server has the object, but sends only all of it."""
+
+
 # All other troubles are the server's.
 _ERRORS: dict[Trouble, type[DataError]] = {
     Trouble.MISSING: MissingFile,
     Trouble.CHANGED: DataError,
     Trouble.BAD_OBJECT: DataError,
     Trouble.PAST_THE_END: PastTheEnd,
+    Trouble.NO_RANGES: NoRanges,
     Trouble.REFUSED: AccessRefused,
 }
 
