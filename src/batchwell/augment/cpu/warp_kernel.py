@@ -1,7 +1,7 @@
 """The compiled bilinear and bicubic warps.
 
-Each row of the result is made in three loops, so that two of them can use vector instructions: where its
-points lie, the pixels around them, and the arithmetic. Four neighbours in a line are fetched as one word.
+Each row of the result is made in separate loops, so that most can use vector instructions: where its points
+lie, the pixels around them, and the arithmetic. Four neighbours in a line are fetched as one word.
 """
 
 from __future__ import annotations
@@ -53,6 +53,54 @@ def _cubic_along(word: Any, share: Any) -> Any:
     return cubic(_byte(word, 0), _byte(word, 1), _byte(word, 2), _byte(word, 3), share)
 
 
+@helper
+def _bilinear(plane: int, line: int, places: Any, across: Any, down: Any, words: Any, values: Any) -> None:
+    upper, lower = words[0], words[1]
+    for x in range(len(values)):
+        upper[x], lower[x] = _word_at(plane + places[x]), _word_at(plane + places[x] + line)
+    for x in range(len(values)):
+        first = linear(_byte(upper[x], 0), _byte(upper[x], 1), across[x])
+        second = linear(_byte(lower[x], 0), _byte(lower[x], 1), across[x])
+        values[x] = linear(first, second, down[x])
+
+
+@helper
+def _bicubic(plane: int, line: int, places: Any, across: Any, down: Any, words: Any, values: Any) -> None:
+    above, upper, lower, below = _four_lines(plane - 1, line, places, words)
+    for x in range(len(values)):
+        before, first = _cubic_along(above[x], across[x]), _cubic_along(upper[x], across[x])
+        second, after = _cubic_along(lower[x], across[x]), _cubic_along(below[x], across[x])
+        values[x] = cubic(before, first, second, after, down[x])
+
+
+@helper
+def _cubic_in_rows(plane: int, places: Any, across: Any, words: Any, values: Any) -> None:
+    neighbours = words[0]
+    for x in range(len(values)):
+        neighbours[x] = _word_at(plane + places[x] - 1)
+    for x in range(len(values)):
+        values[x] = _cubic_along(neighbours[x], across[x])
+
+
+@helper
+def _cubic_in_columns(plane: int, line: int, places: Any, down: Any, words: Any, values: Any) -> None:
+    above, upper, lower, below = _four_lines(plane, line, places, words)
+    for x in range(len(values)):
+        before, first = _byte(above[x], 0), _byte(upper[x], 0)
+        values[x] = cubic(before, first, _byte(lower[x], 0), _byte(below[x], 0), down[x])
+
+
+@helper
+def _four_lines(plane: int, line: int, places: Any, words: Any) -> Any:
+    """The words at `places`, a line above them, and one and two lines below."""
+    above, upper, lower, below = words[0], words[1], words[2], words[3]
+    for x in range(len(places)):
+        address = plane + places[x]
+        above[x], upper[x] = _word_at(address - line), _word_at(address)
+        lower[x], below[x] = _word_at(address + line), _word_at(address + 2 * line)
+    return above, upper, lower, below
+
+
 @compiled(
     numba.void(
         read_only(numba.uint8, 3),
@@ -74,8 +122,10 @@ def warp(
     right, bottom = np.float32(width) + reach, np.float32(height) + reach
     places, is_inside = np.empty(width, np.intp), np.empty(width, np.bool_)
     across, down = np.empty(width, np.float32), np.empty(width, np.float32)
-    words = np.empty((4, width), np.uint32)
-    above, upper, lower, below = words[0], words[1], words[2], words[3]
+    words, values = np.empty((4, width), np.uint32), np.empty(width, np.float32)
+    # Shears and shifts move along one axis, which takes a fifth of the arithmetic for the same result.
+    keeps_rows = d == 0 and e == 1 and f == 0
+    keeps_columns = a == 1 and b == 0 and c == 0
     for y in range(height):
         centre = np.float32(y) + _HALF
         start_x, start_y = b * centre + c, e * centre + f
@@ -91,23 +141,14 @@ def warp(
         for channel in range(channels):
             plane, target = np.intp(padded.ctypes.data) + channel * padded.strides[0], out[channel, y]
             outside = fill[channel]
-            if is_cubic:
-                for x in range(width):
-                    address = plane + places[x] - 1
-                    above[x], upper[x] = _word_at(address - line), _word_at(address)
-                    lower[x], below[x] = _word_at(address + line), _word_at(address + 2 * line)
-                for x in range(width):
-                    share = across[x]
-                    before, first = _cubic_along(above[x], share), _cubic_along(upper[x], share)
-                    second, after = _cubic_along(lower[x], share), _cubic_along(below[x], share)
-                    level = to_byte(cubic(before, first, second, after, down[x]) + rounding)
-                    target[x] = level if is_inside[x] else outside
+            if not is_cubic:
+                _bilinear(plane, line, places, across, down, words, values)
+            elif keeps_rows:
+                _cubic_in_rows(plane, places, across, words, values)
+            elif keeps_columns:
+                _cubic_in_columns(plane, line, places, down, words, values)
             else:
-                for x in range(width):
-                    address = plane + places[x]
-                    upper[x], lower[x] = _word_at(address), _word_at(address + line)
-                for x in range(width):
-                    first = linear(_byte(upper[x], 0), _byte(upper[x], 1), across[x])
-                    second = linear(_byte(lower[x], 0), _byte(lower[x], 1), across[x])
-                    level = to_byte(linear(first, second, down[x]) + rounding)
-                    target[x] = level if is_inside[x] else outside
+                _bicubic(plane, line, places, across, down, words, values)
+            for x in range(width):
+                level = to_byte(values[x] + rounding)
+                target[x] = level if is_inside[x] else outside
