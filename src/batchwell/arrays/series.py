@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwell.arrays.stored_array import Array, StoredArray, as_bytes
 from batchwell.base.errors import DataError
+from batchwell.storage.block_cache import CacheTicket
 from batchwell.storage.byte_ranges import AcrossFiles, Offsets
 from batchwell.storage.file_version import release
 from batchwell.storage.read_ahead import Ranges, fetching
@@ -27,6 +28,7 @@ class Series:
         self.is_remote = any(array.file.is_remote for array in arrays)
         self._offsets = np.array([array.offset for array in arrays])
         self._across = AcrossFiles()
+        self._ticket = CacheTicket()  # for bytes from URLs
         forms = {(array.dtype, array.shape, array.step, array.is_scattered) for array in arrays}
         self._are_pieces_alike = len(forms) == 1 and not arrays[0].is_scattered and not self.is_remote
         weakref.finalize(self, release, [array.file for array in arrays]).atexit = False

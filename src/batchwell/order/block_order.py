@@ -59,6 +59,16 @@ class BlockOrder(PermutedOrder):
             return super().most_steps_ahead
         return spare_of(layout.window) * layout.length // total // (self.dealing.batch_size or 1)
 
+    @property
+    def samples_read_together(self) -> int:
+        """Those of a usual block, if the cache has room for the window."""
+        from batchwell.storage.block_cache import cache_size  # `import batchwell` is timed
+
+        layout = self.layout
+        if not layout.length or min(layout.window, int(layout.sizes.sum())) > cache_size():
+            return 1
+        return layout.length // len(layout.counts)
+
     def walk(self, epoch: int, position: Position, snapshot_every: int = 1) -> Walk | None:
         if self.is_complete(epoch, position):
             return None

@@ -173,6 +173,11 @@ class Order(ABC):
         return sys.maxsize
 
     @property
+    def samples_read_together(self) -> int:
+        """How many neighbours in storage are all read while they can still be in the shared cache."""
+        return 1
+
+    @property
     def is_sharded_by_others(self) -> bool:
         """Or may be: under a process group, a user's sampler can do anything."""
         if self.dealing.shard_option or self.sampler is None:

@@ -182,8 +182,8 @@ class BlockCache:
         return not self.has_overflowed and self.position(head) < self._units // 2
 
     def _probe(self, token: Token, numbers: Numbers, way: int) -> Numbers:
-        slots = numbers + _first_slot(token, way) % self._slot_count
-        stamps = self._slots.take(slots, mode="wrap")
+        slots = (numbers + _first_slot(token, way) % self._slot_count) % self._slot_count
+        stamps = self._slots.take(slots)
         positions = np.minimum(stamps & (_LAP - 1), self._units - 1)
         found = self._keys[positions] == numbers ^ token[0]
         found &= self._tags[positions] == token[1]
@@ -191,7 +191,7 @@ class BlockCache:
         if not self.is_current:
             return np.zeros_like(stamps)
         if not self.is_half_empty:  # until then nothing is about to be overwritten
-            self._last_uses.put(slots[found], time.monotonic_ns(), mode="wrap")
+            self._last_uses.put(slots[found], time.monotonic_ns())
         stamps *= found
         return stamps
 

@@ -102,6 +102,13 @@ def test_what_cannot_be_decoded_is_named(tmp_path):
         assert source("d.nc", {"missing_value": 1.5})[0].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
+def test_classic_netcdf_is_refused_by_name(tmp_path, kind):
+    netCDF4.Dataset(tmp_path / "a.nc", "w", format=kind).close()
+    with pytest.raises(DataError, match=r"a.nc: .*classic netCDF.*nccopy"):
+        hdf5.Rows(tmp_path / "a.nc", "x")
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_public_files_give_what_netcdf4_gives():
     if (folder := third_party("netcdf")) is None:
