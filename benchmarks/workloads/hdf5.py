@@ -149,7 +149,7 @@ WORKLOADS = [
     row(
         "rows-auto",
         16,
-        1000,
+        4000,
         rows,
         H5pyRows,
         partial(write_patches, chunks=True),

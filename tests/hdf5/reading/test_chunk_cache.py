@@ -37,6 +37,15 @@ def forbid_decoding(monkeypatch):
     monkeypatch.setattr(filters._library("deflate"), "zlib_decompress", None)
 
 
+@pytest.mark.parametrize("chunks", [(7, 3, 5), (64, 1, 1), (600, 32, 4)])
+def test_rows_that_are_spread_over_many_chunks_equal_h5pys(tmp_path, chunks):
+    data = DATA[:, :31, :29].astype(">f4")
+    options = {"chunks": chunks, "maxshape": (None, None, None), "compression": "gzip"}
+    rows = hdf5.File(files.write(tmp_path / "a.h5", {"data": data}, **options))["data"]
+    for picks in ([511], [3, 500, 3, 64, 0], [510, 511, 2]):
+        assert_same(rows[picks], data[picks])
+
+
 class OpensInWorker(torch.utils.data.Dataset):
     def __init__(self, path):
         self.path = path
@@ -59,7 +68,7 @@ def test_what_a_worker_decoded_is_not_decoded_again(path, monkeypatch, ours, con
     list(loader(dataset, 8, sampler=range(0, 512, 32), num_workers=1, multiprocessing_context=context))
     forbid_decoding(monkeypatch)
     assert_same(batch_of(hdf5.Rows(path, "data"), range(1, 512, 9)).numpy(), DATA[1::9])
-    assert_same(hdf5.File(path)["data"][300:303, 5], DATA[300:303, 5])
+    assert_same(hdf5.File(path)["data"][300:303], DATA[300:303])
 
 
 def test_reads_that_waste_little_leave_the_cache_empty(path, cache_of):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
+from batchwell.hdf5.reading.band_store import BandStore
 from batchwell.hdf5.reading.chunk_store import ChunkStore, ListChunks
 from batchwell.hdf5.reading.layout import UNWRITTEN, ChunkTable, Layout
 from batchwell.hdf5.reading.reader import Array, Location, Reader, direct_target
 from batchwell.hdf5.reading.selection import Axis, Selection, as_array, by_chunk, grouped, is_whole
+from batchwell.hdf5.reading.tiles import untile
 from batchwell.hdf5.reading.waste import WASTEFUL, waste_meter
 from batchwell.storage.block_cache import BlockCache, Numbers, shared_cache
 from batchwell.storage.read_ahead import Ranges
@@ -46,7 +48,7 @@ class ChunkedReader(Reader):
             return [Ranges(self.location.home, *pieces)]
         numbers = self._numbers(map(_touched, selection, self._sides))
         if self._pays_to_cache(selection) and (cache := shared_cache()):
-            numbers = numbers[cache.find(self.chunks.token, numbers) == 0]
+            numbers = numbers[self._lacks(cache, selection, numbers)]
         self.chunks.expect(len(numbers))
         if self.chunks.table is None:
             return []
@@ -78,12 +80,24 @@ class ChunkedReader(Reader):
             waste_meter.note_decoded(
                 math.prod(map(_count_touched, selection, self._sides)) * self.chunks.size
             )
+        elif partial_axes == [0] and self._bands.suits(cache):
+            self._bands.fill(cache, as_array(selection[0]), out)
         elif len(partial_axes) == 1:
             axis = partial_axes[0]
             self._fill_cached_rows(cache, axis, as_array(selection[axis]), out)
         else:
             self._fill_by_chunk(cache, selection, out)
         waste_meter.note_read(self.location, out.size * self.dtype.itemsize, self.chunks.size, cache)
+
+    @functools.cached_property
+    def _bands(self) -> BandStore:
+        return BandStore(self, self.chunks)
+
+    def _lacks(self, cache: BlockCache, selection: Selection, numbers: Numbers) -> Array:
+        """For each of the selection's chunks, whether it would have to be decoded."""
+        if self._partial_axes(selection) == [0] and self._bands.suits(cache):
+            return self._bands.lacks(cache, numbers)
+        return np.asarray(cache.find(self.chunks.token, numbers) == 0)
 
     def _partial_axes(self, selection: Selection) -> list[int]:
         return [axis for axis, part in enumerate(selection) if not is_whole(part, self.shape[axis])]
@@ -184,7 +198,7 @@ class ChunkedReader(Reader):
         """Lay the pieces of each row, which come chunk by chunk, side by side."""
         rows = np.moveaxis(out, axis, 0) if axis else out
         grid, sides = (both[:axis] + both[axis + 1 :] for both in (self._grid, self._sides))
-        _untile(pieces, self.dtype, (len(rows), *grid), (1, *sides), rows)
+        untile(pieces, self.dtype, (len(rows), *grid), (1, *sides), rows)
 
     def _band(self, axis: int) -> Numbers:
         """The chunks that hold row 0 along `axis`."""
@@ -200,27 +214,6 @@ class ChunkedReader(Reader):
         for along_axis, step in zip(places, self._steps, strict=True):
             numbers = [number + place * step for number in numbers for place in along_axis]
         return np.array(numbers, np.int64)
-
-
-def _untile(
-    tiles: Array, dtype: np.dtype[Any], grid: tuple[int, ...], sides: tuple[int, ...], out: Array
-) -> None:
-    """Fill `out` from a grid of tiles that lie one after the other. They may reach past its edges."""
-    padded = tuple(map(operator.mul, grid, sides))
-    flat = tiles.reshape(-1).view(np.uint8)
-    # Only the axes up to the last one with several tiles need rearranging.
-    rank = max((axis + 1 for axis, count in enumerate(grid) if count > 1), default=0)
-    if math.prod(sides[: max(rank - 1, 0)]) == 1:
-        whole = flat.view(dtype).reshape(padded)  # already in order
-    else:
-        whole = direct_target(out, dtype) if padded == out.shape else np.empty(padded, dtype)
-        # What is adjacent on both sides moves as one item: NumPy is slow at short inner loops.
-        run = np.dtype((np.void, math.prod(sides[rank - 1 :]) * dtype.itemsize))
-        runs = flat.view(run).reshape(*grid[:rank], *sides[: rank - 1], 1)
-        runs = runs.transpose([axis + half for axis in range(rank) for half in (0, rank)])
-        whole.reshape(-1).view(np.uint8).view(run).reshape(runs.shape)[...] = runs
-    if whole is not out:
-        out[...] = whole[tuple(map(slice, out.shape))]
 
 
 def _is_shuffled(positions: Axis) -> bool:
