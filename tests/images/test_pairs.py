@@ -141,6 +141,7 @@ def test_each_kind_of_transform_is_called_as_it_expects(folders):
     kinds = [
         lambda picture, target: (picture[:, ::-1], target[:, ::-1]),
         lambda **sample: A.RandomHorizontalFlip(1)(**sample),
+        A.convert(v2.Compose([v2.ClampBoundingBoxes(), v2.RandomHorizontalFlip(1)])),
         v2.Compose([v2.RandomHorizontalFlip(1), v2.RandomInvert(1), v2.RandomInvert(1)]),
     ]
     for transform in kinds:

@@ -90,7 +90,10 @@ class Batched:
             shape = tuple(images.shape)
             raise ValueError(f"a batch of shape {shape} needs channels_first={not self.channels_first}")
         start = _blank(images, layout)
-        carried, pipeline = Sample(start, Targets.none(start.size)).carried(), Compose(self.steps)
+        pipeline, no_targets = Compose(self.steps), Targets.none(start.size)
+        if not layout.may_hold_targets:  # noting the moves would cost the training process half as much again
+            return [Sample(pipeline._extend(start), no_targets) for _ in range(len(images))]
+        carried = Sample(start, no_targets).carried()
         samples = [Sample.of(pipeline._apply(carried, result_of)) for _ in range(len(images))]
         return [sample for sample in samples if sample is not None]
 

@@ -10,7 +10,10 @@ import numpy as np
 
 from batchwell.images.pixels import Pixels
 from batchwell.libraries.compiled import compiled, helper, numba, read_only
+from batchwell.libraries.extras import require
 from batchwell.storage.encoded import Encoded
+
+deflate = require("deflate", "images")  # six times as fast as zlib on long runs of one value
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 _HEADER = struct.Struct(">16xII5s")
@@ -31,12 +34,11 @@ def plain_png_values(data: Encoded) -> Pixels | None:
     if kind not in _GREY_OR_PALETTE or not 0 < height * width <= data.max_pixels:
         return None
     size = height * (1 + width)  # each row starts with the number of its filter
-    stream = zlib.decompressobj()
     try:
-        rows = stream.decompress(_compressed_rows(data), size + 1)
-    except (zlib.error, struct.error):
+        rows = deflate.zlib_decompress(_compressed_rows(data), size)
+    except (deflate.DeflateError, struct.error):
         return None
-    if len(rows) != size or not stream.eof:
+    if len(rows) != size:
         return None
     values = np.zeros((1 + height, width), np.uint8)  # the filters take the row above the first for black
     if not _unfilter(np.frombuffer(rows, np.uint8).reshape(height, 1 + width), values):

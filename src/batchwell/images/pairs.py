@@ -22,7 +22,7 @@ from batchwell.images.partners import Side, partners
 from batchwell.images.pillow_formats import Image
 from batchwell.images.pixels import Pixels, contiguous_copy
 from batchwell.memory.flat_arrays import StringTable, checked_index, packed
-from batchwell.storage.encoded import MAX_PIXELS, is_user_code, takes_encoded
+from batchwell.storage.encoded import MAX_PIXELS, is_user_code
 from batchwell.storage.paths import resolved
 from batchwell.storage.url import StorageOptions
 
@@ -77,7 +77,7 @@ class Pairs(Source):
         index = checked_index(index, len(self))
         if self.transform is None:
             return self._decoded(index)
-        if takes_encoded(self.transform):
+        if hasattr(type(self.transform), "takes_encoded"):  # one of augment's
             return _as_pair(self.transform(**self._keywords(index)))
         image, mask = self._decoded(index)
         with transforming():

@@ -52,6 +52,16 @@ class BatchLayout:
         unnamed = [path for path in pictures if self._kind_of(path) is None]
         self.images: dict[Path, Tensor] = {path: self._parts[path] for path in unnamed or pictures}
 
+    @property
+    def may_hold_targets(self) -> bool:
+        """False for one tensor of images beside labels and the like."""
+        others = {path: part for path, part in self._parts.items() if path not in self.images}
+        is_named = any(self._kind_of(path) not in (None, "labels") for path in others)
+        is_shaped = any(
+            getattr(part, "ndim", 0) >= 3 or _is_dicts_of_targets(part) for part in others.values()
+        )
+        return is_named or is_shaped or len(self.images) > 1
+
     def belongings(self) -> dict[Path, Belongings]:
         """For each of `images`. It is asked only of batches whose pixels may move."""
         found = {path: Belongings() for path in self.images}

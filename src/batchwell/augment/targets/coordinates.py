@@ -84,7 +84,7 @@ def hide_outside(keypoints: Numbers, size: Size) -> None:
 
 def _clipped(boxes: Numbers, size: Size) -> Numbers:
     height, width = size
-    return np.clip(boxes, 0, (width, height, width, height))
+    return np.minimum(np.maximum(boxes, 0), (width, height, width, height))
 
 
 def _shorter_sides(boxes: Numbers) -> Numbers:

@@ -29,10 +29,11 @@ class Lookup(NamedTuple):
 
     def then(self, later: Lookup) -> Lookup:
         """Both in one. At most one of them has a fill."""
-        fill = self.fill if later.fill is None else later.fill
+        if later.fill is None:
+            return Lookup(self.source_size, self.rows[later.rows], self.columns[later.columns], self.fill)
         # OUTSIDE, as an index, finds the entry that is added at the end.
         rows, columns = np.append(self.rows, OUTSIDE), np.append(self.columns, OUTSIDE)
-        return Lookup(self.source_size, rows[later.rows], columns[later.columns], fill)
+        return Lookup(self.source_size, rows[later.rows], columns[later.columns], later.fill)
 
 
 class Resampling(NamedTuple):

@@ -32,7 +32,7 @@ def read_targets(given: dict[str, Any], frame: Frame, drawn_on: str | None) -> T
         if given.get(key) is not None:
             stored, plane_axis = _stored_mask(key, given[key], frame)
             turn = turn_for_mask(stored, frame, drawn_on)
-            planes = np.moveaxis(turn.upright(stored.values), 2, 0)
+            planes = turn.upright(stored.values).transpose(2, 0, 1)
             is_per_box = boxes is not None and plane_axis == 0 and len(planes) == len(boxes)
             masks[key] = Mask(planes, plane_axis, is_per_box)
             if stored.orientation == UPRIGHT:  # its size has told, and the same goes for the other targets
