@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell.base.errors import DataError, warn
+from batchwell.base.errors import DataError, MissingFile, warn
 from batchwell.images.decoding import check_options
 from batchwell.images.files import ImageFiles
 from batchwell.lists.labels import class_numbers
@@ -17,7 +17,7 @@ from batchwell.memory.flat_arrays import FlatArray, StringTable, packed
 from batchwell.storage.encoded import MAX_PIXELS
 from batchwell.storage.folders import folders_under
 from batchwell.storage.paths import resolved
-from batchwell.storage.url import StorageOptions
+from batchwell.storage.url import StorageOptions, Url
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found", "@eaDir"})
 _LISTED_AHEAD = 64
@@ -53,6 +53,8 @@ class Folder(ImageFiles):
             extensions = [extensions]
         tree = ClassFolders(root, extensions)
         folders = sorted(tree.entries("").folders)
+        if not folders and isinstance(root, Url) and not any(folders_under(root).listing("")):
+            raise MissingFile(f"{root}: the bucket holds nothing under this prefix")
         if classes is None:
             self.class_to_idx = class_numbers(folders)
         else:

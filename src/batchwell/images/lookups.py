@@ -48,10 +48,17 @@ class _Lookups:
     def read(self, list_file: str, options: ListOptions, content: bytes | None) -> Listing:
         """The list, as these look-ups make it out."""
         try:
-            return read_list(list_file, Store(_path_bytes, self._holds), options, content)
-        finally:
-            if self._refusal is not None and not self.has_found:
-                raise self._refusal from None  # whatever was made of the list is a guess
+            listing = read_list(list_file, Store(_path_bytes, self._holds), options, content)
+        except DataError:
+            self._raise_if_all_were_refused()
+            raise
+        self._raise_if_all_were_refused()
+        return listing
+
+    def _raise_if_all_were_refused(self) -> None:
+        """Whatever was made of the list is then a guess."""
+        if self._refusal is not None and not self.has_found:
+            raise self._refusal from None
 
     def _holds(self, name: str) -> bool:
         self.has_met_url |= is_url(name)

@@ -16,6 +16,8 @@ from batchwell.base.errors import DataError
 StorageOptions = Mapping[str, Any]
 
 _START = re.compile(r"(s3|gs|az|https?)://", re.IGNORECASE)
+_ANY_SCHEME = re.compile(r"([a-z][a-z0-9]+):/", re.IGNORECASE)  # one letter is a drive
+_BUCKET = re.compile(r"[\w.-]+", re.ASCII)
 _WEB_PARTS = re.compile(r"(\w+://)(?:[^/?#]*@)?([^?#]*)\??([^#]*)")  # scheme, host and path, query
 # The parts of a query that sign it, and so differ from day to day for one object.
 _SIGNING = re.compile(r"x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|sig|se|st")
@@ -87,13 +89,20 @@ def is_url(path: object) -> bool:
 def as_url(path: Any, storage_options: StorageOptions | None = None) -> Url | None:
     """None for a local path, to which `storage_options` do not apply."""
     text = os.fsdecode(path)
-    if not is_url(text):
-        return None
-    if not isinstance(text, Url):
+    if isinstance(text, Url):
+        return Url(text.address, options_text(storage_options)) if storage_options else text
+    if is_url(text):
         return Url(text, options_text(storage_options))
-    if storage_options:
-        return Url(text.address, options_text(storage_options))
-    return text
+    scheme = _ANY_SCHEME.match(text)
+    if scheme is None or os.path.lexists(f"{scheme[1]}:"):  # a folder may have such a name
+        return None
+    mended = text.replace(":/", "://", 1)
+    if isinstance(path, os.PathLike) and is_url(mended):  # `pathlib` has made one slash of two
+        return Url(mended, options_text(storage_options))
+    raise DataError(
+        f"{text.partition('?')[0]}: a URL must start with s3://, gs://, az://, http:// or https://. "
+        "Give a local file by its plain path."
+    )
 
 
 def options_text(storage_options: StorageOptions | None) -> str:
@@ -108,10 +117,15 @@ def options_text(storage_options: StorageOptions | None) -> str:
 
 def _shown(address: str) -> str:
     if not address.startswith("http"):
-        if "@" in address.split("/")[2]:
+        bucket = address.split("/")[2]
+        if "@" in bucket or (":" in bucket and "@" in address):  # a secret key may hold a slash
             raise DataError("the URL of a bucket cannot hold credentials: give them as storage_options=")
+        if not _BUCKET.fullmatch(bucket):
+            raise DataError(f"{address}: {bucket!r} is not the name of a bucket")
         return address
     scheme, place, query = _WEB_PARTS.match(address).groups()  # type: ignore[union-attr]
+    if not place.partition("/")[0]:
+        raise DataError(f"{scheme}{place}: the URL names no server")
     choosing = [part for part in query.split("&") if part and not _is_signing(part)]
     if not choosing:
         return scheme + place

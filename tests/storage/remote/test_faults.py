@@ -68,6 +68,24 @@ def test_a_range_of_a_file_or_url_is_a_slice_of_its_bytes(url, tmp_path):
             storage.read(place, -1)
 
 
+def test_a_url_survives_pathlib_and_a_malformed_one_is_named(server, url, tmp_path, monkeypatch):
+    assert storage.read(Path(url)) == CONTENT
+    for text, cause in [
+        ("s3a://data/a.h5", "must start with s3://"),
+        ("file:///a.h5", "plain path"),
+        ("s3://", "'' is not the name of a bucket"),
+        ("s3://key:sec/ret@data/a.h5", "^the URL of a bucket cannot hold credentials"),
+        ("http:///a.h5", "names no server"),
+        (f"{server.url}/*.h5", "HTTP cannot list"),
+    ]:
+        with pytest.raises(DataError, match=cause):
+            batchwell.hdf5.Rows(text, "x")
+    monkeypatch.chdir(tmp_path)
+    Path("s3:").mkdir()
+    Path("s3:/a").write_bytes(b"local")
+    assert storage.read(Path("s3:/a")) == b"local"
+
+
 def test_bad_settings_are_refused_and_change_nothing():
     before = dict(os.environ)
     for settings in [{"cache_size": "lots"}, {"connections": 0}, {"connections": 1.5}, {"patience": -1}]:

@@ -78,6 +78,10 @@ def check_files(s3, root):
 
 
 def check_faults(s3):
+    with pytest.raises(DataError, match="s3://data/: this is a bucket"):
+        storage.read("s3://data/", storage_options=s3.options)
+    with pytest.raises(FileNotFoundError, match="s3://data/tre: the bucket holds nothing under"):
+        batchwell.images.Folder("s3://data/tre", storage_options=s3.options)
     with pytest.raises(FileNotFoundError, match="s3://data/nothing: no such object"):
         storage.read("s3://data/nothing", storage_options=s3.options)
     with pytest.raises(StorageUnavailable, match="no such bucket"):

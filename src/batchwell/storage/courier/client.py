@@ -29,6 +29,8 @@ class Client:
 
     def get(self, order: Read, unless_etag: str | None) -> tuple[Facts, Body]:
         """The object's facts, and the bytes asked for. A range that runs past the end comes back short."""
+        if not order.address.startswith("http") and not _base_and_key(order.address)[1]:
+            raise Fault(Trouble.BAD_OBJECT, "this is a bucket, not an object")  # S3 would send its listing
         options: dict[str, Any] = {}
         if order.end is not None:
             options["range"] = order.start, order.end

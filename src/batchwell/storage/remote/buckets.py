@@ -39,8 +39,11 @@ class BucketFolders:
 
 def matches(pattern: Url) -> list[Url]:
     """The objects that it stands for, sorted, as `glob` would find files. A plain URL stands for itself."""
-    if pattern.is_web or not glob.has_magic(pattern) or exists(pattern):
+    is_pattern = "*" in pattern if pattern.is_web else glob.has_magic(pattern)
+    if not is_pattern or exists(pattern):
         return [pattern]
+    if pattern.is_web:
+        raise DataError(f"{pattern}: HTTP cannot list files. Give a list of URLs, or braces: a-{{0..9}}.tar")
     scheme, _, rest = pattern.partition("://")
     bucket, *steps, last_step = rest.split("/")
     if last_step == "**":
