@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from batchwell import BatchwellWarning, DataError, DataLoader, arrays
+from batchwell import BatchwellWarning, DataError, DataLoader, arrays, rng
 from batchwell.arrays import stored_array
 from batchwell.base.source import BatchRequest
+from tests.support import assert_same
 
 
 def saved(path, values, version=None):
@@ -75,6 +76,21 @@ def test_records_times_and_long_headers_read(tmp_path):
     days = np.arange("2020-01-01", "2020-02-01", dtype="datetime64[D]")
     rows = arrays.Rows(saved(tmp_path / "b.npy", days))
     assert [rows[3], *rows._columns_of(np.arange(31))[0]] == [days[3], *days]
+
+
+def test_a_transform_draws_and_fails_as_it_does_sample_by_sample(tmp_path):
+    def noisy(row):
+        if row[0] == 6:
+            raise ValueError("bad row")
+        return {"x": row + rng().random(), "name": str(row[0])}
+
+    rows = arrays.Rows(saved(tmp_path / "a.npy", np.arange(20.0).reshape(10, 2)), noisy)
+    with pytest.warns(BatchwellWarning, match="a.npy, row 3"):
+        ours, singly = (
+            list(DataLoader(rows, 4, True, seed=0, on_error="skip", collate_fn=collate))
+            for collate in (None, lambda samples: default_collate(samples))
+        )
+    assert_same(ours, singly)
 
 
 def test_samples_alias_nothing(tmp_path):

@@ -16,6 +16,7 @@ from batchwell.base.errors import DataError
 from batchwell.base.source import BatchRequest
 from batchwell.memory.flat_arrays import checked_index
 from batchwell.storage.byte_ranges import Offsets
+from batchwell.storage.encoded import is_user_code
 from batchwell.storage.field_source import FieldSource, FieldTransforms
 from batchwell.storage.fields import Fields
 from batchwell.storage.file_version import FileVersion
@@ -98,6 +99,12 @@ class Rows(FieldSource):
     def is_remote(self) -> bool:
         """Whether any file lies behind a URL."""
         return any(column.series.is_remote for column in self._columns)
+
+    @property
+    def _transforms_columns(self) -> bool:
+        """Also for a transform of the user's, since a row costs much more to read by itself."""
+        transforms = self._field_transforms()
+        return transforms is not None and sum(map(is_user_code, transforms)) <= 1
 
     def _columns_of(self, indices: Offsets) -> list[Sequence[Any]]:
         return [column.samples(indices) for column in self._columns]

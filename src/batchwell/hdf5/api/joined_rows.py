@@ -52,7 +52,7 @@ class JoinedRows(Joined):
         """As `Rows.read_batch`: under a transform, the samples are only read, and each part keeps its own."""
         if all(part.transform is None for part in self.leaves.datasets):
             return self._whole.read_batch(request)
-        samples = self._whole._read_together(request.indices.tolist())
+        samples = self._whole._stored_samples(request.indices.tolist())
         for part, rows, indices in self.leaves.shares(request.indices):
             pairs = zip(indices.tolist(), rows.tolist(), strict=True)
             part._read_ahead = {index: samples[row] for index, row in pairs}

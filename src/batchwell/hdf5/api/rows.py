@@ -40,7 +40,8 @@ from batchwell.storage.read_ahead import Ranges
 from batchwell.storage.url import StorageOptions
 
 _FEWEST_BLOCKS = 3  # a smaller window mixes nothing
-_LONG_WINDOW = 64  # rows; from here on, a slice for each sample is quicker than a list of all rows
+# From so many rows on, a slice for each window is quicker than a list of all rows.
+_LONG_WINDOW, _LONG_REMOTE_WINDOW = 256, 16
 
 
 class Rows(FieldSource):
@@ -123,7 +124,7 @@ class Rows(FieldSource):
         """How torch's loader reads several samples together. None where user code runs for each sample."""
         if self.transform is not None or type(self).__getitem__ is not Rows.__getitem__:
             return None
-        return self._read_together
+        return self._stored_samples
 
     def __repr__(self) -> str:
         files = self.paths[0] if len(self.paths) == 1 else f"{len(self.paths)} files"
@@ -135,7 +136,7 @@ class Rows(FieldSource):
             return self._batch_of(request, self._columns_of(request.indices))
         if self.transform is not None or not len(request.indices):
             indices = request.indices.tolist()
-            self._read_ahead = dict(zip(indices, self._read_together(indices), strict=True))
+            self._read_ahead = dict(zip(indices, self._stored_samples(indices), strict=True))
             return None
         picks = self._picks(request.indices)
         batch_axes = [len(request.indices)]
@@ -208,13 +209,6 @@ class Rows(FieldSource):
             claim_warning()  # so that no worker repeats it
             warn_of_waste(self._catalog.files[file].path, name, waste, needed)
 
-    def _read_together(self, indices: Sequence[int]) -> list[Any]:
-        if not len(indices):
-            return []
-        length = len(self)
-        columns = self._columns_of(np.array([checked_index(each, length) for each in indices]))
-        return [self._fields.sample(values) for values in zip(*columns, strict=True)]
-
     def _stored_sample(self, index: int) -> Any:
         if self._window is not None:
             return super()._stored_sample(index)
@@ -239,7 +233,8 @@ class Rows(FieldSource):
         """All rows of these samples."""
         if self._window is None:
             return self._single_rows(indices)
-        if self._window.length < _LONG_WINDOW:
+        long_window = _LONG_REMOTE_WINDOW if self.is_remote else _LONG_WINDOW
+        if self._window.length < long_window:
             return self._single_rows(self._window.rows(indices))
         return self._stretches((indices * self._window.stride).tolist(), self._window.length)
 
