@@ -196,6 +196,7 @@ def _recipe(settings: Settings, base_seed: int, offload: Offload | None, is_firs
         retry_on=settings.options.passing_errors,
         retries=settings.options.retries,
         is_remote=is_remote,
+        samples_read_together=settings.order.samples_read_together if is_remote and settings.order else 1,
         read_ahead_bytes=bytes_for_read_ahead(settings.options.max_memory) if is_remote else None,
         are_workers_threads=settings.thread_workers > 0,
         warns_of_generators=is_first and _would_a_held_generator_mislead(settings),

@@ -31,6 +31,8 @@ class StorageCounts(NamedTuple):
 def add(counts: StorageCounts) -> None:
     """Count something that has happened."""
     global _untaken
+    if _this_thread.reads_ahead:
+        counts = counts._replace(wait_seconds=0.0)
     with _lock:
         _untaken = counts.plus(_untaken)
 
@@ -47,7 +49,7 @@ def take() -> StorageCounts | None:
 
 def still_waiting() -> None:
     """Called several times a second by a thread that waits for storage."""
-    if _on_waiting is not None:
+    if _on_waiting is not None and not _this_thread.reads_ahead:
         _on_waiting()
 
 
@@ -55,6 +57,15 @@ def watch_waiting(callback: Callable[[], None]) -> None:
     """Have `callback` told of all waiting in this process."""
     global _on_waiting
     _on_waiting = callback
+
+
+def leave_waits_uncounted() -> None:
+    """Called by a thread that only reads ahead, so that no sample waits when it does."""
+    _this_thread.reads_ahead = True
+
+
+class _ThisThread(threading.local):
+    reads_ahead = False
 
 
 def _start_afresh() -> None:
@@ -65,5 +76,6 @@ def _start_afresh() -> None:
 _untaken: StorageCounts | None = None
 _on_waiting: Callable[[], None] | None = None
 _lock = threading.Lock()
+_this_thread = _ThisThread()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

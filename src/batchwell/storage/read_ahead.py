@@ -7,8 +7,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from batchwell.storage.advice import announce_file, announce_ranges
 from batchwell.storage.byte_ranges import Offsets, joined_ranges
 from batchwell.storage.url import Url
@@ -26,16 +24,21 @@ class Ranges(NamedTuple):
     file: FileVersion
     offsets: Offsets
     lengths: Offsets | int
+    is_shared: bool = False
+    """Whether other batches will soon need the same, as with a chunk of many rows."""
 
 
 Need = Ranges | str
 """What a source's `expect` gives. Text is the path or `Url` of a file that is read whole."""
 
 
-def begin_fetching(needs: Iterable[Need], most_bytes: int | None = None) -> Forecast | None:
+def begin_fetching(
+    needs: Iterable[Need], most_bytes: int | None = None, samples_in_a_block: int = 1
+) -> Forecast | None:
     """The caller drops the forecast when it has read. There is none if all files are local.
 
-    `most_bytes` lowers the bound on what this process holds of remote bytes.
+    `most_bytes` lowers the bound on what this process holds of remote bytes. `samples_in_a_block` says how
+    many neighbours the order reads close together.
     """
     remote: list[Ranges | Url] = []
     local_files = []
@@ -52,7 +55,7 @@ def begin_fetching(needs: Iterable[Need], most_bytes: int | None = None) -> Fore
     _announce_files(local_files)
     if not remote:
         return None
-    return _forecast_of(remote, most_bytes)
+    return _forecast_of(remote, most_bytes, samples_in_a_block)
 
 
 @contextlib.contextmanager
@@ -66,7 +69,7 @@ def fetching(*ranges: Ranges) -> Iterator[None]:
             forecast.drop()
 
 
-def _forecast_of(needs: list[Ranges | Url], most_bytes: int | None) -> Forecast:
+def _forecast_of(needs: list[Ranges | Url], most_bytes: int | None, samples_in_a_block: int) -> Forecast:
     from batchwell.storage.remote.forecast import Forecast
     from batchwell.storage.remote.version import ObjectVersion
 
@@ -76,8 +79,7 @@ def _forecast_of(needs: list[Ranges | Url], most_bytes: int | None) -> Forecast:
             forecast.add_object(need)
         else:
             assert isinstance(need.file, ObjectVersion)
-            lengths = np.broadcast_to(need.lengths, need.offsets.shape)
-            need.file.expect(zip(need.offsets.tolist(), lengths.tolist(), strict=True), forecast)
+            need.file.expect(need, forecast, samples_in_a_block)
     forecast.begin()
     return forecast
 

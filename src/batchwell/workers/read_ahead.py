@@ -30,6 +30,7 @@ class ReadAheadReader(Reader):
         self._reader = reader
         self._leaves = Leaves(recipe.dataset)
         self._is_remote = recipe.is_remote
+        self._samples_in_a_block = recipe.samples_read_together
         self._most_bytes = None
         if recipe.read_ahead_bytes is not None:
             self._most_bytes = recipe.read_ahead_bytes // max(recipe.num_workers, 1)
@@ -80,7 +81,8 @@ class ReadAheadReader(Reader):
         self._forecasts[id(task)] = None
         # What is wrong shows again when the batch is read, and can then be blamed on its sample.
         with contextlib.suppress(Exception):
-            self._forecasts[id(task)] = begin_fetching(self._needs_of(task), self._most_bytes)
+            needs = self._needs_of(task)
+            self._forecasts[id(task)] = begin_fetching(needs, self._most_bytes, self._samples_in_a_block)
 
     def _needs_of(self, task: Task) -> Iterator[Need]:
         for source, _, indices in self._leaves.resolve(task.indices) or ():

@@ -51,6 +51,8 @@ class Recipe:
     retries: int = 0
     is_remote: bool = False
     """One of our own sources within the dataset reads from a URL."""
+    samples_read_together: int = 1
+    """As the order's."""
     read_ahead_bytes: int | None = None
     """For all workers together, if `max_memory` was given."""
     are_workers_threads: bool = False

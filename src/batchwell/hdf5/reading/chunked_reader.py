@@ -47,14 +47,15 @@ class ChunkedReader(Reader):
         if is_raw_rows and (pieces := self._raw_rows(selection[0])):
             return [Ranges(self.location.home, *pieces)]
         numbers = self._numbers(map(_touched, selection, self._sides))
-        if self._pays_to_cache(selection) and (cache := shared_cache()):
+        is_shared = self._pays_to_cache(selection)
+        if is_shared and (cache := shared_cache()):
             numbers = numbers[self._lacks(cache, selection, numbers)]
         self.chunks.expect(len(numbers))
         if self.chunks.table is None:
             return []
         entries = self.chunks.table[numbers]
         written = entries[entries[:, 0] != UNWRITTEN]
-        return [Ranges(self.location.home, written[:, 0], written[:, 1])]
+        return [Ranges(self.location.home, written[:, 0], written[:, 1], is_shared)]
 
     def _fill(self, selection: Selection, out: Array) -> None:
         if self.dtype.hasobject or self.dtype.subdtype:

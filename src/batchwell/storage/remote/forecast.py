@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from batchwell.base.errors import DataError
 from batchwell.storage.courier.messages import Facts, Read
-from batchwell.storage.remote import connection, spans
+from batchwell.storage.remote import connection, shared_spans, spans
 from batchwell.storage.remote.connection import Delivery
 from batchwell.storage.remote.orders import answer_to, present_answer_to
 from batchwell.storage.remote.spans import Span
@@ -40,11 +40,19 @@ class Forecast:
         self._most_bytes = MOST_HELD_BYTES if most_bytes is None else min(most_bytes, MOST_HELD_BYTES)
         self._needs: dict[Target, set[Span]] = {}
         self._fetches: set[Fetch] = set()
+        self._shared: list[tuple[shared_spans.Version, list[Span]]] = []
         self._window = _window
 
     def add(self, target: Target, parts: Iterable[Span]) -> None:
         """Targets are fetched in the order in which they were first added."""
         self._needs.setdefault(target, set()).update(parts)
+
+    def share(self, version: shared_spans.Version, wanted: list[Span]) -> bool:
+        """As `add`, for spans that other batches need too. False if the shared cache has no room for them."""
+        is_held = shared_spans.hold(version, wanted)
+        if is_held:
+            self._shared.append((version, wanted))
+        return is_held
 
     def add_object(self, url: Url) -> None:
         """All of it, in whichever version it then has."""
@@ -69,8 +77,11 @@ class Forecast:
     def drop(self) -> None:
         """Free what no other forecast needs."""
         fetches, self._fetches = self._fetches, set()
-        if not fetches or self._window is not _window:  # after a fork they are the parent's
+        shared, self._shared = self._shared, []
+        if self._window is not _window:  # after a fork they are the parent's
             return
+        for version, held in shared:
+            shared_spans.release(version, held)
         with _window.lock:
             for fetch in fetches:
                 fetch.holders -= 1

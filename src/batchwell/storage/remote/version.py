@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -16,7 +15,8 @@ from batchwell.storage.byte_ranges import Offsets
 from batchwell.storage.courier.messages import Describe, Facts
 from batchwell.storage.file_version import FileVersion, Stamp
 from batchwell.storage.open_files import OpenFile
-from batchwell.storage.remote import spans
+from batchwell.storage.read_ahead import Ranges
+from batchwell.storage.remote import shared_spans, spans
 from batchwell.storage.remote.forecast import Forecast, fetched
 from batchwell.storage.remote.orders import ask_of_each
 from batchwell.storage.remote.stream import BlockStream
@@ -53,8 +53,11 @@ class ObjectVersion(FileVersion):
     def read_ranges(self, offsets: list[int], lengths: list[int]) -> list[memoryview]:
         """The bytes of each range. One that runs past the end comes back short."""
         cut = [spans.parts_of(*each, self.size) for each in zip(offsets, lengths, strict=True)]
-        pieces = iter(fetched((self.path, self.facts), [part for parts in cut for part in parts]))
-        return [_joined([next(pieces)[1] for _ in parts]) for parts in cut]
+        version, all_parts = (self.path, self.facts), [part for parts in cut for part in parts]
+        pieces = shared_spans.read(version, all_parts)
+        if own := [part for part in all_parts if part not in pieces]:
+            pieces.update(zip(own, (body for _, body in fetched(version, own)), strict=True))
+        return [_joined([pieces[part] for part in parts]) for parts in cut]
 
     def gather(self, offsets: Offsets, length: int, out: npt.NDArray[Any]) -> None:
         """Fill contiguous `out` with `length` bytes from each offset."""
@@ -65,10 +68,17 @@ class ObjectVersion(FileVersion):
         for at, piece in zip(range(0, len(target), length), pieces, strict=True):
             target[at : at + length] = piece
 
-    def expect(self, ranges: Iterable[tuple[int, int]], forecast: Forecast) -> None:
-        """Add these (offset, length) to the forecast."""
-        parts = (part for offset, length in ranges for part in spans.parts_of(offset, length, self.size))
-        forecast.add((self.path, self.facts), parts)
+    def expect(self, ranges: Ranges, forecast: Forecast, samples_in_a_block: int) -> None:
+        """Add these to the forecast. Short ones come in pages if the rest of their blocks will be read."""
+        version, offsets, length = (self.path, self.facts), ranges.offsets.tolist(), ranges.lengths
+        if isinstance(length, int) and (page := shared_spans.page_size(length, samples_in_a_block)):
+            pages = shared_spans.pages_of(offsets, length, page, self.size)
+            if forecast.share(version, pages):
+                return
+        pairs = zip(offsets, np.broadcast_to(length, len(offsets)).tolist(), strict=True)
+        parts = sorted({part for pair in pairs for part in spans.parts_of(*pair, self.size)})
+        if not (ranges.is_shared and forecast.share(version, parts)):
+            forecast.add(version, parts)
 
     def stream(self) -> BinaryIO:
         """For a library that reads by itself. Call `check` afterwards, since it may swallow an error."""
