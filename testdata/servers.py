@@ -25,7 +25,8 @@ class FileServer:
     """Serves the files under `root`, with ranges and ETags.
 
     `mischief(request)` may return a status to answer with, or one of "reset", "cut short", "stall",
-    "ignore range" and "ignore if-match". `etags` is "strong", "weak" or None.
+    "ignore range" and "ignore if-match", or a dict of headers to change (None drops one).
+    `etags` is "strong", "weak" or None.
     """
 
     def __init__(self, root, delay=0.0, port=0):
@@ -80,6 +81,8 @@ class FileServer:
             return False
         status, headers, body = self._reply(request, trick)
         headers["Content-Length"] = len(body)
+        if isinstance(trick, dict):
+            headers = {name: value for name, value in (headers | trick).items() if value is not None}
         lines = [f"HTTP/1.1 {status} -", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
         if trick == "cut short":
             body = body[: len(body) // 2]

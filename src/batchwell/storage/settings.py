@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import os
+import tempfile
 
+from batchwell.base.errors import warn
 from batchwell.memory.sizes import parse_size
 from batchwell.storage.cache_folder import cache_folder as own_folder
 from batchwell.storage.courier.messages import Settings
@@ -52,7 +55,8 @@ def settings_in(environment: dict[str, str]) -> Settings:
     if not 0 <= patience < float("inf"):
         raise ValueError(f"patience must be a number of seconds, not {patience}")
     first_patience = patience
-    if multiprocessing.parent_process() is None:  # a worker may well start in the midst of an outage
+    is_trainer = multiprocessing.parent_process() is None
+    if is_trainer:  # a worker may well start in the midst of an outage
         first_patience = min(patience, _FIRST_PATIENCE)
     size_text = environment.get(_PREFIX + "CACHE_SIZE", "0")
     size = parse_size(size_text)
@@ -61,4 +65,15 @@ def settings_in(environment: dict[str, str]) -> Settings:
     folder = environment.get(_PREFIX + "CACHE_FOLDER", "")
     if size and not folder:
         folder = str(own_folder("storage"))
+    if size and is_trainer:
+        _warn_if_unusable(folder)
     return Settings(int(connections), patience, first_patience, size, folder)
+
+
+@functools.cache  # once for each
+def _warn_if_unusable(folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        warn(f"{folder}: the disk cache cannot write here, so nothing new is kept: {error.strerror}")

@@ -100,7 +100,7 @@ def as_url(path: Any, storage_options: StorageOptions | None = None) -> Url | No
     if isinstance(path, os.PathLike) and is_url(mended):  # `pathlib` has made one slash of two
         return Url(mended, options_text(storage_options))
     raise DataError(
-        f"{text.partition('?')[0]}: a URL must start with s3://, gs://, az://, http:// or https://. "
+        f"{scheme[0]}/...: a URL must start with s3://, gs://, az://, http:// or https://. "
         "Give a local file by its plain path."
     )
 

@@ -84,8 +84,12 @@ def test_damaged_entries_a_small_cache_and_an_unusable_folder_cost_only_speed(se
     swapped.write_bytes(other.read_bytes())
     assert_same(read_epoch(rows, 1)[0], VALUES)
 
-    storage.configure(cache_folder=tmp_path / "a.h5" / "below a file")
+    with pytest.warns(batchwell.BatchwellWarning, match="below a file: the disk cache cannot write here"):
+        storage.configure(cache_folder=tmp_path / "a.h5" / "below a file")
     assert_same(read_epoch(rows, 2)[0], VALUES)
+    server.forget()
+    assert_same(rows[7], VALUES[7])
+    assert server.bytes_sent == VALUES[7].nbytes  # not a whole block, which could not be kept
 
 
 def test_a_full_disk_leaves_no_entry_that_would_be_served(tmp_path, monkeypatch):
@@ -99,7 +103,8 @@ def test_a_full_disk_leaves_no_entry_that_would_be_served(tmp_path, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "open", full)
         cache.put("key", Entry("", b"value"))
-    assert cache.get("key") is None
+    assert cache.get("key") is None and not cache.has_room(5)
+    cache = DiskCache(str(tmp_path), 1 << 20)
     cache.put("key", Entry("", b"value"))
     assert cache.get("key").data == b"value"
 

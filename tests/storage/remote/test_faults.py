@@ -139,6 +139,7 @@ def test_an_outage_is_not_a_run_of_bad_samples(server, pictures, trick, cause, o
     with pytest.raises(StorageUnavailable, match=f"9.jpg: .*{cause}") as caught:
         for _, more in loader:
             labels += more.tolist()
+    assert "No sample is at fault" in str(caught.value) and "replay" not in str(caught.value)
     assert "on_error" not in str(caught.value) and not loader.stats().errors
     server.mischief = lambda request: None
     resumed = DataLoader(dataset, 4)
@@ -191,6 +192,19 @@ def test_an_address_where_nothing_listens_is_given_up_quickly(dead_end):
         StorageUnavailable, match=r"cannot be reached: Connection refused; gave up after \d s"
     ):
         storage.read(f"{dead_end}/a.bin")
+
+
+def test_a_reply_that_cannot_be_used_is_not_retried_and_says_why(server, url):
+    for headers, cause in [
+        ({"Content-Length": None}, "no Content-Length"),
+        ({"Content-Range": "bytes 0-4/300000"}, "another range"),
+        ({"Last-Modified": "Tuesday, 29-Dec-26 05:00:00 GMT"}, "Invalid last modified"),
+        ({"Content-Encoding": "gzip"}, "Content-Encoding: gzip"),
+    ]:
+        server.mischief = lambda request, headers=headers: headers
+        with pytest.raises(StorageUnavailable, match=cause):
+            storage.read(url, 5, 5)
+    assert len(server.requests) == 4
 
 
 def test_a_list_whose_images_are_all_refused_says_so_at_once(server, pictures, tmp_path):

@@ -16,6 +16,7 @@ Answer = TypeVar("Answer")
 Body = bytes | memoryview
 
 _MOST_STORES = 64
+_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")  # which some clients undo, and others do not
 _RETRIES_OF_A_PAGE = 6  # obstore's own, or one failed page would start a long listing again
 
 
@@ -86,6 +87,9 @@ def _base_and_key(address: str) -> tuple[str, str]:
 def _taken(result: Any, order: Read) -> tuple[Facts, Body]:
     meta = result.meta
     start, end = result.range
+    if (encoding := result.attributes.get("Content-Encoding", "").lower()) in _COMPRESSIONS:
+        cause = f"the server sends it with Content-Encoding: {encoding}. Store it without that."
+        raise Fault(Trouble.UNUSABLE, cause)
     if order.most_bytes is not None and end - start > order.most_bytes:
         raise Fault(Trouble.BAD_OBJECT, f"{end - start:,} bytes is over the limit of {order.most_bytes:,}")
     body = memoryview(result.bytes())

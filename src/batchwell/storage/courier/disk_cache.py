@@ -24,6 +24,7 @@ _UNCOUNTED = 1 << 62
 _DISK_BLOCK = 4096
 _IDLE_SECONDS = 3600  # only an entry that was not used for so long makes room for another
 _SWEPT_DOWN_TO = 0.8
+_REST_SECONDS = 60  # after a write has failed
 _LOCK_TRIES, _LOCK_PAUSE = 500, 0.002
 
 
@@ -45,6 +46,7 @@ class DiskCache:
         self._folder = Path(folder, _SUBFOLDER)
         self._ledger = self._folder / "ledger"
         self._size = size
+        self._is_failing_until = 0.0
 
     def get(self, key: str) -> Entry | None:
         """None unless the entry is there and whole."""
@@ -63,6 +65,8 @@ class DiskCache:
 
     def has_room(self, size: int) -> bool:
         """Whether an entry of this size fits, or a sweep may make it fit."""
+        if time.monotonic() < self._is_failing_until:
+            return False
         try:
             used, next_sweep = _parsed(self._ledger.read_bytes())
         except OSError:
@@ -75,12 +79,16 @@ class DiskCache:
         size = _HEAD.size + len(etag) + len(entry.data)
         if not self.has_room(size):
             return
-        with contextlib.suppress(OSError, struct.error):
+        try:
             rest = etag + entry.data
             head = _HEAD.pack(_checksum(path, len(etag), rest), len(etag))
             if self._reserve(path, size):
                 with path.open("r+b") as file:
                     file.write(head + rest)
+        except TimeoutError:
+            pass  # another process is sweeping
+        except (OSError, struct.error):  # most likely a full disk
+            self._is_failing_until = time.monotonic() + _REST_SECONDS
 
     def _path(self, key: str) -> Path:
         name = hashlib.blake2b(os.fsencode(key), digest_size=20).hexdigest()

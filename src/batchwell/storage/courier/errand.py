@@ -102,7 +102,7 @@ class Errand:
         blocks = {start: entry.data for start in starts if (entry := cache.get(repr((*name, start))))}
         if len(blocks) == len(starts):
             self._cache_hits += 1
-        elif not blocks and not cache.has_room(CACHE_BLOCK):
+        elif not cache.has_room(CACHE_BLOCK):
             return self._get(order)[1]  # whole blocks would be fetched for nothing
         lacking_runs = [
             list(run) for is_kept, run in itertools.groupby(starts, blocks.__contains__) if not is_kept

@@ -28,6 +28,8 @@ _BY_TEXT = {
         Trouble.UNUSABLE,
         'the bucket is in another region. Name it in AWS_REGION or storage_options={"region": ...}',
     ),
+    "MissingContentLength": Fault(Trouble.UNUSABLE, "the server sends no Content-Length, which is needed"),
+    "UnexpectedRange": Fault(Trouble.UNUSABLE, "the server sends another range than was asked for"),
     "InvalidCertificate": Fault(Trouble.UNUSABLE, "the server's certificate is not trusted"),
     "<Code>NoSuchBucket<": Fault(Trouble.UNUSABLE, "there is no such bucket"),
     "<Code>ContainerNotFound<": Fault(Trouble.UNUSABLE, "there is no such container"),
@@ -60,7 +62,7 @@ def explained(error: BaseException) -> Fault:
         return Fault(Trouble.MISSING, "no such object")
     if status := _STATUS.search(text):
         return _by_status(int(status[1]), status[2], text)
-    if "HTTP error" in text:
+    if "HttpError" in text:
         return _of_connection(text)
     return Fault(Trouble.UNUSABLE, text.partition("\n")[0] or type(error).__name__)
 

@@ -20,6 +20,7 @@ _ADVICE_BY_SYMPTOM = {
     "Cannot re-initialize CUDA in forked": "Keep the dataset on the CPU, or pass "
     'multiprocessing_context="spawn".',
 }
+_OUTAGE = "No sample is at fault. The loader's state is good: resume from it when the storage can be read."
 _MISSING_PLUGIN = "hdf5/lib/plugin"
 
 
@@ -27,6 +28,8 @@ def advice_on_cause(failure: Failure) -> str:
     """For a well-known fault of the set-up, which no replay shows and no skipping cures. Otherwise empty."""
     if failure.kind != "exception":
         return ""
+    if failure.is_outage:
+        return _OUTAGE
     summary = summarize(failure.error)
     if _MISSING_PLUGIN in summary:
         return _advice_on_plugin()
@@ -54,7 +57,7 @@ def replaying(failure: Failure, report: WrittenReport | None) -> list[str]:
 
 def passing_over(failure: Failure, on_error: str, max_errors: int | None) -> list[str]:
     """For a batch of a map-style dataset. Only a failure in one sample can be passed over."""
-    if failure.cursor < 0 or failure.is_outage:
+    if failure.cursor < 0:
         return []
     if on_error != "raise":
         return [f'on_error="{on_error}" needed another sample in its place, and found none that can be read.']
