@@ -4,6 +4,7 @@ import datetime
 import decimal
 import math
 import os
+import random
 import uuid
 
 import numpy as np
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
-from batchwell import BatchwellWarning, DataError, DataLoader, parquet
+from batchwell import BatchwellWarning, DataError, DataLoader, parquet, rng
 from batchwell.parquet import Rows, reader, row_groups
 from batchwell.parquet.row_groups import RowGroups
 from testdata import third_party
@@ -154,6 +155,15 @@ def test_batches_are_those_of_default_collation_across_files_and_widths(tmp_path
     assert_same(batch, default_collate([rows[index] for index in order]))
     assert [batch[0].dtype, batch[2].dtype, batch[3].dtype] == [torch.float32, torch.int64, torch.float32]
     assert rows.sample_name(8) == f"{tmp_path}/1.parquet, row 3"
+
+
+def test_transformed_batches_are_those_of_reading_sample_by_sample(path):
+    def noisy(value):
+        return value + random.random() + rng().random()
+
+    rows = Rows(write_parquet(path, {"a": range(9), "b": range(9)}, 4), ["a", "b"], {"a": noisy, "b": noisy})
+    singly = DataLoader(rows, 4, shuffle=True, seed=1, collate_fn=lambda samples: default_collate(samples))
+    assert_same(list(DataLoader(rows, 4, shuffle=True, seed=1)), list(singly))
 
 
 def test_a_sample_may_be_changed_without_changing_the_next(path):

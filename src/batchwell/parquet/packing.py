@@ -19,16 +19,16 @@ import numpy.typing as npt
 
 from batchwell.parquet import values
 from batchwell.parquet.library import ArrowArray, pa
+from batchwell.parquet.values import DTYPES
 from batchwell.storage.block_cache import Numbers
 
 Bytes = npt.NDArray[np.uint8]
 
 WORD = 8  # bytes: every array starts at a multiple
 
-_DTYPES = list(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
 # Codings. Each of the first two is the first of a row, with one for each dtype.
-_NUMBERS, _ARRAYS = 0, len(_DTYPES)
-_BYTES, _TEXT, _PICKLES = range(2 * len(_DTYPES), 2 * len(_DTYPES) + 3)
+_NUMBERS, _ARRAYS = 0, len(DTYPES)
+_BYTES, _TEXT, _PICKLES = range(2 * len(DTYPES), 2 * len(DTYPES) + 3)
 
 
 def packed(columns: Sequence[Sequence[ArrowArray]]) -> list[Bytes]:
@@ -73,10 +73,10 @@ def _coded(pieces: Sequence[ArrowArray]) -> tuple[int, list[npt.NDArray[Any]]]:
     kind = cores[0].type
     if values.is_number(kind):
         numbers = list(map(values.numbers_in, cores))
-        return _NUMBERS + _DTYPES.index(numbers[0].dtype), numbers
+        return _NUMBERS + DTYPES.index(numbers[0].dtype), numbers
     if values.is_list(kind):
         runs = list(map(_number_runs, cores))
-        return _ARRAYS + _DTYPES.index(runs[0][1].dtype), _with_bounds(runs)
+        return _ARRAYS + DTYPES.index(runs[0][1].dtype), _with_bounds(runs)
     coding = _TEXT if values.is_text(kind) else _BYTES
     return coding, _with_bounds(list(map(_byte_runs, cores)))
 
@@ -128,7 +128,7 @@ def _decoded(
     coding: int, memory: Bytes, offsets: Numbers, rows: Numbers, confirm: Callable[[], None]
 ) -> list[Any]:
     if coding < _ARRAYS:
-        dtype = _DTYPES[coding]
+        dtype = DTYPES[coding]
         numbers = memory.view(dtype)[offsets // dtype.itemsize + rows]
         confirm()
         return values.scalars(numbers)
@@ -140,7 +140,7 @@ def _decoded(
     copies = [copy(view[start:stop]) for start, stop in bounds]
     confirm()
     if coding < _BYTES:
-        return [np.frombuffer(data, _DTYPES[coding - _ARRAYS]) for data in copies]
+        return [np.frombuffer(data, DTYPES[coding - _ARRAYS]) for data in copies]
     return list(map(_FROM_BYTES[coding], copies))
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from torch.utils.data import default_collate
 
 from batchwell.base.blocks import Blocks
 from batchwell.base.errors import DataError
+from batchwell.base.source import BatchRequest
 from batchwell.memory.flat_arrays import checked_index
 from batchwell.parquet.footer import A_PARQUET_FILE, Footer
 from batchwell.parquet.library import pa
@@ -78,6 +80,14 @@ class Rows(FieldSource):
     def sample_name(self, index: int) -> str:
         """The file, and the row within it."""
         return self._groups.name_of(checked_index(index, len(self)))
+
+    def read_batch(self, request: BatchRequest) -> Any | None:
+        """Rows are far quicker to read together, so that is done under any transform."""
+        batch = super().read_batch(request)
+        if batch is not None or not len(request.indices):
+            return batch
+        samples = self._stored_samples(request.indices.tolist())
+        return default_collate([self._transformed_at(at, samples[row]) for row, at in request.samples()])
 
     def stored_blocks(self) -> Blocks:
         """The row groups."""

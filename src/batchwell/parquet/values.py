@@ -14,6 +14,10 @@ from batchwell.parquet.library import ArrowArray, ArrowType, pa
 
 ONLY_NULLS = "null"
 
+DTYPES = list(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
+"""Those of all columns of numbers."""
+
+_DTYPE_OF = {pa.from_numpy_dtype(dtype): dtype for dtype in DTYPES}
 _types = pa.types
 
 
@@ -63,7 +67,15 @@ def plain(array: ArrowArray) -> ArrowArray:
 
 def numbers_in(array: ArrowArray) -> npt.NDArray[Any]:
     """Of an array of numbers that has no nulls."""
-    return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+    # Not `to_numpy`, which imports pandas: half a second and much memory in each worker.
+    dtype = _DTYPE_OF[array.type]
+    if not len(array):
+        return np.empty(0, dtype)
+    data, end = array.buffers()[1], array.offset + len(array)
+    if _types.is_boolean(array.type):
+        bits = np.unpackbits(np.frombuffer(data, np.uint8), count=end, bitorder="little")
+        return bits[array.offset :].view(bool)
+    return np.frombuffer(data, dtype, end)[array.offset :]
 
 
 def lengths_in(lists: ArrowArray) -> npt.NDArray[np.int64]:
@@ -131,7 +143,7 @@ def _lists(array: ArrowArray) -> list[Any]:
     values = values_of(items)
     lists = [values[start:stop] for start, stop in bounds]
     if is_number(plain(items).type):  # whether a list is an array must not depend on its neighbours
-        dtype = numbers_in(plain(items)[:0]).dtype
+        dtype = _DTYPE_OF[plain(items).type]
         return [own if None in own else np.array(own, dtype) for own in lists]
     return [_unreadable_among(own) or _stacked_if_alike(own) for own in lists]
 

@@ -144,3 +144,4 @@ def test_what_does_not_apply_is_refused(tmp_path, command):
     shard = write_tar(write_folder(tmp_path / "tree") / "backup.tar", {"a.txt": b""})
     assert "--dtype does not apply" in command("inspect", shard, "--dtype=uint16", status=2)
     assert command("inspect", tmp_path / "tree")["kind"] == "image folder"
+    assert "credentials" in command("verify", "s3://key:secret@bucket/a.tar", status=2)

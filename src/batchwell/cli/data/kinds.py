@@ -92,7 +92,6 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         nargs="+",
-        type=place,
         metavar="PATH",
         help="HDF5, tar, Parquet, .npy or .bin files, an LMDB, image folder or image list; a URL or pattern",
     )
@@ -115,11 +114,11 @@ def chosen_data(arguments: argparse.Namespace) -> Data:
     given = {name: getattr(arguments, name) for name in _OPTION_APPLIES_TO}
     options = {name: value for name, value in given.items() if value is not None}
     try:
-        data = _data_at(arguments.paths, options)
+        data = _data_at(list(map(place, arguments.paths)), options)
     except DataError:
         raise
     except OSError as error:
-        raise DataError(f"{error.filename or arguments.paths[0]}: {error.strerror}") from None
+        raise DataError(f"{error.filename or place(arguments.paths[0])}: {error.strerror}") from None
     for name in options:
         if data.kind not in _OPTION_APPLIES_TO[name]:
             raise DataError(f"{data.path}: --{name} does not apply to this kind of data: {data.kind.value}")
