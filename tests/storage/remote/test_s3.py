@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,15 +95,18 @@ def check_faults(s3):
 
 def check_credentials_and_commands(s3, tmp_path, monkeypatch, capsys):
     endpoint, key, secret = s3.options.values()
-    as_for_fsspec = {"endpoint_url": endpoint, "key": key, "secret": secret}
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", os.environ["AWS_ENDPOINT"])  # options outrank both
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "stale")
+    as_for_fsspec = {"client_kwargs": {"endpoint_url": endpoint}, "key": key, "secret": secret}
     assert storage.read("s3://data/ready", storage_options=as_for_fsspec) == b"yes"
 
     (tmp_path / "keys").write_text(f"[work]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
-    monkeypatch.delenv("AWS_ENDPOINT")
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3")
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     assert storage.read("s3://data/ready", storage_options={"profile": "work"}) == b"yes"
 
+    monkeypatch.delenv("AWS_SESSION_TOKEN")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
     (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/storage.md").read_text(), re.DOTALL)

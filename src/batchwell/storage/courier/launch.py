@@ -17,7 +17,9 @@ def main() -> None:
 
     from batchwell.storage.courier.messages import Settings
     from batchwell.storage.courier.service import Service
+    from batchwell.storage.courier.stores import take_aws_variables
 
+    take_aws_variables()
     Service(int(descriptor), Settings(*json.loads(settings))).run()
     os._exit(0)  # without waiting for requests that nobody wants
 

@@ -31,11 +31,22 @@ _FSSPEC_NAMES = {
     "endpoint_url": "endpoint",
     "headers": "default_headers",
     "key": "access_key_id",
+    "region_name": "region",
     "secret": "secret_access_key",
 }
 _SOURCES_OF_AWS_KEYS = ("access_key_id", "skip_signature", "web_identity_token_file")
-_KEYS_OF_A_PROFILE = ("access_key_id", "secret_access_key", "session_token")
+_AWS_CREDENTIALS = ("access_key_id", "secret_access_key", "session_token", "skip_signature")
+_AWS_ENDPOINTS = ("endpoint_url_s3", "endpoint_url", "endpoint")  # the first that is set counts
 _WHERE_IT_IS = ("endpoint", "account_name", "base_url", "emulator")
+
+_aws_variables: dict[str, str] = {}
+
+
+def take_aws_variables() -> None:
+    """Out of the environment, where obstore would mix them with the options. Call it before threads run."""
+    for name in (*_AWS_CREDENTIALS, *_AWS_ENDPOINTS):
+        if value := os.environ.pop(f"AWS_{name.upper()}", None):
+            _aws_variables[name] = value
 
 
 def make_store(base: str, options_text: str, retries: int) -> Any:
@@ -47,7 +58,7 @@ def make_store(base: str, options_text: str, retries: int) -> Any:
         web_options: Any = _with_password(base, client_options)
         return HTTPStore.from_url(base, client_options=web_options, retry_config=retry_config)
     if scheme == "s3":
-        config = _with_aws_profile(config)
+        config = _completed_for_s3(config)
     return _BUCKET_STORES[scheme](
         bucket, config=config, client_options=client_options, retry_config=retry_config
     )
@@ -63,7 +74,7 @@ def endpoint_of(address: str, options_text: str) -> str:
 @functools.cache
 def _endpoint_settings(options_text: str) -> str:
     config, _ = _parsed(options_text)
-    settings = [*config.items(), *os.environ.items()]
+    settings = [*config.items(), *_aws_variables.items(), *os.environ.items()]
     return repr(sorted(each for each in settings if any(word in each[0].lower() for word in _WHERE_IT_IS)))
 
 
@@ -71,6 +82,7 @@ def _parsed(options_text: str) -> tuple[Options, Options]:
     """The store's own options, and those of its HTTP client."""
     given = json.loads(options_text)
     client_options = _CLIENT_DEFAULTS | given.pop("client_options", {})
+    given |= given.pop("client_kwargs", {})  # as s3fs has them
     config = {}
     for name, value in given.items():
         name = name.lower().removeprefix("aws_")
@@ -91,21 +103,27 @@ def _with_password(address: str, client_options: Options) -> Options:
     return client_options | {"default_headers": headers}
 
 
-def _with_aws_profile(config: Options) -> Options:
-    """obstore reads the environment and asks the cloud, but knows nothing of the files in ~/.aws."""
-    config = dict(config)
-    is_named_in_options = "profile" in config
+def _completed_for_s3(given: Options) -> Options:
+    """Options come first, then the environment, then the files in ~/.aws, of which obstore knows nothing."""
+    config = dict(given)
+    if "token" in config:
+        config["session_token"] = config.pop("token")
     name = config.pop("profile", None) or os.environ.get("AWS_PROFILE", "default")
     profile = _aws_profile(name)
     if "region" in profile and not {"AWS_REGION", "AWS_DEFAULT_REGION"} & set(os.environ):
         config.setdefault("region", profile["region"])
-    if "endpoint_url" in profile and not any(each.startswith("AWS_ENDPOINT") for each in os.environ):
-        config.setdefault("endpoint", profile["endpoint_url"])
+    endpoints = [*map(_aws_variables.get, _AWS_ENDPOINTS), profile.get("endpoint_url")]
+    if endpoint := next(filter(None, endpoints), None):
+        config.setdefault("endpoint", endpoint)
 
-    is_in_environment = any(f"AWS_{source.upper()}" in os.environ for source in _SOURCES_OF_AWS_KEYS)
-    if any(map(config.get, _SOURCES_OF_AWS_KEYS)) or (is_in_environment and not is_named_in_options):
+    # Credentials come from one place: a token from another would spoil them.
+    if any(map(config.get, _SOURCES_OF_AWS_KEYS)):
         return config
-    keys = {key: profile[f"aws_{key}"] for key in _KEYS_OF_A_PROFILE if f"aws_{key}" in profile}
+    from_environment = {key: _aws_variables[key] for key in _AWS_CREDENTIALS if key in _aws_variables}
+    is_in_environment = any(map(from_environment.get, _SOURCES_OF_AWS_KEYS))
+    if "profile" not in given and (is_in_environment or "AWS_WEB_IDENTITY_TOKEN_FILE" in os.environ):
+        return from_environment | config
+    keys = {key: profile[f"aws_{key}"] for key in _AWS_CREDENTIALS if f"aws_{key}" in profile}
     if not keys and name != "default":
         raise Fault(
             Trouble.UNUSABLE,
