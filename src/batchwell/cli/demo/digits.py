@@ -1,15 +1,10 @@
-"""`batchwell demo`: train on real data from a compressed HDF5 file, lose a worker, and compare with torch."""
+"""The demo's training: real data from a compressed HDF5 file, with and without a killed worker."""
 
 from __future__ import annotations
 
-import argparse
-import itertools
 import os
 import signal
-import tempfile
-import time
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +15,10 @@ from tqdm import tqdm
 
 import batchwell
 from batchwell.base.source import Source
+from batchwell.cli.demo.race import Entrant, race
 from batchwell.libraries.extras import require
 
 _EPOCHS, _BATCH_SIZE, _WORKERS = 20, 64, 2
-_TIMED_SECONDS = 1.5
 
 
 class H5pyDigits(data.Dataset[Any]):
@@ -45,27 +40,23 @@ class H5pyDigits(data.Dataset[Any]):
         return images[index], labels[index]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command has no options."""
-
-
-def run(arguments: argparse.Namespace) -> int:
-    """The status is 1 if losing a worker has changed the weights."""
-    torch.set_num_threads(1)  # the network is tiny, and the workers need the other cores
-    with tempfile.TemporaryDirectory(prefix="batchwell-demo-") as folder:
-        path = Path(folder, "digits.h5")
-        _write_digits(path)
-        train = batchwell.hdf5.Rows(path, ["train/images", "train/labels"])
-        test = batchwell.hdf5.Rows(path, ["test/images", "test/labels"])
-        print(f"Wrote {len(train) + len(test):,} digits (UCI, from scikit-learn) to a gzip HDF5 file.")
-        calm, _ = _train(train, "Training", kill_at=None)
-        rough, restarts = _train(train, "Again, killing a worker", kill_at=_EPOCHS // 2)
-        same = all(map(torch.equal, calm.parameters(), rough.parameters()))
-        print(f"Test accuracy: {_accuracy(rough, test):.1%} on {len(test)} digits")
-        verdict = "yes" if same else "NO"
-        print(f"Workers killed and replaced: {restarts}. Weights identical to the calm run: {verdict}")
-        _compare_rates(train, H5pyDigits(path, len(train)))
-    return int(not same)
+def train_twice(folder: Path, seconds: float) -> bool:
+    """Once calmly and once losing a worker, and then race torch. False if the weights differ."""
+    path = folder / "digits.h5"
+    _write_digits(path)
+    train = batchwell.hdf5.Rows(path, ["train/images", "train/labels"])
+    test = batchwell.hdf5.Rows(path, ["test/images", "test/labels"])
+    print(f"Wrote {len(train) + len(test):,} digits (UCI, from scikit-learn) to a gzip HDF5 file.")
+    calm, _ = _train(train, "Training", kill_at=None)
+    rough, restarts = _train(train, "Again, killing a worker", kill_at=_EPOCHS // 2)
+    same = all(map(torch.equal, calm.parameters(), rough.parameters()))
+    print(f"Test accuracy: {_accuracy(rough, test):.1%} on {len(test)} digits")
+    verdict = "yes" if same else "NO"
+    print(f"Workers killed and replaced: {restarts}. Weights identical to the calm run: {verdict}")
+    # Workers first, so that none inherits an open file.
+    theirs = Entrant("torch + h5py", H5pyDigits(path, len(train)), workers=(_WORKERS, 0))
+    race("Loading the digits", Entrant("batchwell", train, workers=(_WORKERS, 0)), theirs, seconds)
+    return same
 
 
 def _write_digits(path: Path) -> None:
@@ -112,31 +103,3 @@ def _accuracy(model: torch.nn.Module, dataset: Source) -> float:
             guesses = model(images / 16).argmax(1)
             correct += int((guesses == labels).sum())
     return correct / len(dataset)
-
-
-def _compare_rates(ours: Source, theirs: H5pyDigits) -> None:
-    print(f"Loading rate, shuffled, each at the better of 0 and {_WORKERS} workers:")
-    our_rate = _best_rate(batchwell.DataLoader, ours)
-    print(f"  batchwell     {our_rate:10,.0f} samples/s")
-    their_rate = _best_rate(data.DataLoader, theirs)
-    print(f"  torch + h5py  {their_rate:10,.0f} samples/s")
-    print(f"  ratio         {our_rate / their_rate:10.1f}x")
-
-
-def _best_rate(loader_class: type, dataset: Source | H5pyDigits) -> float:
-    # Workers first, so that none inherits an open file.
-    with_workers = _rate(
-        loader_class(dataset, _BATCH_SIZE, shuffle=True, num_workers=_WORKERS, persistent_workers=True)
-    )
-    alone = _rate(loader_class(dataset, _BATCH_SIZE, shuffle=True))
-    return max(with_workers, alone)
-
-
-def _rate(loader: Iterable[Any]) -> float:
-    """Samples per second, after the first batch."""
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    next(batches)
-    start, samples = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < _TIMED_SECONDS:
-        samples += len(next(batches)[1])
-    return samples / seconds
