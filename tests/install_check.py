@@ -1,4 +1,4 @@
-"""`make install-check`: a wheel and a git URL install outside the checkout, and each extra is enough alone."""
+"""`make install-check`: a wheel and a git URL install outside the checkout, and each extra works alone."""
 
 import importlib.metadata
 import os
@@ -68,7 +68,7 @@ def install(requirement, folder):
 
 
 def lend_libraries(packages, extra):
-    """Just those that pip would install for this extra, linked from here. That saves installing torch again."""
+    """Just those that pip would install for this extra, as links. That saves installing torch again."""
     lent = Path(tempfile.mkdtemp(dir=packages.parent))
     for distribution in needed_by(packages, extra):
         for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from batchwell import BatchwellWarning, DataLoader, WorkerCrashed, WorkerHung
-from benchmarks.chaos import run_chaos
+from benchmarks.chaos.rounds import run_chaos
 from tests.support import (
     BatchedNoise,
     Counter,
@@ -217,7 +217,7 @@ def test_a_warning_turned_into_an_error_loses_nothing(tmp_path):
 
 
 def test_random_kills_and_stops_change_nothing(tmp_path):
-    assert run_chaos(tmp_path, faults=40, choices=random.Random(0)).faults >= 40
+    assert run_chaos(tmp_path, faults=40, choices=random.Random(0)).faults.total() >= 40
 
 
 def test_an_idle_death_between_epochs_is_free():
