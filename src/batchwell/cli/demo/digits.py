@@ -54,8 +54,8 @@ def train_twice(folder: Path, seconds: float) -> bool:
     verdict = "yes" if same else "NO"
     print(f"Workers killed and replaced: {restarts}. Weights identical to the calm run: {verdict}")
     # Workers first, so that none inherits an open file.
-    theirs = Entrant("torch + h5py", H5pyDigits(path, len(train)), workers=(_WORKERS, 0))
-    race("Loading the digits", Entrant("batchwell", train, workers=(_WORKERS, 0)), theirs, seconds)
+    theirs = Entrant("torch + h5py", H5pyDigits(path, len(train)), (_WORKERS, 0), _BATCH_SIZE)
+    race("Loading the digits", Entrant("batchwell", train, (_WORKERS, 0), _BATCH_SIZE), theirs, seconds)
     return same
 
 

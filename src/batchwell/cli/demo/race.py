@@ -11,8 +11,6 @@ from torch.utils import data
 
 import batchwell
 
-_BATCH_SIZE = 32
-
 
 class Entrant(NamedTuple):
     """A dataset, and the numbers of workers to try it with."""
@@ -20,6 +18,7 @@ class Entrant(NamedTuple):
     name: str
     dataset: Any
     workers: tuple[int, ...]
+    batch_size: int = 32
 
 
 def race(title: str, ours: Entrant, theirs: Entrant, seconds: float) -> None:
@@ -36,7 +35,7 @@ def _best_rate(loader_class: type, entrant: Entrant, seconds: float) -> float:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
             loader = loader_class(
-                entrant.dataset, _BATCH_SIZE, True, num_workers=workers, persistent_workers=workers > 0
+                entrant.dataset, entrant.batch_size, True, num_workers=workers, persistent_workers=workers > 0
             )
             rates.append(_rate(loader, seconds))
         del loader  # its workers must not run beside the next one's
