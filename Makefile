@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint requiremen
 # interpreters, which would each compile torch if it were not kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench gpu-check chaos install-check
+.PHONY: demo test test-quick lint docs bench gpu-check chaos fuzz install-check
 
 demo: $(VENV)/.demo
 	$(BIN)/batchwell demo
@@ -32,6 +32,9 @@ bench: $(VENV)/.bench
 # GPU machines often have no network, so this uses what is installed: $(VENV) if there is one.
 gpu-check:
 	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+fuzz: $(VENV)/.test
+	$(BIN)/python -m benchmarks.fuzz $(ARGS)
 
 chaos: $(VENV)/.test
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -108,7 +108,11 @@ def _kinds(folder):
         Kind("stream with state", lambda root: Stateful(), is_source=False, is_served=False),
         Kind("parquet", lambda root: batchwell.parquet.Rows(f"{root}/a.parquet", ["jpg"], {"jpg": steps})),
         Kind("hdf5.Keyed", lambda root: batchwell.hdf5.Keyed(f"{root}/keyed.h5")),
-        Kind("images.Folder", lambda root: batchwell.images.Folder(f"{root}/images", steps), is_served=False),
+        Kind(
+            "images.Folder",
+            lambda root: batchwell.images.Folder(f"{root}/images", transform=steps),
+            is_served=False,
+        ),
         Kind("lmdb", lambda root: batchwell.lmdb.Records(f"{root}/db", transform=steps)),
         Kind("events", lambda root: batchwell.events.Windows(f"{root}/events.h5", 1000, transform=grid)),
         Kind("arrays.Rows", lambda root: batchwell.arrays.Rows(f"{root}/a.npy")),

@@ -121,7 +121,7 @@ class Hazard:
 
     def _cut_cache_entry(self):
         with contextlib.suppress(FileNotFoundError):
-            if entries := [path for path in self._cache_folder.glob("*/*/*")]:
+            if entries := list(self._cache_folder.glob("*/*/*")):
                 entry = self._choices.choice(entries)
                 os.truncate(entry, entry.stat().st_size // 2)
                 self._faults["cache entry cut"] += 1

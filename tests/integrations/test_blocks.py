@@ -27,6 +27,7 @@ def test_lightning_shards_it(seed, is_made_in_a_hook, mode):
     if mode == "train":
         assert rebuilt.state_dict() == expected.state_dict()
     assert flat(rebuilt) == flat(expected)
+    assert loader.stats().batches == len(expected)
 
 
 def test_accelerate_shards_it_and_skips_in_it():

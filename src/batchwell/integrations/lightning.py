@@ -48,12 +48,14 @@ def update_dataloader(original: Callable[..., Any], dataloader: Any, sampler: An
     """Lightning makes a loader anew to shard it, and to predict."""
     if not is_batchwell_loader(dataloader):
         return original(dataloader, sampler, mode)
-    if mode != "predict":
-        return original(dataloader, trainers.in_place_of_injected(dataloader, sampler), mode)
-    each_sample_once = trainers.in_place_of_injected(dataloader, sampler, drop_last=False, tail="exact")
-    rebuilt = original(dataloader, each_sample_once, mode)
-    if isinstance(rebuilt.dataset, IterableDataset):
+    if mode == "predict":
+        sampler = trainers.in_place_of_injected(dataloader, sampler, drop_last=False, tail="exact")
+    else:
+        sampler = trainers.in_place_of_injected(dataloader, sampler)
+    rebuilt = original(dataloader, sampler, mode)
+    if mode == "predict" and isinstance(rebuilt.dataset, IterableDataset):
         vars(rebuilt)["drop_last"] = False
+    rebuilt._tally = dataloader._tally  # the user asks their own loader for its `stats()`
     return rebuilt
 
 
