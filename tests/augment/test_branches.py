@@ -29,6 +29,12 @@ def test_random_choice_follows_its_weights():
     assert all(200 < count < 300 for count in widths(A.RandomChoice(crops)).values())
 
 
+def test_a_schedule_may_change_chances_and_steps():
+    sometimes, choice = A.RandomApply([A.CenterCrop(8)], 0), A.RandomChoice([A.CenterCrop(1)] * 2)
+    sometimes.p, choice.p, choice.transforms[1] = 1, [0, 1], A.CenterCrop(5)
+    assert widths(sometimes, 20) == {8: 20} and widths(choice, 20) == {5: 20}
+
+
 def test_a_picture_that_is_passed_over_is_still_a_copy():
     result = run(A.RandomApply([A.RandomVerticalFlip()], 0), IMAGE)
     assert np.array_equal(result, IMAGE) and not np.shares_memory(result, IMAGE)

@@ -98,3 +98,4 @@ def test_antialias_means_what_it_means_for_torchvisions_tensors(mode, antialias)
 def test_pillows_constants_name_interpolations():
     names = [A.Resize(8, each).interpolation for each in (Image.NEAREST, Image.Resampling.BILINEAR, 3)]
     assert names == ["nearest", "bilinear", "bicubic"]
+    assert A.Resize(8, (Image.BILINEAR, Image.BICUBIC)).interpolation == "random"

@@ -78,7 +78,12 @@ def checked_weights(name: str, weights: Sequence[float], count: int) -> tuple[fl
 
 
 def interpolation_name(interpolation: Any) -> str:
-    """For a name, torchvision's `InterpolationMode` or Pillow's constant."""
+    """For a name, torchvision's `InterpolationMode` or Pillow's constant. timm writes "random" as a pair."""
+    if isinstance(interpolation, list | tuple) and sorted(map(interpolation_name, interpolation)) == [
+        "bicubic",
+        "bilinear",
+    ]:
+        return "random"
     key = getattr(interpolation, "value", interpolation)
     if not isinstance(key, str | int) or key not in _INTERPOLATIONS:
         raise ValueError(f"interpolation must be nearest, bilinear, bicubic or random, not {interpolation!r}")

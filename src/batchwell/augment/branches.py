@@ -18,16 +18,22 @@ from batchwell.base.scope import rng
 
 
 class Branching(Step):
-    """Runs one of its branches, as if that stood in its place."""
+    """Runs one of its branches, as if that stood in its place.
 
-    def __init__(self, branches: list[Compose], chances: Sequence[float]) -> None:
-        if len({branch._result_count() for branch in branches}) > 1:
-            raise ValueError(f"{type(self).__name__} must give the same number of views whatever it draws")
-        self._branches = branches
-        self._limits = list(itertools.accumulate(chances))
+    The branches follow from the public attributes at each call, since schedules change those between epochs.
+    """
+
+    def _branches(self) -> list[Compose]:
+        """All that it may choose."""
+        raise NotImplementedError
 
     def _choose(self) -> Compose:
-        return self._branches[bisect.bisect(self._limits, rng().random() * self._limits[-1])]
+        """One of them, drawn from `rng()`."""
+        raise NotImplementedError
+
+    def _require_one_result_count(self) -> None:
+        if len({branch._result_count() for branch in self._branches()}) > 1:
+            raise ValueError(f"{type(self).__name__} must give the same number of views whatever it draws")
 
     def _apply(self, image: Any, ending: Ending) -> Any:
         if isinstance(image, np.ndarray) and not self.runs_user_code:
@@ -38,14 +44,14 @@ class Branching(Step):
         return self._choose()._extend(plan)
 
     def _keeps_tensors(self) -> bool:
-        return all(branch._keeps_tensors() for branch in self._branches)
+        return all(branch._keeps_tensors() for branch in self._branches())
 
     def _foreign_steps(self) -> Iterator[Any]:
-        for branch in self._branches:
+        for branch in self._branches():
             yield from branch._foreign_steps()
 
     def _result_count(self) -> int:
-        return self._branches[0]._result_count()
+        return self._branches()[0]._result_count()
 
 
 class RandomApply(Branching):
@@ -54,7 +60,15 @@ class RandomApply(Branching):
     def __init__(self, transforms: Iterable[Transform], p: float = 0.5) -> None:
         self.transforms = _listed(transforms)
         self.p = arguments.checked_probability(p)
-        super().__init__([Compose(self.transforms), Compose([])], [p, 1 - p])
+        self._require_one_result_count()
+
+    def _branches(self) -> list[Compose]:
+        return [Compose(self.transforms), Compose([])]
+
+    def _choose(self) -> Compose:
+        if rng().random() < self.p:
+            return Compose(self.transforms)
+        return Compose([])
 
 
 class RandomChoice(Branching):
@@ -65,7 +79,16 @@ class RandomChoice(Branching):
         if p is None:
             p = [1] * len(self.transforms)
         self.p = arguments.checked_weights("p", p, len(self.transforms))
-        super().__init__([Compose([transform]) for transform in self.transforms], self.p)
+        self._require_one_result_count()
+
+    def _branches(self) -> list[Compose]:
+        return [Compose([transform]) for transform in self.transforms]
+
+    def _choose(self) -> Compose:
+        limits = list(itertools.accumulate(self.p))
+        if len(limits) != len(self.transforms):
+            raise ValueError(f"p has {len(limits)} weights for {len(self.transforms)} transforms")
+        return Compose([self.transforms[bisect.bisect(limits, rng().random() * limits[-1])]])
 
 
 def _listed(transforms: Iterable[Transform]) -> list[Transform]:

@@ -45,7 +45,9 @@ class RandAugment(WarpingStep):
         mask_fill: int | None = None,
     ) -> None:
         if variant not in POLICIES:
-            raise ValueError(f"variant must be one of {', '.join(POLICIES)}, not {variant!r}")
+            raise ValueError(
+                f"variant must be one of {', '.join(POLICIES)}, not {variant!r}; give other options by name"
+            )
         if operator.index(num_ops) < 0:
             raise ValueError(f"num_ops must not be negative, not {num_ops}")
         if not 0 <= magnitude <= operator.index(num_magnitude_bins) - 1:
