@@ -10,6 +10,7 @@ from typing import NamedTuple
 from batchwell.base.errors import DataError
 from batchwell.images.folder import ClassFolders
 from batchwell.lists.names import IMAGE_EXTENSIONS
+from batchwell.storage.url import Url
 
 _MOST_NAMED = 20
 Files = dict[str, list[str]]
@@ -23,6 +24,11 @@ class Side(NamedTuple):
     root: str
     ending: str | None
     """None for that of any image format."""
+
+    @property
+    def is_on_the_web(self) -> bool:
+        """Whether it lies behind HTTP, which cannot list a folder."""
+        return isinstance(self.root, Url) and self.root.is_web
 
     def paths(self) -> list[str]:
         """Of its files, relative to `root`."""
@@ -41,6 +47,8 @@ class Side(NamedTuple):
 
 def partners(images: Side, masks: Side, names: Iterable[str] | None) -> tuple[list[str], list[str]]:
     """The paths of the images and of their masks: for `names`, or else for all, sorted by name."""
+    if images.is_on_the_web or masks.is_on_the_web:
+        return _unlisted(images, masks, names)
     mask_paths = masks.paths()
     image_files = images.by_name(_without_masks(images, masks, mask_paths))
     mask_files = masks.by_name(mask_paths)
@@ -51,8 +59,16 @@ def partners(images: Side, masks: Side, names: Iterable[str] | None) -> tuple[li
         _require_partners(images, image_files, masks, mask_files)
         chosen = sorted(image_files)
     else:
-        chosen = _listed(names)
+        chosen = [_composed(name) for name in _listed(names)]
     return _path_for_each(chosen, images, image_files), _path_for_each(chosen, masks, mask_files)
+
+
+def _unlisted(images: Side, masks: Side, names: Iterable[str] | None) -> tuple[list[str], list[str]]:
+    """A file that is missing is named only when it is read."""
+    if names is None or images.ending is None or masks.ending is None:
+        raise ValueError('HTTP cannot list a folder, so pass names=, image_ending=".jpg" and mask_ending=".png"')
+    listed = _listed(names)
+    return [name + images.ending for name in listed], [name + masks.ending for name in listed]
 
 
 def _without_masks(images: Side, masks: Side, mask_paths: list[str]) -> list[str]:
@@ -87,7 +103,7 @@ def _listed(names: Iterable[str]) -> list[str]:
     """An open file gives its lines."""
     if isinstance(names, str | os.PathLike):
         raise TypeError(f"names must be a list of names; for a file of them, pass open({os.fspath(names)!r})")
-    listed = [_composed(name.strip("\ufeff\r\n")) for name in names if name.strip()]
+    listed = [name.strip("\ufeff\r\n") for name in names if name.strip()]
     if not listed:
         raise ValueError("names is empty")
     return listed
