@@ -17,7 +17,8 @@ from batchwell.augment.gpu.form import Form
 from batchwell.augment.gpu.translation import translate_tensor
 from batchwell.augment.plan import Plan, different_shapes
 from batchwell.augment.step import Step, is_ours
-from batchwell.augment.targets.batch_layout import BatchLayout, Key, replaced
+from batchwell.augment.targets.batch_layout import BatchLayout
+from batchwell.augment.targets.batch_paths import Key, replaced
 from batchwell.augment.targets.batch_targets import with_moved_targets
 from batchwell.augment.targets.sample import Sample
 from batchwell.augment.targets.targets import Targets

@@ -1,3 +1,5 @@
+import collections
+
 import numpy as np
 import pytest
 import torch
@@ -51,6 +53,22 @@ def test_a_mask_that_looks_like_images_is_known_by_its_name():
     assert torch.equal(moved[..., 0], images[..., 0])
 
 
+def test_targets_are_found_in_each_usual_kind_of_batch():
+    flipped = MASKS.flip(2)
+    assert torch.equal(A.Batched(FLIP)({"pixel_values": IMAGES, "labels": MASKS})["labels"], flipped)
+    assert torch.equal(torch.stack(A.Batched(FLIP)((IMAGES, list(MASKS)))[1]), flipped)
+    assert np.array_equal(A.Batched(FLIP)((IMAGES, MASKS.numpy()))[1], flipped)
+    batch = collections.namedtuple("Batch", "images boxes")(IMAGES, torch.tensor([[[1, 2, 5, 6]]] * 6))
+    assert A.Batched(FLIP)(batch).boxes.tolist() == [[[51, 2, 55, 6]]] * 6
+
+
+def test_only_the_masks_of_objects_are_filled_with_0():
+    pad = A.Batched(A.Compose([A.CenterCrop(60)], mask_fill=255))
+    objects = MASKS[:, None].expand(-1, 2, -1, -1)
+    for masks, fill in ((MASKS, 255), (list(MASKS), 255), (objects, 0), (list(objects), 0)):
+        assert pad({"images": IMAGES, "masks": masks})["masks"][0].flatten()[0] == fill
+
+
 def test_each_view_takes_its_own_masks_along():
     view = {"image": IMAGES, "mask": MASKS}
     for each in run(A.Batched(A.RandomAffine(30)), [view, view]):
@@ -67,6 +85,9 @@ def test_what_is_no_mask_stays_and_what_may_be_one_is_named():
     assert A.Batched(FLIP, mask=[])((IMAGES, MASKS))[1] is MASKS
     doubts = [
         ({"image": IMAGES, "mask": MASKS[:, ::2]}, r"batch\['mask'\] has the shape"),
+        ((IMAGES, torch.ones(6, 2, 4)), "If it holds boxes"),
+        ((IMAGES, [torch.ones(2, 4)] * 6), "If it holds boxes"),
+        ({"image": IMAGES, "bbox": torch.ones(6, 4)}, "If it holds boxes"),
         ((IMAGES, IMAGES.float()), r"leaves batch\[1\] as it is"),
         ((MASKS[..., None], MASKS[..., None]), "moves each in its own way"),
     ]

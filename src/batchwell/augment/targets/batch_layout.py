@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from batchwell.augment.targets.batch_paths import Key, Path, shared_depth, spelled, top_key
 from batchwell.augment.targets.targets import KEYS
 from batchwell.base.errors import warn
 
-Key = str | int
-Path = tuple[Any, ...]
-"""The keys and positions that lead from a batch to one of its parts."""
 _MASK_KEYS = ("mask", "masks")
 _NAME_THEM = "Name masks with Batched(..., mask=key), or pass mask=[] if there are none."
+
+
+class Stack(NamedTuple):
+    """A tensor with a mask for each image."""
+
+    path: Path
+    plane_axis: int | None
+    are_objects: bool
+    """Whether each plane is one object's, as under a pipeline's `masks`."""
 
 
 @dataclass(slots=True)
 class Belongings:
     """The targets of one tensor of images."""
 
-    stacks: list[tuple[Path, int | None]] = field(default_factory=list)
-    """Tensors of masks, each with its axis of planes if it has one."""
+    stacks: list[Stack] = field(default_factory=list)
     columns: dict[str, Path] = field(default_factory=dict)
     """By their name as a pipeline's keyword: lists or tensors with an entry for each image."""
     dicts: list[Path] = field(default_factory=list)
@@ -44,23 +49,22 @@ class BatchLayout:
     ) -> None:
         self._named = named
         self._channels_first = channels_first
-        self._kinds = {_top_key(batch, key): kind for kind, keys in named.items() for key in keys}
+        self._kinds = {top_key(batch, key): kind for kind, keys in named.items() for key in keys}
+        self._keys: dict[Path, Any] = {}
         self._parts = dict(self._parts_of(batch, ()))
         pictures = [path for path, part in self._parts.items() if _is_pictures(part)]
         if field is not None:
-            pictures = [path for path in pictures if path[0] == _top_key(batch, field)]
+            pictures = [path for path in pictures if path[0] == top_key(batch, field)]
         unnamed = [path for path in pictures if self._kind_of(path) is None]
         self.images: dict[Path, Tensor] = {path: self._parts[path] for path in unnamed or pictures}
 
     @property
     def may_hold_targets(self) -> bool:
         """False for one tensor of images beside labels and the like."""
-        others = {path: part for path, part in self._parts.items() if path not in self.images}
-        is_named = any(self._kind_of(path) not in (None, "labels") for path in others)
-        is_shaped = any(
-            getattr(part, "ndim", 0) >= 3 or _is_dicts_of_targets(part) for part in others.values()
-        )
-        return is_named or is_shaped or len(self.images) > 1
+        others = [(path, part) for path, part in self._parts.items() if path not in self.images]
+        is_named = any(self._kind_of(path) not in (None, "labels") for path, _ in others)
+        is_large = any(getattr(part, "ndim", 0) >= 2 or isinstance(part, list | tuple) for _, part in others)
+        return is_named or is_large or len(self.images) > 1
 
     def belongings(self) -> dict[Path, Belongings]:
         """For each of `images`. It is asked only of batches whose pixels may move."""
@@ -84,15 +88,19 @@ class BatchLayout:
         return images.shape[1], images.shape[2]
 
     def _parts_of(self, part: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-        """All that is no container, and the containers that are targets."""
+        """All that is no container, and the lists that have a target for each image."""
         is_list = isinstance(part, list | tuple)
-        if _is_dicts_of_targets(part) or (is_list and self._kind_of(path) is not None):
+        is_named_list = is_list and self._kind_of(path) is not None
+        if is_named_list or _is_dicts_of_targets(part) or _is_list_of_planes(part):
             yield path, part
         elif isinstance(part, Mapping):
             for key, inner in part.items():
+                self._keys[(*path, key)] = key
                 yield from self._parts_of(inner, (*path, key))
         elif is_list:
+            names = getattr(part, "_fields", range(len(part)))  # a named tuple's count as keys
             for position, inner in enumerate(part):
+                self._keys[(*path, position)] = names[position]
                 yield from self._parts_of(inner, (*path, position))
         else:
             yield path, part
@@ -101,36 +109,58 @@ class BatchLayout:
         """As it has been named, or else as its key says, unless other parts have been named for that kind."""
         if len(path) == 1 and path[0] in self._kinds:
             return self._kinds[path[0]]
-        if not path or path[-1] not in KEYS:
-            return None
-        kind: str = path[-1]
-        if ("mask" if kind in _MASK_KEYS else kind) in self._named:
+        kind: str | None = self._keys.get(path)
+        if kind not in KEYS or ("mask" if kind in _MASK_KEYS else kind) in self._named:
             return None
         return kind
 
     def _assign(self, path: Path, part: Any, found: dict[Path, Belongings]) -> None:
-        kind = self._kind_of(path)
-        owners = self._nearest_images(path)
-        is_list = isinstance(part, list | tuple)
-        if _is_dicts_of_targets(part) and owners:
+        kind, owners = self._kind_of(path), self._nearest_images(path)
+        if not owners or part is None:
+            return
+        is_dense = getattr(part, "ndim", 0) >= 3  # Hugging Face has masks under "labels"
+        if _is_dicts_of_targets(part):
             if self._named.get("boxes") != []:
                 found[_only(owners, path)].dicts.append(path)
-        elif kind in ("boxes", "keypoints") or (kind in _MASK_KEYS and is_list and _holds_planes(part)):
-            if owners and part is not None:
-                found[_only(owners, path)].columns[str(kind)] = path
-        elif kind == "labels":
-            if len(owners) == 1:
-                found[owners[0]].columns["labels"] = path
-        elif isinstance(part, Tensor | np.ndarray) and (kind is not None or "mask" not in self._named):
+        elif kind in ("boxes", "keypoints"):
+            found[_only(owners, path)].columns[kind] = path
+        elif (column_kind := self._kind_of_listed_masks(path, part, self.images[owners[0]])) is not None:
+            found[_only(owners, path)].columns[column_kind] = path
+        elif kind == "labels" and not is_dense:
+            found[owners[0]].columns["labels"] = path
+        elif self._may_be_boxes(path, part, self.images[owners[0]]):
+            warn(f"Batched leaves {spelled(path)} as it is. If it holds boxes, pass boxes=key, or else [].")
+        elif isinstance(part, Tensor | np.ndarray) and (kind in _MASK_KEYS or "mask" not in self._named):
             self._assign_stack(path, part, owners, found)
+
+    def _kind_of_listed_masks(self, path: Path, part: Any, images: Tensor) -> str | None:
+        """The pipelines' keyword for each entry, if `part` is a list with masks for each image."""
+        kind = self._kind_of(path)
+        if _is_list_of_planes(part) and (kind in _MASK_KEYS or "mask" not in self._named):
+            shapes = [tuple(plane.shape) for plane in part]
+            return "mask" if shapes == [self.size_of(images)] * len(images) else None
+        if kind in _MASK_KEYS and isinstance(part, list | tuple) and all(map(_has_three_axes, part)):
+            return kind
+        return None
+
+    def _may_be_boxes(self, path: Path, part: Any, images: Tensor) -> bool:
+        """Whether it has rows of four numbers for each image, or a key such as "bboxes"."""
+        if "boxes" in self._named or self._kind_of(path) is not None:
+            return False
+        if _is_list_of_planes(part):
+            return len(part) == len(images) and all(plane.shape[1] == 4 for plane in part)
+        shape = tuple(getattr(part, "shape", ()))
+        has_rows = len(shape) == 3 and shape[1:] != self.size_of(images)
+        is_likely = has_rows or "box" in str(self._keys.get(path))
+        return is_likely and shape[:1] == (len(images),) and shape[-1] == 4
 
     def _assign_stack(self, path: Path, part: Any, owners: list[Path], found: dict[Path, Belongings]) -> None:
         """A tensor is a mask by its shape: a mask of attention, which has another, must stay as it is."""
-        is_named = self._kind_of(path) is not None
+        is_named = self._kind_of(path) in _MASK_KEYS
         axes = {owner: self._plane_axes(part, self.images[owner]) for owner in owners}
         fitting = [owner for owner in owners if axes[owner]]
         if not fitting:
-            problem = f"{_named(path)} has the shape {tuple(part.shape)}, which is not that of the images"
+            problem = f"{spelled(path)} has the shape {tuple(part.shape)}, which is not that of the images"
             if len(path) == 1 and path[0] in self._kinds:
                 raise ValueError(f"{problem}, so it cannot be moved with them")
             if is_named and owners and part.ndim >= 3:
@@ -138,9 +168,10 @@ class BatchLayout:
             return
         axis = axes[fitting[0]][0]
         if axis is not None and part.shape[axis] == 3 and not is_named:  # it may be another view
-            warn(f"Batched leaves {_named(path)} as it is, though it has the images' size. {_NAME_THEM}")
+            warn(f"Batched leaves {spelled(path)} as it is, though it has the images' size. {_NAME_THEM}")
             return
-        found[_only(fitting, path)].stacks.append((path, axis))
+        are_objects = self._kind_of(path) == "masks" and axis is not None and part.shape[axis] > 1
+        found[_only(fitting, path)].stacks.append(Stack(path, axis, are_objects))
 
     def _plane_axes(self, part: Any, images: Tensor) -> list[int | None]:
         """The ways in which `part` can be read as a mask for each image, the likelier first."""
@@ -159,35 +190,8 @@ class BatchLayout:
             for other, part in self._parts.items()
             if other in self.images or (other != path and _is_pictures(part) and self.channels_of(part) == 3)
         ]
-        depths = {other: _shared_depth(other, path) for other in pictures}
+        depths = {other: shared_depth(other, path) for other in pictures}
         return [other for other in self.images if depths[other] == max(depths.values())]
-
-
-def part_at(batch: Any, path: Path) -> Any:
-    """What `path` leads to."""
-    for key in path:
-        batch = batch[key]
-    return batch
-
-
-def replaced(container: Any, path: Path, part: Any) -> Any:
-    """A copy of `container` with `part` at `path`."""
-    if not path:
-        return part
-    if isinstance(container, tuple):
-        make = getattr(type(container), "_make", tuple)  # a named tuple keeps its type
-        return make(replaced(list(container), path, part))
-    result = copy.copy(container)
-    result[path[0]] = replaced(container[path[0]], path[1:], part)
-    return result
-
-
-def _top_key(batch: Any, key: Key) -> Key:
-    """With a negative position counted from the front. Raises if the batch has no such part."""
-    batch[key]
-    if isinstance(batch, list | tuple) and isinstance(key, int):
-        return key % len(batch)
-    return key
 
 
 def _is_pictures(part: Any) -> bool:
@@ -202,26 +206,23 @@ def _is_dicts_of_targets(part: Any) -> bool:
     return has_targets and not any(map(_is_pictures, part[0].values()))
 
 
-def _holds_planes(column: Any) -> bool:
-    return all(getattr(each, "ndim", 0) >= 2 and not _is_pictures(each) for each in column)
+def _is_list_of_planes(part: Any) -> bool:
+    is_filled_list = type(part) in (list, tuple) and len(part) > 0
+    return is_filled_list and all(getattr(each, "ndim", 0) == 2 for each in part)
+
+
+def _has_three_axes(part: Any) -> bool:
+    return getattr(part, "ndim", 0) == 3
 
 
 def _only(owners: list[Path], path: Path) -> Path:
     if len(owners) > 1:
         raise ValueError(
-            f"{_named(path)} cannot move with both {_both(owners)}, as each gets its own draws. Choose one "
+            f"{spelled(path)} cannot move with both {_both(owners)}, as each gets its own draws. Choose one "
             "with field=, or have each in a dict with its own targets."
         )
     return owners[0]
 
 
-def _shared_depth(one: Path, other: Path) -> int:
-    return max(depth for depth in range(len(one) + 1) if one[:depth] == other[:depth])
-
-
-def _named(path: Path) -> str:
-    return "batch" + "".join(f"[{key!r}]" for key in path)
-
-
 def _both(paths: list[Path]) -> str:
-    return f"{_named(paths[0])} and {_named(paths[1])}"
+    return f"{spelled(paths[0])} and {spelled(paths[1])}"

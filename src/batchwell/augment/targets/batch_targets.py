@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from batchwell.augment.plan import Size
-from batchwell.augment.targets.batch_layout import Belongings, Path, part_at, replaced
-from batchwell.augment.targets.moves import Move
+from batchwell.augment.targets.batch_layout import Belongings
+from batchwell.augment.targets.batch_paths import Path, part_at, replaced
+from batchwell.augment.targets.moves import Move, for_objects
 from batchwell.augment.targets.reading import read_targets
 from batchwell.augment.targets.stacked_masks import moved_stack
 from batchwell.augment.targets.targets import KEYS, Rows, Targets
@@ -24,8 +25,9 @@ Journeys = Sequence[Sequence[Move]]
 
 def with_moved_targets(batch: Any, found: Belongings, journeys: Journeys, size: Size, new_size: Size) -> Any:
     """A copy of `batch`, for images of `size` that have come to `new_size`."""
-    for path, plane_axis in found.stacks:
-        batch = replaced(batch, path, _moved_masks(part_at(batch, path), plane_axis, journeys, new_size))
+    for path, plane_axis, are_objects in found.stacks:
+        own = [for_objects(moves) for moves in journeys] if are_objects else journeys
+        batch = replaced(batch, path, _moved_masks(part_at(batch, path), plane_axis, own, new_size))
     for path in found.dicts:
         dicts = _one_for_each_image(batch, path, journeys)
         results = [_moved_dict(each, moves, size) for each, moves in zip(dicts, journeys, strict=True)]

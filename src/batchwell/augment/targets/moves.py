@@ -63,6 +63,11 @@ def moves_of(operations: Sequence[Operation], size: Size, rules: Rules) -> tuple
     return tuple(moves)
 
 
+def for_objects(moves: Sequence[Move]) -> list[Move]:
+    """No object lies outside the picture, so its own mask is filled with 0 whatever `mask_fill` is."""
+    return [move._replace(rules=move.rules._replace(mask_fill=0)) for move in moves]
+
+
 def checked_mask_fill(mask_fill: Any) -> float | None:
     """As `Compose` takes it."""
     if mask_fill is None:

@@ -14,7 +14,7 @@ import torch
 from batchwell.augment.plan import Size
 from batchwell.augment.targets.coordinates import Numbers, PointMap, moved_boxes, moved_keypoints
 from batchwell.augment.targets.masks import checked_fill, moved_planes
-from batchwell.augment.targets.moves import Move, Rules
+from batchwell.augment.targets.moves import Move, Rules, for_objects
 from batchwell.images.pixels import Pixels
 
 KEYS = ("mask", "masks", "boxes", "labels", "keypoints")
@@ -76,7 +76,8 @@ class Targets:
         targets = self._with_moved_coordinates(moves)
         masks = {}
         for key, mask in targets.masks.items():
-            masks[key] = mask._replace(planes=moved_planes(mask.planes, _moves_for(key, moves)))
+            own = for_objects(moves) if key == "masks" else moves
+            masks[key] = mask._replace(planes=moved_planes(mask.planes, own))
         return replace(targets, masks=masks, size=moves[-1].new_size if moves else self.size)
 
     def keeping(self, rows: Rows) -> Targets:
@@ -132,13 +133,6 @@ class Targets:
         if hasattr(given, "canvas_size"):
             return tv_tensors.wrap(tensor, like=given, canvas_size=self.size)
         return tv_tensors.wrap(tensor, like=given)
-
-
-def _moves_for(key: str, moves: Sequence[Move]) -> Sequence[Move]:
-    """No object lies outside the picture, so its own mask is filled with 0 whatever `mask_fill` is."""
-    if key == "mask":
-        return moves
-    return [move._replace(rules=move.rules._replace(mask_fill=0)) for move in moves]
 
 
 def _chosen(labels: Any, rows: Rows) -> Any:
