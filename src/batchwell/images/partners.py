@@ -66,7 +66,9 @@ def partners(images: Side, masks: Side, names: Iterable[str] | None) -> tuple[li
 def _unlisted(images: Side, masks: Side, names: Iterable[str] | None) -> tuple[list[str], list[str]]:
     """A file that is missing is named only when it is read."""
     if names is None or images.ending is None or masks.ending is None:
-        raise ValueError('HTTP cannot list a folder, so pass names=, image_ending=".jpg" and mask_ending=".png"')
+        raise ValueError(
+            'HTTP cannot list a folder, so pass names=, image_ending=".jpg" and mask_ending=".png"'
+        )
     listed = _listed(names)
     return [name + images.ending for name in listed], [name + masks.ending for name in listed]
 
