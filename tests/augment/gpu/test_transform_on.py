@@ -525,3 +525,17 @@ def test_gpu_needs_a_device_by_the_first_pass(gpu, root):
     with pytest.raises(ValueError, match='needs device="cuda"'):
         iter(loader)
     assert len(list(loader.with_options(device=gpu.device))) == 3  # as frameworks give it
+
+
+def test_the_steps_of_the_recipes_run_on_the_gpu(gpu, root):
+    erasing = A.RandomApply([A.RandomErasing(1, mode="pixel")])
+    timms = A.RandAugment.from_timm("rand-m5-n1-t3a")
+    colours = A.RandomChoice([A.ColorJitter(0.4, 0.4, 0.2, 0.1), A.GaussianBlur(5), A.RandomGrayscale(1)])
+    crop = [A.Resize(40), A.RandomVerticalFlip(), A.RandomCrop(32, padding=4)]
+    timms.operations.pop(0)  # solarize, for the reason that SMOOTH has none
+    views = [[CROP, timms], [*crop, colours], [CROP, A.RandomAffine(20, interpolation="bicubic")]]
+    transform = A.Views([A.Compose([*steps, NORMALIZE, erasing]) for steps in views])
+    dataset = images.Folder(root, transform=transform)
+    on_gpu, on_cpu = loaders(gpu, dataset)
+    assert_close(on_gpu, on_cpu, gpu.mean_error + 0.25)  # on the GPU a blur rounds twice
+    assert on_gpu.stats().pictures == all_on_gpu(gpu, 3 * len(dataset))
