@@ -1,4 +1,7 @@
-"""Every source keeps the same promises. Sample i of each is made to hold the numbers `VALUES[i]`."""
+"""Every source keeps the same promises. Sample i of each is made to hold the numbers `VALUES[i]`.
+
+Those about URLs are in `storage/remote/test_promises.py`.
+"""
 
 import os
 import pickle
@@ -7,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -21,7 +23,6 @@ from testdata.hdf5 import write as write_hdf5
 from testdata.images import encoded
 from testdata.lmdb import write_lmdb
 from testdata.shards import write_parquet, write_tar
-from tests.storage.remote.conftest import _only_loopback, server  # noqa: F401
 from tests.support import assert_same, first_time
 
 SAMPLES, WIDTH = 48, 120
@@ -115,7 +116,6 @@ FORMATS = {
     ),
 }
 INDEXED = [name for name, format in FORMATS.items() if format.is_indexed]
-SERVED = [name for name, format in FORMATS.items() if not format.needs_listing]
 
 
 def made(name, folder, values=VALUES):
@@ -228,16 +228,6 @@ def test_blocks_reach_through_wrappers(source):
     assert_gives_all(
         ConcatDataset([source, Subset(source, range(30))]), shuffle="blocks", shuffle_window=4000
     )
-
-
-def test_a_url_gives_what_the_file_gives(server, tmp_path):  # noqa: F811
-    """All in one test, since the process that makes requests is slow to start."""
-    for name in SERVED:
-        (tmp_path / name).mkdir()
-        made(name, tmp_path / name)
-        source = pickle.loads(pickle.dumps(FORMATS[name].open(f"{server.url}/{quote(name)}/data")))
-        assert_gives_all(source, num_workers=1)
-        np.testing.assert_array_equal(numbers_in(source[5]), VALUES[5:6])
 
 
 @pytest.mark.parametrize("name", INDEXED)

@@ -22,7 +22,6 @@ from batchwell.parquet.row_groups import RowGroups
 from testdata import third_party
 from testdata.images import encoded, photo
 from testdata.shards import image_column, write_parquet
-from tests.storage.remote.conftest import _only_loopback, server  # noqa: F401
 from tests.support import assert_same
 
 
@@ -271,14 +270,6 @@ def test_a_block_that_is_overwritten_while_it_is_read_is_read_again(path, cache_
 
     monkeypatch.setattr(reader, "unpacked", overwritten_first)
     assert rows[4] == (values[4], 4)
-
-
-def test_only_the_named_columns_are_fetched(path, server):  # noqa: F811
-    noise(path, size=5000, rows=40, groups=10)
-    rows = Rows(f"{server.url}/a.parquet", "n")
-    server.forget()
-    assert torch.cat(list(DataLoader(rows, 64))).tolist() == list(range(400))
-    assert server.bytes_sent < path.stat().st_size / 20
 
 
 def test_a_damaged_row_group_is_named_and_spares_the_others(path):

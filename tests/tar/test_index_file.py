@@ -9,7 +9,6 @@ from batchwell import DataError
 from batchwell.cli.main import main
 from batchwell.tar import Samples, samples
 from testdata.shards import write_tar
-from tests.storage.remote.conftest import _only_loopback, server  # noqa: F401
 from tests.support import ROOT
 
 FORMATS = ROOT / "tests" / "formats"
@@ -34,12 +33,6 @@ def test_it_serves_any_of_its_shards_wherever_they_are_moved(tmp_path, index):
     moved = shutil.move(tmp_path / "data", tmp_path / "moved")
     dataset = Samples([moved / "val/0.tar", moved / "train/0.tar"], "txt", index=index)
     assert list(dataset) == ["val 0", "val 1", "val 2", "train 0", "train 1", "train 2"]
-
-
-def test_it_spares_the_download_of_shards_behind_a_url(index, server):  # noqa: F811
-    dataset = Samples(f"{server.url}/data/val/0.tar?download=1", "txt", index=f"{server.url}/all.index")
-    assert sum(length for path, _, length in server.sent if path.endswith(".tar")) < 4096
-    assert dataset[2] == "val 2"
 
 
 @pytest.mark.parametrize("other", [members("train", 2), members("train", 4), members("train", 40)])

@@ -30,7 +30,6 @@ from batchwell.storage.recent import Recent
 _PATIENCE = 20.0  # seconds that another process may take over a row group, before this one decodes it too
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.01
 _PRIVATE_BLOCKS = 2  # kept by each process where the cache cannot: enough to read in order
-_ANNOUNCEMENT_SECONDS = 10
 _WASTEFUL = 16  # rows decoded for each row returned. Ranks that read in order stay below it, or nearly
 _FEWEST_BYTES = 16 << 20  # are decoded before waste is judged
 
@@ -64,12 +63,12 @@ class Reader:
         return wanted.columns
 
     def ranges(self, samples: Numbers) -> list[Ranges]:
-        """Those of the samples' row groups that are not decoded, and that no other worker is fetching."""
+        """Those of the samples' row groups that are not decoded yet."""
         groups = list(dict.fromkeys(self._groups.locate(samples)[0].tolist()))
         if groups and (cache := shared_cache()) is not None:
-            lacking = np.array(groups)[cache.find(self._token, np.array(groups)) == 0]
-            groups = [group for group in lacking.tolist() if self._is_first_to_announce(cache, group)]
-        return [self._groups.ranges_of(group) for group in groups if group not in self._private]
+            groups = np.array(groups)[cache.find(self._token, np.array(groups)) == 0].tolist()
+        lacking = (group for group in groups if group not in self._private)
+        return [ranges for group in lacking for ranges in self._groups.ranges_of(group)]
 
     def _has_read(self, wanted: _Wanted, cache: BlockCache | None, waits_for_others: bool) -> bool:
         """Read what can be read now. False if other workers are still decoding the rest."""
@@ -130,15 +129,6 @@ class Reader:
             if waste >= _WASTEFUL and claim_warning():
                 warn_of_waste(self._groups, waste)
         return parts
-
-    def _is_first_to_announce(self, cache: BlockCache, group: int) -> bool:
-        """Of all workers, lately. That one will be the first to need the row group, and so will decode it."""
-        token = token_of(*map(str, self._token), str(time.time() // _ANNOUNCEMENT_SECONDS))
-        with cache.claim(token, group) as is_mine:
-            if not is_mine or cache.find(token, np.array([group])).any():
-                return False
-            cache.put(token, group, b"\0")
-            return True
 
 
 def warn_of_waste(groups: RowGroups, waste: float) -> None:

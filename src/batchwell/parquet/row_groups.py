@@ -60,16 +60,17 @@ class RowGroups:
         file = int(self.files_of(self.locate(np.array([sample]))[0])[0])
         return f"{self.files[file].path}, row {sample - self.starts[self._first_groups[file]]}"
 
-    def ranges_of(self, group: int) -> Ranges:
+    def ranges_of(self, group: int) -> list[Ranges]:
         """What `decoded` will read."""
         number = int(self.files_of(np.array(group)))
         file = self.files[number]
         first, end = self._range_starts.values[group : group + 2]
-        ranges = self._ranges.values.reshape(-1, 2)[first:end]
+        offsets, lengths = self._ranges.values.reshape(-1, 2)[first:end].T
+        ranges = [Ranges(file, offsets, lengths, is_shared=True)]
         if number not in self._metadata:
             footer_start = self._footer_starts[number]
-            ranges = np.vstack([[footer_start, file.size - footer_start], ranges])
-        return Ranges(file, ranges[:, 0], ranges[:, 1])
+            ranges.append(Ranges(file, np.array([footer_start]), file.size - footer_start))
+        return ranges
 
     def decoded(self, group: int) -> list[Bytes]:
         """The parts of its block, as `packing` lays it out."""
@@ -79,7 +80,7 @@ class RowGroups:
         subject = f"row group {within}"
         if size > _PIECE_BYTES and size > memory_limit():
             raise DataError(f"{file.path}: {subject} has {size:,} bytes, which is more than there is memory")
-        with blaming(file, subject), fetching(self.ranges_of(group)):
+        with blaming(file, subject), fetching(*self.ranges_of(group)):
             metadata = self._metadata.get(number, lambda: self._checked_metadata(number))
             piece_rows = min(rows, max(rows * _PIECE_BYTES // max(size, 1), 1))
             reader = parquet_file(file, metadata)
