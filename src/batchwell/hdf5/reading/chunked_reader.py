@@ -20,6 +20,8 @@ from batchwell.hdf5.reading.waste import WASTEFUL, waste_meter
 from batchwell.storage.block_cache import BlockCache, Numbers, shared_cache
 from batchwell.storage.read_ahead import Ranges
 
+_WORTH_KEEPING = 16 << 10  # bytes; a smaller chunk is decoded again as quickly as it is put into the cache
+
 
 class ChunkedReader(Reader):
     """`_fill_by_chunk` reads any selection. The other ways are quicker at whole rows, which samples are.
@@ -31,6 +33,8 @@ class ChunkedReader(Reader):
         super().__init__(location, layout)
         self.chunks = ChunkStore(self, table)
         self.may_cache = True
+        self.are_rows_read_again = False
+        """Whether each row is part of several samples, as it is of windows that overlap."""
         self._sides = layout.chunks
         self._grid = grid = layout.grid
         # By how much a chunk's number rises with one step along each axis.
@@ -64,7 +68,7 @@ class ChunkedReader(Reader):
         partial_axes = self._partial_axes(selection)
         if partial_axes == [0] and self._is_raw and self._fill_raw_rows(selection[0], out):
             return
-        if partial_axes in ([], [0]) and self._row_per_chunk:
+        if partial_axes in ([], [0]) and self._row_per_chunk and not self._caches_all:
             self._fill_whole_chunks(as_array(selection[0]), out)
         else:
             self._fill_from_chunks(selection, partial_axes, out)
@@ -100,11 +104,17 @@ class ChunkedReader(Reader):
             return self._bands.lacks(cache, numbers)
         return np.asarray(cache.find(self.chunks.token, numbers) == 0)
 
+    @property
+    def _caches_all(self) -> bool:
+        return self.are_rows_read_again and not self._is_raw and self.chunks.size >= _WORTH_KEEPING
+
     def _partial_axes(self, selection: Selection) -> list[int]:
         return [axis for axis, part in enumerate(selection) if not is_whole(part, self.shape[axis])]
 
     def _pays_to_cache(self, selection: Selection) -> bool:
         """Whether much more is decoded than returned, or later batches will ask for the rest."""
+        if self._caches_all:
+            return True
         touched = map(_count_touched, selection, self._sides)
         decoded = math.prod(map(min, map(operator.mul, touched, self._sides), self.shape))
         returned = math.prod(map(len, selection))
