@@ -19,6 +19,7 @@ class Request(NamedTuple):
     path: str
     query: str
     headers: dict
+    target: str  # as it was sent
 
 
 class FileServer:
@@ -124,7 +125,7 @@ def _next_request(connection):
     first, *lines = received.decode().strip().split("\r\n")
     path, _, query = first.split(" ")[1].partition("?")
     headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
-    return Request(urllib.parse.unquote(path), query, headers)
+    return Request(urllib.parse.unquote(path), query, headers, first.split(" ")[1])
 
 
 def seaweedfs():

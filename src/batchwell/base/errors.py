@@ -14,7 +14,7 @@ _NOT_THE_USERS = ("batchwell.", "torch.utils.data.")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _NOT_TEXT = r"[\x00-\x08\x0e-\x1f\x7f\udc80-\udcff]"
 _BINARY = re.compile(f"{_NOT_TEXT}(.*{_NOT_TEXT})?", re.DOTALL)
-_PASSWORD = re.compile(r"(?<=://)[^\s/?#]*@")
+_PASSWORD = re.compile(r"(?<=://)([^\s/?#]*|[^\s/:]*:(?!\d*/)[^\s@]*)@")
 _QUERY = re.compile(r"""(https?://[^\s?'"]*)\?[^\s'"]*[^\s'":,.]""", re.IGNORECASE)
 
 

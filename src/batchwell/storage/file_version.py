@@ -6,6 +6,7 @@ the file's size and a fingerprint of its content decide.
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import stat
@@ -129,6 +130,12 @@ class FileVersion:
             raise DataError(f"{self.path}: {subject}: the file is gone ({error.strerror})") from None
         if now != self._vouched:
             self._check_content(Stamp(*now), subject)
+
+    @contextlib.contextmanager
+    def library_reading(self, subject: str) -> Iterator[None]:
+        """Round one use of a library's handle, for a caller that does not `check` afterwards."""
+        self.check(subject)
+        yield
 
     def is_untouched(self) -> bool:
         """Whether even the stamp is the same: the question for whoever can as well read the file anew."""

@@ -19,8 +19,21 @@ _START = re.compile(r"(s3|gs|az|https?)://", re.IGNORECASE)
 _ANY_SCHEME = re.compile(r"([a-z][a-z0-9]+):/", re.IGNORECASE)  # one letter is a drive
 _BUCKET = re.compile(r"[\w.-]+", re.ASCII)
 _WEB_PARTS = re.compile(r"(\w+://)(?:[^/?#]*@)?([^?#]*)\??([^#]*)")  # scheme, host and path, query
-# The parts of a query that sign it, and so differ from day to day for one object.
-_SIGNING = re.compile(r"x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|sig|se|st")
+_HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
+# The parts of a query that sign it differ from day to day for one object. Their names are common words, so
+# they count as that only in the company of these.
+_SIGNING_BY_COMPANY = {
+    ("x-amz-signature",): "x-amz-.*",
+    ("x-goog-signature",): "x-goog-.*",
+    ("signature", "awsaccesskeyid"): "signature|awsaccesskeyid|expires|x-amz-security-token",
+    ("signature", "googleaccessid"): "signature|googleaccessid|expires",
+    ("signature", "key-pair-id"): "signature|key-pair-id|expires|policy",
+    ("sig", "sv"): "sig|sv|se|st|sp|spr|sr|srt|ss|sip|si|sk(t|e|s|v|oid|tid)",
+}
+_HARMLESS_OPTIONS = re.compile(
+    r"(aws_)?(endpoint(_url)?|region|profile|skip_signature|anon|(read_|connect_)?timeout)", re.IGNORECASE
+)
+_NOT_ESCAPED = "/!$&'()*,:=@"  # unlike + and ;, which some servers read as a space and as an end
 
 
 class Url(str):
@@ -37,7 +50,7 @@ class Url(str):
         scheme, _, rest = address.partition("://")
         address = f"{scheme.lower()}://{rest}"
         url = super().__new__(cls, _shown(address))
-        url.address, url.options = address, options
+        url.address, url.options = address, str(options)
         return url
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,11 +71,16 @@ class Url(str):
         """Whether it is HTTP or HTTPS. If not, all after the bucket is a key, in which no sign is special."""
         return self.startswith("http")
 
+    @property
+    def may_hold_secret(self) -> bool:
+        """Whether its pickle may."""
+        return self.address != str(self) or OptionsText(self.options).may_hold_secret
+
     def child(self, name: str) -> Url:
         """The URL of `name`, a relative path, in this folder. A query is kept."""
         folder, query = self._path_and_query()
         if self.is_web:
-            name = quote(os.fsencode(name))
+            name = quote(os.fsencode(name), _NOT_ESCAPED)
         path = f"{folder.rstrip('/')}/{name}"
         if "./" in name or "//" in name:
             scheme, _, server, key = path.split("/", 3)
@@ -79,6 +97,15 @@ class Url(str):
             return self.address, ""
         path, mark, query = self.address.partition("?")
         return path, mark + query
+
+
+class OptionsText(str):
+    """`storage_options` as JSON."""
+
+    @property
+    def may_hold_secret(self) -> bool:
+        """Unless all options are known not to."""
+        return not all(map(_HARMLESS_OPTIONS.fullmatch, json.loads(self)))
 
 
 def is_url(path: object) -> bool:
@@ -105,12 +132,12 @@ def as_url(path: Any, storage_options: StorageOptions | None = None) -> Url | No
     )
 
 
-def options_text(storage_options: StorageOptions | None) -> str:
+def options_text(storage_options: StorageOptions | None) -> OptionsText:
     """The form in which a `Url` holds them."""
     if not storage_options:
-        return "{}"
+        return OptionsText("{}")
     try:
-        return json.dumps(dict(storage_options), sort_keys=True)
+        return OptionsText(json.dumps(dict(storage_options), sort_keys=True))
     except (TypeError, ValueError):
         raise TypeError("storage_options must be a dict of texts, numbers, booleans and such dicts") from None
 
@@ -124,14 +151,23 @@ def _shown(address: str) -> str:
             raise DataError(f"{address}: {bucket!r} is not the name of a bucket")
         return address
     scheme, place, query = _WEB_PARTS.match(address).groups()  # type: ignore[union-attr]
-    if not place.partition("/")[0]:
+    server = place.partition("/")[0]
+    if "@" in address and not _HOST_AND_PORT.fullmatch(server):
+        raise DataError(f"{scheme}...: a password in a URL must have /, ? and # written as %2F, %3F and %23")
+    if not server:
         raise DataError(f"{scheme}{place}: the URL names no server")
-    choosing = [part for part in query.split("&") if part and not _is_signing(part)]
+    choosing = _choosing_parts(query)
     if not choosing:
         return scheme + place
     digest = hashlib.blake2b(os.fsencode("&".join(choosing)), digest_size=8).hexdigest()
     return f"{scheme}{place}#query-{digest}"
 
 
-def _is_signing(part: str) -> bool:
-    return _SIGNING.fullmatch(unquote_plus(part.partition("=")[0]).lower()) is not None
+def _choosing_parts(query: str) -> list[str]:
+    """Those that do not sign it."""
+    named = [(unquote_plus(part.partition("=")[0]).lower(), part) for part in query.split("&") if part]
+    names = {name for name, _ in named}
+    for company, signing in _SIGNING_BY_COMPANY.items():
+        if names.issuperset(company):
+            return [part for name, part in named if not re.fullmatch(signing, name)]
+    return [part for _, part in named]

@@ -1,6 +1,7 @@
 import itertools
 import os
 import pickle
+import re
 import signal
 import threading
 import time
@@ -16,6 +17,8 @@ import torch
 import batchwell
 from batchwell import DataError, DataLoader, StorageUnavailable, storage
 from batchwell.storage import meter
+from batchwell.storage.url import as_url, options_text
+from batchwell.workers.failures.small_pickles import small_pickle
 from tests.support import assert_same, first_time, is_running, run_python, wait_until, write_script
 
 CONTENT = np.random.default_rng(0).bytes(300_000)
@@ -211,7 +214,7 @@ def test_a_list_whose_images_are_all_refused_says_so_at_once(server, pictures, t
     (tmp_path / "signed.txt").write_text(f"{server.url}/0.jpg?sig=old 1\n")
     server.mischief = lambda request: 403
     for arguments in [(pictures, server.url), (tmp_path / "signed.txt",)]:
-        with pytest.raises(StorageUnavailable, match=r"/0\.jpg: access was refused"):
+        with pytest.raises(StorageUnavailable, match=r"/0\.jpg\S*: access was refused"):
             batchwell.images.List(*arguments)
     assert len(server.requests) < 30
 
@@ -253,6 +256,48 @@ def test_an_outage_while_indexing_is_not_taken_for_damage(server, tmp_path):
             batchwell.hdf5.Keyed(f"{server.url}/a.h5")
     server.mischief = lambda request: None
     assert_same(batchwell.hdf5.Keyed(f"{server.url}/a.h5")[39], ROWS[39])
+
+
+def test_an_outage_in_a_walk_through_a_file_is_raised_once(server, tmp_path):
+    uses = [
+        list,
+        lambda group: "x" in group,
+        lambda group: group.attrs.get("a"),
+        lambda group: group.visit(str),
+    ]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number in range(len(uses)):
+            group = file.create_group(str(number))
+            file[f"gap {number}"] = ROWS[:2]
+            for member in range(20):
+                group[f"{member}"] = ROWS[0, :5000]
+            group["x"], group.attrs["a"] = 1, "v" * 5000
+            file[f"another gap {number}"] = ROWS[:2]
+    for number, use in enumerate(uses):
+        with batchwell.hdf5.File(f"{server.url}/a.h5") as file, h5py.File(tmp_path / "a.h5") as local:
+            group = file[str(number)]
+            file.release_handles()
+            len(file)  # which opens it anew, with little of it read
+            server.mischief = lambda request: 403
+            with pytest.raises(StorageUnavailable):
+                use(group)
+            server.mischief = lambda request: None
+            assert use(group) == use(local[str(number)])
+
+
+def test_no_form_of_secret_gets_into_a_report_or_a_message(pictures):
+    mixed = batchwell.images.List(pictures)
+    mixed._url_options = options_text({"some_new_key": "SESAME"})
+    holders = [as_url("http://SESAME@h/a"), as_url("az://c/a", {"master_key": "SESAME"}), mixed]
+    for holder in [*holders, ["https://SESAME@h/a"]]:
+        with pytest.raises(ValueError, match="credentials"):
+            small_pickle(holder)
+    assert small_pickle(as_url("s3://b/a@2x.png", {"region": "here", "anon": True}))
+    for start, sign in itertools.product(["https", "s3", "s3a"], "/?#"):
+        with pytest.raises(DataError) as caught:
+            as_url(f"{start}://me:SES{sign}AME@host/a.h5")
+        quoted = DataError(f"line 1: '{start}://me:SES{sign}AME@host/a.h5' is odd")
+        assert not re.search("SES|AME", f"{caught.value} {quoted}")
 
 
 def test_secrets_reach_the_server_and_nothing_else(server, pictures, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from PIL import Image
 import batchwell
 from batchwell import DataError, DataLoader
 from batchwell.cli.main import main
+from batchwell.storage.url import Url
 from testdata.events import BLOSC_ZSTD, lens_map, random_events, write_recording, write_rectify_map
 from testdata.images import write_files
 from testdata.lmdb import write_lmdb
@@ -149,6 +150,23 @@ def test_names_in_a_list_stay_text_in_a_url(server, tmp_path):
     images = batchwell.images.List(f"{server.url}/set/list.txt?key=1")
     assert_same(list(images), [(pixels(tmp_path / "set" / name), label) for label, name in enumerate(names)])
     assert {request.query for request in server.requests} == {"key=1"}
+
+
+def test_a_url_is_requested_as_it_is_spelled(server, tmp_path):
+    (tmp_path / "a+b;c=(1) é").touch()
+    for target in ["/a%2Bb%3Bc%3D%281%29%20%C3%A9", "/a+b;c=(1)%20%C3%A9", "/%61+b;c=(1)%20%c3%a9?x=%2b"]:
+        batchwell.storage.read(server.url + target)
+        assert server.requests[-1].target == target
+    batchwell.storage.read(Url(server.url).child("a+b;c=(1) é"))
+    assert server.requests[-1].target == "/a%2Bb%3Bc=(1)%20%C3%A9"
+
+
+def test_only_a_signature_leaves_the_text_of_a_url_the_same():
+    for signed in ["X-Amz-Date={0}&X-Amz-Signature={0}", "sv=1&se={0}&skt={0}&sig={0}"]:
+        assert len({str(Url("http://h/a?" + signed.format(day))) for day in (1, 2)}) == 1
+        assert len({str(Url(f"http://h/a?id={number}&{signed}")) for number in (1, 2)}) == 2
+    for name in ("policy", "st", "sig", "signature", "expires", "x-amz-meta"):
+        assert str(Url(f"http://h/get?{name}=a")) != str(Url(f"http://h/get?{name}=b"))
 
 
 def test_a_list_may_mix_urls_and_paths(server, tmp_path):

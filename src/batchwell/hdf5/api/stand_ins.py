@@ -66,7 +66,8 @@ class Node:
         """Within `file`."""
         if self._home == self._file.version:
             return self._name
-        return decoded(self._h5().name)
+        with self._h5() as item:
+            return decoded(item.name)
 
     @property
     def parent(self) -> Any:
@@ -81,7 +82,8 @@ class Node:
     def __getattr__(self, name: str) -> Any:
         if name not in self._borrowed:
             raise AttributeError(f"batchwell's read-only {type(self).__name__} has no attribute {name!r}")
-        return getattr(self._h5(), name)
+        with self._h5() as item:
+            return getattr(item, name)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError(f"{self._file.filename} is read-only; write with h5py.File")
@@ -100,12 +102,13 @@ class Node:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._file, self._name, self._home)
 
-    def _h5(self) -> H5Object:
+    @contextlib.contextmanager
+    def _h5(self) -> Iterator[H5Object]:
         self._file.require_open()
-        self._file.version.check(self._name)
-        if self._home != self._file.version:
-            self._home.check(self._name)
-        return handle_of(self._file.version).find(self._name)
+        with self._file.version.library_reading(self._name):
+            if self._home != self._file.version:
+                self._home.check(self._name)
+            yield handle_of(self._file.version).find(self._name)
 
 
 class Group(Node, Mapping[str, Any]):
@@ -134,18 +137,23 @@ class Group(Node, Mapping[str, Any]):
         return handle_of(file.version).find(name)  # a named datatype
 
     def __contains__(self, name: object) -> bool:
-        return not self._file.closed and name in self._h5()
+        if self._file.closed:
+            return False
+        with self._h5() as group:
+            return name in group
 
     def __iter__(self) -> Iterator[str]:
-        group, version = self._h5(), self._file.version
-        survey = Survey(version, handle_of(version).h5())
-        return map(decoded, survey.members(group.id, self._name))
+        version = self._file.version
+        with self._h5() as group:
+            survey = Survey(version, handle_of(version).h5())
+            return map(decoded, survey.members(group.id, self._name))
 
     def __reversed__(self) -> Iterator[str]:
         return reversed(list(self))
 
     def __len__(self) -> int:
-        return len(self._h5())
+        with self._h5() as group:
+            return len(group)
 
     def __repr__(self) -> str:
         return f"<batchwell HDF5 group {self._name!r} in {self._file.filename!r}>"
@@ -153,7 +161,8 @@ class Group(Node, Mapping[str, Any]):
     def get(self, name: Any, default: Any = None, getclass: bool = False, getlink: bool = False) -> Any:
         """As in h5py, except that a broken link raises DataError."""
         if getclass or getlink:
-            return self._h5().get(name, default, getclass, getlink)
+            with self._h5() as group:
+                return group.get(name, default, getclass, getlink)
         try:
             return self[name]
         except KeyError:
@@ -161,9 +170,8 @@ class Group(Node, Mapping[str, Any]):
 
     def visit(self, func: Callable[[str], Any]) -> Any:
         """Call `func` with the name of each object below this group, until it returns something."""
-        group = self._h5()
         names: list[str] = []
-        with blaming(self._file.filename, self._name):
+        with self._h5() as group, blaming(self._file.filename, self._name):
             group.visit(names.append)
         for name in names:
             if (result := func(name)) is not None:
@@ -287,7 +295,8 @@ class Dataset(Node):
         reader = self._reader
         if reader.shape or reader.layout.encoding.dtype:
             return reader.shape
-        return self._h5().shape
+        with self._h5() as dataset:
+            return dataset.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -387,7 +396,8 @@ class Dataset(Node):
 
     def refresh(self) -> None:
         """In a file opened with `swmr=True`: see what the writer has appended."""
-        self._h5().refresh()
+        with self._h5() as dataset:
+            dataset.refresh()
         self._reader = open_reader(self._reader.location.file, self._name)
 
     def _member_type(self, name: str) -> np.dtype[Any]:
@@ -425,19 +435,20 @@ class Attributes(Mapping[str, Any]):
         self._node = node
 
     def __getitem__(self, name: str) -> Any:
-        attributes = self._node._h5().attrs
-        with blaming(self._node._file.filename, f"attribute {name} of {self._node._name}"):
-            if name in attributes:
-                return attributes[name]
+        node = self._node
+        with node._h5() as item, blaming(node._file.filename, f"attribute {name} of {node._name}"):
+            if name in item.attrs:
+                return item.attrs[name]
         raise KeyError(f"{self._node._name} in {self._node._file.filename} has no attribute {name!r}")
 
     def __iter__(self) -> Iterator[str]:
-        attributes = self._node._h5().attrs
-        with blaming(self._node._file.filename, f"attributes of {self._node._name}"):
-            return iter(list(attributes))
+        node = self._node
+        with node._h5() as item, blaming(node._file.filename, f"attributes of {node._name}"):
+            return iter(list(item.attrs))
 
     def __len__(self) -> int:
-        return len(self._node._h5().attrs)
+        with self._node._h5() as item:
+            return len(item.attrs)
 
     def __repr__(self) -> str:
         return f"<attributes of {self._node._name!r}: {', '.join(self)}>"

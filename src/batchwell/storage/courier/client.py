@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ Answer = TypeVar("Answer")
 Body = bytes | memoryview
 
 _MOST_STORES = 64
+_ASCII_ESCAPE = re.compile(r"%[0-7][0-9a-f]", re.IGNORECASE)
+_ESCAPED_AGAIN = ' "#%<>?\\`{}'
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")  # which some clients undo, and others do not
 _RETRIES_OF_A_PAGE = 6  # obstore's own, or one failed page would start a long listing again
 
@@ -77,7 +80,8 @@ def _base_and_key(address: str) -> tuple[str, str]:
     path, mark, query = path.partition("#")[0].partition("?")
     key = unquote(path)
     # obstore encodes a key anew. Where that would change the URL, the store is made for the whole of it.
-    if "?" in server or "%2f" in path.lower() or "\ufffd" in key or {"", ".", ".."} & set(key.split("/")):
+    is_respelled = any(unquote(escape) not in _ESCAPED_AGAIN for escape in _ASCII_ESCAPE.findall(path))
+    if "?" in server or is_respelled or "\ufffd" in key or {"", ".", ".."} & set(key.split("/")):
         return address, ""
     if query and key != path:  # a signature covers the spelling
         return address, ""

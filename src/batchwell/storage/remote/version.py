@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -35,7 +37,6 @@ class ObjectVersion(FileVersion):
     @classmethod
     def of_each(cls, urls: list[Url]) -> list[ObjectVersion]:
         """The objects as they are now."""
-        _unreported.errors.clear()
         return [
             cls(url, Stamp(0, facts.size, facts.modified * 10**9, 0), None, etag=facts.etag)
             for url, facts in zip(urls, ask_of_each(Describe, urls), strict=True)
@@ -82,12 +83,22 @@ class ObjectVersion(FileVersion):
 
     def stream(self) -> BinaryIO:
         """For a library that reads by itself. Call `check` afterwards, since it may swallow an error."""
+        _unreported.errors.pop(self.path, None)
         return BlockStream(self._read_for_library, self.size)  # type: ignore[return-value]
 
     def check(self, subject: str) -> None:
         """Raise any error that this thread has met in a `stream`, whatever the library made of it."""
         if error := _unreported.errors.pop(self.path, None):
             raise type(error)(*error.args)
+
+    @contextlib.contextmanager
+    def library_reading(self, subject: str) -> Iterator[None]:
+        """An error of the server is raised from this use, and from no other."""
+        _unreported.errors.pop(self.path, None)
+        try:
+            yield
+        finally:
+            self.check(subject)
 
     def is_untouched(self) -> bool:
         """Whether the URL still holds this version."""

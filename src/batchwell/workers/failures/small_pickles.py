@@ -13,18 +13,20 @@ import numpy as np
 import torch
 
 from batchwell.memory.containers import SharedList
+from batchwell.storage.url import OptionsText, Url
 from batchwell.workers.processes.code_pickles import reduce_code
 from batchwell.workers.processes.handles import reduce_handle
 
 MOST_PICKLED_BYTES = 512 << 10
 
-# A URL with a query or a password, or the name of one of the `storage_options` that hold secrets.
+# For URLs and options in the user's own objects: a query, a password, or the name of a usual secret.
 _SECRET = re.compile(
-    rb"https?://[!-~]{1,2000}?\?[!-~]|://[^/\s]{0,200}:[^/\s]{1,200}@"
+    rb"https?://[!-~]{1,2000}?\?[!-~]|://[!-.0-~]{1,400}@"
     rb'|secret_access_key|session_token|service_account_key|account_key|sas_key|sas_token|client_secret|_headers"'
     rb'|"(secret|token|bearer_token|access_key|sse_customer_key_base64|headers)":',
     re.IGNORECASE,
 )
+_HOLDS_SECRET = "it holds credentials or a signed URL, which a report must not keep"
 
 
 def small_pickle(item: Any) -> str:
@@ -32,7 +34,7 @@ def small_pickle(item: Any) -> str:
     stream = _BoundedStream()
     _BoundedPickler(stream, 5).dump(item)
     if _SECRET.search(stream.getvalue()):
-        raise ValueError("it holds credentials or a signed URL, which a report must not keep")
+        raise ValueError(_HOLDS_SECRET)
     return base64.b64encode(stream.getvalue()).decode()
 
 
@@ -46,6 +48,8 @@ class _BoundedPickler(cloudpickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, CodeType):
             return reduce_code(item)
+        if isinstance(item, Url | OptionsText) and item.may_hold_secret:
+            raise ValueError(_HOLDS_SECRET)
         # These would be copied whole before the first byte is written.
         if isinstance(item, torch.Tensor):
             _require_small(item.untyped_storage().nbytes())
