@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import random
+import struct
 import time
 from pathlib import Path
 
@@ -58,6 +59,12 @@ def test_with_room_the_second_epoch_transfers_no_data(server, folder, pictures, 
     loader = DataLoader(images, 8)
     assert_same(list(loader), first)
     assert loader.stats().storage.cache_hits == 24 and server.bytes_sent == 0
+
+
+def test_a_renewed_signature_finds_what_the_old_one_fetched(server, folder, tmp_path):
+    (tmp_path / "a").write_bytes(b"content")
+    assert {storage.read(f"{server.url}/a?X-Amz-Signature={day}") for day in (1, 2)} == {b"content"}
+    assert server.bytes_sent == 7
 
 
 @pytest.mark.parametrize("etags", ["strong", "weak"])
@@ -119,6 +126,32 @@ def test_idle_entries_make_room_and_recent_ones_do_not(tmp_path):
     next(tmp_path.glob("*/ledger")).unlink()  # which brings on a sweep at once
     cache.put("new", Entry("", b"y"))
     assert cache.get("new").data == b"y" and len(entries_in(tmp_path)) <= 10
+
+
+@pytest.mark.parametrize("hours", [0.3, 10])
+def test_half_the_room_gives_half_the_hits_and_the_next_dataset_gets_its_turn(tmp_path, hours):
+    cache, numbers = DiskCache(str(tmp_path), 30 * 4096), random.Random(0)
+    ledger = tmp_path / "batchwell-objects-1" / "ledger"
+
+    def let_time_pass(seconds):
+        for path in [*entries_in(tmp_path), *tmp_path.glob("*/reused-*")]:
+            os.utime(path, (path.stat().st_mtime - seconds,) * 2)
+        used, next_sweep = struct.unpack("<qd", ledger.read_bytes())
+        ledger.write_bytes(struct.pack("<qd", used, next_sweep - seconds))
+
+    def hits_of_an_epoch(dataset):
+        hits = 0
+        for step, number in enumerate(numbers.sample(range(60), 60), 1):
+            if cache.get(f"{dataset} {number}"):
+                hits += 1
+            else:
+                cache.put(f"{dataset} {number}", Entry("", b"x"))
+            if step % 6 == 0:
+                let_time_pass(360 * hours)
+        return hits
+
+    assert [hits_of_an_epoch("a") for _ in range(4)][-1] >= 28
+    assert [hits_of_an_epoch("b") for _ in range(12)][-1] >= 28
 
 
 def content_of(number):

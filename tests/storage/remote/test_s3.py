@@ -14,6 +14,7 @@ from torchvision.datasets import ImageFolder
 import batchwell
 from batchwell import DataError, DataLoader, StorageUnavailable, storage
 from batchwell.cli.main import main
+from batchwell.storage import meter
 from batchwell.storage.paths import expand_paths
 from testdata.images import write_files
 from testdata.lmdb import write_lmdb
@@ -71,6 +72,13 @@ def check_files(s3, root):
     write_lmdb(root / "db", {b"a": b"first", b"b": b"second"})
     url = s3.upload(root, "files")
     assert list(batchwell.lmdb.Records(f"{url}/db", storage_options=s3.options)) == [b"first", b"second"]
+    storage.configure(cache_size="1M", cache_folder=root / "cache")
+    for job in ("one", "another"):
+        os.environ["AWS_ROLE_SESSION_NAME"] = os.environ["RDZV_ENDPOINT"] = job
+        meter.take()
+        assert storage.read(f"{url}/0.h5", storage_options=s3.options) == (root / "0.h5").read_bytes()
+    assert meter.take().cache_hits == 1
+    storage.configure(cache_size=0)
     rows = batchwell.hdf5.Rows(f"{url}/*.h5", "x", storage_options=s3.options)
     assert_same(next(iter(DataLoader(rows, 20, num_workers=1))).numpy(), values.reshape(20, 100))
     s3.put("files/0.h5", (root / "1.h5").read_bytes())

@@ -12,6 +12,7 @@ from batchwell.storage.courier.faults import explained
 from batchwell.storage.courier.messages import Facts, Fault, ListFolder, Listing, Order, Read, Trouble
 from batchwell.storage.courier.stores import endpoint_of, make_store
 from batchwell.storage.recent import Recent
+from batchwell.storage.url import Url
 
 Answer = TypeVar("Answer")
 Body = bytes | memoryview
@@ -52,7 +53,7 @@ class Client:
 
     def identity(self, order: Order) -> tuple[str, str]:
         """What tells an object from all others: buckets on different servers may have one name."""
-        return order.address, endpoint_of(order.address, order.options)
+        return str(Url(order.address)), endpoint_of(order.address, order.options)
 
     def _ask(self, order: Order, retries: int, request: Callable[[Any, str], Answer]) -> Answer:
         base, key = _base_and_key(order.address)

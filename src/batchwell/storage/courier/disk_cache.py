@@ -22,7 +22,8 @@ _HEAD = struct.Struct("<IH")  # CRC-32 of the entry's name and all that follows,
 _LEDGER = struct.Struct("<qd")  # bytes in use, and the time before which no sweep is due
 _UNCOUNTED = 1 << 62
 _DISK_BLOCK = 4096
-_IDLE_SECONDS = 3600  # only an entry that was not used for so long makes room for another
+# Seconds of idleness after which an entry makes room for another: from about an hour to about a week.
+_IDLE_LIMITS = [4096 << doublings for doublings in range(8)]
 _SWEPT_DOWN_TO = 0.8
 _REST_SECONDS = 60  # after a write has failed
 _LOCK_TRIES, _LOCK_PAUSE = 500, 0.002
@@ -39,7 +40,8 @@ class DiskCache:
     """It only saves time, so no failure of the disk is an error.
 
     Each epoch reads everything once, in a new order. An entry that replaced a recent one would be no more
-    likely to be read, so a full cache keeps what it has.
+    likely to be read, so a full cache keeps what it has. Only entries that have been idle for much longer
+    than those which are still read again make room.
     """
 
     def __init__(self, folder: str, size: int) -> None:
@@ -59,6 +61,7 @@ class DiskCache:
         if checksum != _checksum(path, etag_length, content[_HEAD.size :]):
             return None
         with contextlib.suppress(OSError):
+            self._note_reuse(time.time() - path.stat().st_mtime)
             os.utime(path)
         data_start = _HEAD.size + etag_length
         return Entry(bytes(content[_HEAD.size : data_start]).decode(), content[data_start:])
@@ -94,6 +97,20 @@ class DiskCache:
         name = hashlib.blake2b(os.fsencode(key), digest_size=20).hexdigest()
         return self._folder / name[:2] / name
 
+    def _note_reuse(self, idle_seconds: float) -> None:
+        """An entry was read again after so long. The time of a marker keeps that, and needs no lock."""
+        limit = next((each for each in _IDLE_LIMITS if each >= 2 * idle_seconds), _IDLE_LIMITS[-1])
+        if limit > _IDLE_LIMITS[0]:
+            (self._folder / f"reused-{limit}").touch()
+
+    def _idle_limit(self) -> int:
+        """The longest that a recent reuse calls for."""
+        for limit in reversed(_IDLE_LIMITS):
+            with contextlib.suppress(FileNotFoundError):
+                if (self._folder / f"reused-{limit}").stat().st_mtime > time.time() - limit:
+                    return limit
+        return _IDLE_LIMITS[0]
+
     def _reserve(self, path: Path, size: int) -> bool:
         """Book the room and make the file at its full size, at which a sweep will count it."""
         with self._locked_ledger() as ledger:
@@ -122,9 +139,10 @@ class DiskCache:
                 ledger, _LEDGER.pack(used, start + 60), 0
             )  # so that nobody waits for the lock meanwhile
         entries = sorted(self._entries())
+        idle_before = start - self._idle_limit()
         used = sum(size for _, size, _ in entries)
         for last_used, size, path in entries:
-            is_in_the_way = last_used < start - _IDLE_SECONDS and used > _SWEPT_DOWN_TO * self._size
+            is_in_the_way = last_used < idle_before and used > _SWEPT_DOWN_TO * self._size
             if not is_in_the_way and used <= self._size:
                 break
             os.unlink(path)

@@ -68,13 +68,16 @@ def endpoint_of(address: str, options_text: str) -> str:
     """All that chooses the server of a bucket, as text."""
     if address.startswith("http"):
         return ""
-    return _endpoint_settings(options_text)
+    return _endpoint_settings(address.partition("://")[0], options_text)
 
 
 @functools.cache
-def _endpoint_settings(options_text: str) -> str:
+def _endpoint_settings(scheme: str, options_text: str) -> str:
     config, _ = _parsed(options_text)
-    settings = [*config.items(), *_aws_variables.items(), *os.environ.items()]
+    if scheme == "s3":
+        return str(_completed_for_s3(config).get("endpoint", ""))
+    variables = [each for each in os.environ.items() if each[0].startswith(("AZURE_", "GOOGLE_"))]
+    settings = [*config.items(), *variables]
     return repr(sorted(each for each in settings if any(word in each[0].lower() for word in _WHERE_IT_IS)))
 
 
