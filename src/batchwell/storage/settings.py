@@ -56,7 +56,7 @@ def settings_in(environment: dict[str, str]) -> Settings:
         raise ValueError(f"patience must be a number of seconds, not {patience}")
     first_patience = patience
     is_trainer = multiprocessing.parent_process() is None
-    if is_trainer:  # a worker may well start in the midst of an outage
+    if is_trainer and _PREFIX + "PATIENCE" not in environment:  # a worker may well start in an outage
         first_patience = min(patience, _FIRST_PATIENCE)
     size_text = environment.get(_PREFIX + "CACHE_SIZE", "0")
     size = parse_size(size_text)

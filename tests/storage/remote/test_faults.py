@@ -4,7 +4,6 @@ import pickle
 import re
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from batchwell import DataError, DataLoader, StorageUnavailable, storage
 from batchwell.storage import meter
 from batchwell.storage.url import as_url, options_text
 from batchwell.workers.failures.small_pickles import small_pickle
+from tests.storage.remote.test_read_ahead import await_all_fetches
 from tests.support import assert_same, first_time, is_running, run_python, wait_until, write_script
 
 CONTENT = np.random.default_rng(0).bytes(300_000)
@@ -156,8 +156,7 @@ def test_an_outage_that_is_over_when_a_batch_is_due_does_no_harm(server, picture
     server.mischief = lambda request: 403 if request.path == "/9.jpg" else None
     batches = iter(DataLoader(dataset, 4))
     next(batches)
-    wait_until(lambda: len(server.requests) == 24)
-    time.sleep(0.3)  # for the refusal to reach the courier
+    await_all_fetches()
     server.mischief = lambda request: None
     assert [label for _, labels in batches for label in labels] == list(range(4, 24))
 

@@ -78,8 +78,7 @@ def test_every_source_knows_all_that_it_will_read(server, tmp_path):
         server.forget()
         batches = iter(DataLoader(remote, 3, sampler=[8, 0, 4, 10, 2, 6], collate_fn=list))
         first = next(batches)
-        for fetch in held_fetches():
-            connection.wait(fetch.delivery)
+        await_all_fetches()
         server.mischief = lambda request: 403
         local = make(tmp_path)
         assert_same([first, *batches], [[local[at] for at in batch] for batch in ([8, 0, 4], [10, 2, 6])])
@@ -137,6 +136,11 @@ def test_merged_spans_hold_every_part_and_no_wide_gap():
                 assert start - reached <= spans.MERGE_GAP
                 reached = max(reached, end)
             assert high - low <= spans.LONGEST_SPAN and reached >= high
+
+
+def await_all_fetches():
+    for fetch in held_fetches():
+        connection.wait(fetch.delivery)
 
 
 def held_fetches():

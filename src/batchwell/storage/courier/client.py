@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from batchwell.storage.courier.faults import explained
-from batchwell.storage.courier.messages import Facts, Fault, ListFolder, Listing, Order, Read, Trouble
+from batchwell.storage.courier.messages import Facts, Fault, ListFolder, Listing, Read, Request, Trouble
 from batchwell.storage.courier.stores import endpoint_of, make_store
 from batchwell.storage.recent import Recent
 from batchwell.storage.url import Url
@@ -32,36 +32,36 @@ class Client:
         self._stores: Recent[Any] = Recent(_MOST_STORES)
         self._making_store = threading.Lock()
 
-    def get(self, order: Read, unless_etag: str | None) -> tuple[Facts, Body]:
+    def get(self, request: Read, unless_etag: str | None) -> tuple[Facts, Body]:
         """The object's facts, and the bytes asked for. A range that runs past the end comes back short."""
-        if not order.address.startswith("http") and not _base_and_key(order.address)[1]:
+        if not request.address.startswith("http") and not _base_and_key(request.address)[1]:
             raise Fault(Trouble.BAD_OBJECT, "this is a bucket, not an object")  # S3 would send its listing
         options: dict[str, Any] = {}
-        if order.end is not None:
-            options["range"] = order.start, order.end
-        elif order.start:
-            options["range"] = {"offset": order.start}
-        if order.version is not None and order.version.etag is not None:
-            options["if_match"] = order.version.etag
+        if request.end is not None:
+            options["range"] = request.start, request.end
+        elif request.start:
+            options["range"] = {"offset": request.start}
+        if request.version is not None and request.version.etag is not None:
+            options["if_match"] = request.version.etag
         if unless_etag is not None:
             options["if_none_match"] = unless_etag
-        return self._ask(order, 0, lambda store, key: _taken(store.get(key, options=options), order))
+        return self._ask(request, 0, lambda store, key: _taken(store.get(key, options=options), request))
 
-    def list_folder(self, order: ListFolder) -> Listing:
+    def list_folder(self, request: ListFolder) -> Listing:
         """All pages."""
-        return self._ask(order, _RETRIES_OF_A_PAGE * self.has_connected, _listing)
+        return self._ask(request, _RETRIES_OF_A_PAGE * self.has_connected, _listing)
 
-    def identity(self, order: Order) -> tuple[str, str]:
+    def identity(self, request: Request) -> tuple[str, str]:
         """What tells an object from all others: buckets on different servers may have one name."""
-        return str(Url(order.address)), endpoint_of(order.address, order.options)
+        return str(Url(request.address)), endpoint_of(request.address, request.options)
 
-    def _ask(self, order: Order, retries: int, request: Callable[[Any, str], Answer]) -> Answer:
-        base, key = _base_and_key(order.address)
-        store_key = base, order.options, retries
+    def _ask(self, request: Request, retries: int, attempt: Callable[[Any, str], Answer]) -> Answer:
+        base, key = _base_and_key(request.address)
+        store_key = base, request.options, retries
         try:
             with self._making_store:
                 store = self._stores.get(store_key, lambda: make_store(*store_key))
-            answer = request(store, key)
+            answer = attempt(store, key)
         except Exception as error:
             fault = explained(error)
             self.has_connected |= fault.trouble is not Trouble.UNREACHABLE
@@ -89,14 +89,14 @@ def _base_and_key(address: str) -> tuple[str, str]:
     return f"{scheme}://{server}{mark}{query}", key
 
 
-def _taken(result: Any, order: Read) -> tuple[Facts, Body]:
+def _taken(result: Any, request: Read) -> tuple[Facts, Body]:
     meta = result.meta
     start, end = result.range
     if (encoding := result.attributes.get("Content-Encoding", "").lower()) in _COMPRESSIONS:
         cause = f"the server sends it with Content-Encoding: {encoding}. Store it without that."
         raise Fault(Trouble.UNUSABLE, cause)
-    if order.most_bytes is not None and end - start > order.most_bytes:
-        raise Fault(Trouble.BAD_OBJECT, f"{end - start:,} bytes is over the limit of {order.most_bytes:,}")
+    if request.most_bytes is not None and end - start > request.most_bytes:
+        raise Fault(Trouble.BAD_OBJECT, f"{end - start:,} bytes is over the limit of {request.most_bytes:,}")
     body = memoryview(result.bytes())
     if len(body) != end - start:
         raise Fault(Trouble.PASSING, f"the server sends {len(body):,} bytes in place of {end - start:,}")

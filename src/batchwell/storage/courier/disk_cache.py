@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 class DiskCache:
     """It only saves time, so no failure of the disk is an error.
 
-    Each epoch reads everything once, in a new order. An entry that replaced a recent one would be no more
+    Each epoch reads everything once, in a new request. An entry that replaced a recent one would be no more
     likely to be read, so a full cache keeps what it has. Only entries that have been idle for much longer
     than those which are still read again make room.
     """

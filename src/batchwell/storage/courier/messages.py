@@ -65,7 +65,7 @@ class ListFolder(NamedTuple):
     options: str
 
 
-Order = Read | Describe | ListFolder
+Request = Read | Describe | ListFolder
 
 
 class Listing(NamedTuple):
@@ -75,17 +75,17 @@ class Listing(NamedTuple):
     files: list[str]
 
 
-class Request(NamedTuple):
-    """To the courier. Each order has a number, which its reply repeats."""
+class Dispatch(NamedTuple):
+    """To the courier. Each request has a number, which its reply repeats."""
 
-    orders: list[tuple[int, Order]]
+    requests: list[tuple[int, Request]]
     is_urgent: bool = False
     """Someone is waiting, so these go before what is read ahead."""
     cancelled: tuple[int, ...] = ()
 
 
 class Trouble(enum.Enum):
-    """Why an order failed."""
+    """Why a request failed."""
 
     MISSING = enum.auto()
     CHANGED = enum.auto()
@@ -102,7 +102,7 @@ class Trouble(enum.Enum):
 
 
 class Fault(Exception):
-    """A failed order. The cause is for the user, and holds no secret."""
+    """A failed request. The cause is for the user, and holds no secret."""
 
     def __init__(self, trouble: Trouble, cause: str) -> None:
         super().__init__(trouble, cause)
@@ -118,7 +118,7 @@ class Reply(NamedTuple):
     counts: StorageCounts
 
 
-def send(connection: socket.socket, message: Request | Reply | None, body: bytes | memoryview = b"") -> None:
+def send(connection: socket.socket, message: Dispatch | Reply | None, body: bytes | memoryview = b"") -> None:
     """One sender at a time."""
     pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     head = _LENGTHS.pack(len(pickled), len(body)) + pickled

@@ -1,4 +1,4 @@
-"""A courier's life: take orders, have threads carry them out, and send the replies."""
+"""A courier's life: take requests, have threads carry them out, and send the replies."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from batchwell.storage.courier import messages
 from batchwell.storage.courier.client import Body, Client
 from batchwell.storage.courier.disk_cache import DiskCache
 from batchwell.storage.courier.errand import Errand
-from batchwell.storage.courier.messages import SIGN_OF_LIFE_SECONDS, Order, Reply, Request, Settings
+from batchwell.storage.courier.messages import SIGN_OF_LIFE_SECONDS, Dispatch, Reply, Request, Settings
 
 _URGENT, _AHEAD = 0, 1
 
@@ -26,9 +26,9 @@ class Service:
         self._cache = None
         if settings.cache_size:
             self._cache = DiskCache(settings.cache_folder, settings.cache_size)
-        self._orders: queue.PriorityQueue[tuple[int, int, Order]] = queue.PriorityQueue()
+        self._requests: queue.PriorityQueue[tuple[int, int, Request]] = queue.PriorityQueue()
         self._replies: queue.SimpleQueue[tuple[Reply, Body]] = queue.SimpleQueue()
-        self._wanted: set[int] = set()  # the numbers of the orders that are neither done nor cancelled
+        self._wanted: set[int] = set()  # the numbers of the requests that are neither done nor cancelled
         self._running: set[int] = set()  # a cancelled one too keeps its thread until its request ends
         self._threads = 0
 
@@ -37,34 +37,34 @@ class Service:
         threading.Thread(target=self._send_replies, daemon=True).start()
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                request, _ = messages.receive(self._socket)
-                self._take(request)
+                dispatch, _ = messages.receive(self._socket)
+                self._take(dispatch)
 
-    def _take(self, request: Request) -> None:
-        self._wanted.difference_update(request.cancelled)
-        priority = _URGENT if request.is_urgent else _AHEAD
-        for number, order in request.orders:
+    def _take(self, dispatch: Dispatch) -> None:
+        self._wanted.difference_update(dispatch.cancelled)
+        priority = _URGENT if dispatch.is_urgent else _AHEAD
+        for number, request in dispatch.requests:
             self._wanted.add(number)
-            self._orders.put((priority, number, order))
+            self._requests.put((priority, number, request))
         if self._threads < self._settings.connections:
             self._add_threads()
 
     def _add_threads(self) -> None:
         while self._threads < min(len(self._wanted | self._running), self._settings.connections):
-            threading.Thread(target=self._carry_out_orders, daemon=True).start()
+            threading.Thread(target=self._carry_out_requests, daemon=True).start()
             self._threads += 1
 
-    def _carry_out_orders(self) -> None:
+    def _carry_out_requests(self) -> None:
         while True:
-            _, number, order = self._orders.get()
+            _, number, request = self._requests.get()
             self._running.add(number)
             if number in self._wanted:
-                self._carry_out(number, order)
+                self._carry_out(number, request)
             self._running.discard(number)
 
-    def _carry_out(self, number: int, order: Order) -> None:
+    def _carry_out(self, number: int, request: Request) -> None:
         errand = Errand(self._client, self._cache, self._settings, lambda: number in self._wanted)
-        value, body = errand.run(order)
+        value, body = errand.run(request)
         self._replies.put((Reply(number, value, errand.counts), body))
         self._wanted.discard(number)
 

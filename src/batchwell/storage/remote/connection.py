@@ -1,4 +1,4 @@
-"""This process's courier: starting it, sending it orders, and waiting for their replies."""
+"""This process's courier: starting it, sending it requests, and waiting for their replies."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from collections.abc import Iterator, Sequence
 from batchwell.libraries.extras import require
 from batchwell.storage import meter
 from batchwell.storage.courier import launch, messages
-from batchwell.storage.courier.messages import Facts, Fault, Listing, Order, Request, Trouble
+from batchwell.storage.courier.messages import Dispatch, Facts, Fault, Listing, Request, Trouble
 from batchwell.storage.meter import StorageCounts
 from batchwell.storage.settings import settings_in
 
 _POLL_SECONDS = 0.1
 _MOST_SILENT_POLLS = 600  # counted, not timed, so that a job which was suspended loses nothing
-_MOST_COURIERS = 3  # for one order
+_MOST_COURIERS = 3  # for one request
 # A courier is replaced when a variable that starts so has changed.
 _SETTINGS = (
     "BATCHWELL_STORAGE_",
@@ -41,41 +41,42 @@ _SETTINGS = (
 
 
 class Delivery:
-    """An order, and in time its answer."""
+    """A request, and in time its answer."""
 
-    __slots__ = ("answer", "connection", "number", "order")
+    __slots__ = ("answer", "connection", "number", "request")
 
-    def __init__(self, order: Order) -> None:
-        self.order = order
+    def __init__(self, request: Request) -> None:
+        self.request = request
         self.number = next(_numbers)
         self.connection: Connection | None = None
         self.answer: tuple[Facts | Listing | Fault, bytes] | None = None
 
 
 def send(deliveries: Sequence[Delivery], is_urgent: bool) -> None:
-    """Have these orders begun."""
+    """Have these requests begun."""
     if deliveries:
         _current().send(deliveries, is_urgent)
 
 
 def cancel(deliveries: Sequence[Delivery]) -> None:
-    """Withdraw these orders, as far as they are not yet carried out."""
+    """Withdraw these requests, as far as they are not yet carried out."""
     for delivery in deliveries:
-        if delivery.connection is not None and delivery.answer is None:
-            delivery.connection.cancel(delivery)
+        if (connection := delivery.connection) is not None and delivery.answer is None:
+            connection.cancel(delivery)
 
 
 def wait(delivery: Delivery) -> tuple[Facts | Listing | Fault, bytes]:
-    """The answer. An order that has no courier, or whose courier has died, is sent first."""
+    """The answer. A request that has no courier, or whose courier has died, is sent first."""
     if delivery.answer is not None:
         return delivery.answer
     start = time.perf_counter()
     try:
         for _ in range(_MOST_COURIERS):
-            if delivery.connection is None or delivery.connection.is_closed:
-                send([delivery], is_urgent=True)
-            assert delivery.connection is not None
-            delivery.connection.wait(delivery)
+            connection = delivery.connection  # read once, since another thread may cancel it
+            if connection is None or connection.is_closed:
+                connection = _current()
+                connection.send([delivery], is_urgent=True)
+            connection.wait(delivery)
             if delivery.answer is not None:
                 return delivery.answer
     finally:
@@ -84,7 +85,7 @@ def wait(delivery: Delivery) -> tuple[Facts | Listing | Fault, bytes]:
 
 
 def close() -> None:
-    """End this process's courier. The next order starts another."""
+    """End this process's courier. The next request starts another."""
     if _connection is not None:
         _connection.close()
 
@@ -113,13 +114,13 @@ class Connection:
         for delivery in deliveries:
             self._pending[delivery.number] = delivery
             delivery.connection = self
-        self._send(Request([(each.number, each.order) for each in deliveries], is_urgent))
+        self._send(Dispatch([(each.number, each.request) for each in deliveries], is_urgent))
 
     def cancel(self, delivery: Delivery) -> None:
         """Whoever still waits for it sends it again."""
         if self._pending.pop(delivery.number, None) is not None:
             delivery.connection, number, delivery.number = None, delivery.number, next(_numbers)
-            self._send(Request([], cancelled=(number,)))
+            self._send(Dispatch([], cancelled=(number,)))
 
     def wait(self, delivery: Delivery) -> None:
         """Until it has its answer, or will get none from this courier."""
@@ -180,10 +181,10 @@ class Connection:
             if (delivery := self._pending.pop(reply.number, None)) is not None:
                 delivery.answer = reply.value, body
 
-    def _send(self, request: Request) -> None:
+    def _send(self, dispatch: Dispatch) -> None:
         with self._sending, self._closing_on_failure():
             if not self.is_closed:
-                messages.send(self._socket, request)
+                messages.send(self._socket, dispatch)
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
@@ -202,7 +203,7 @@ def _current() -> Connection:
     variables = {name: os.environ.get(name, "") for name in os.environ if name.startswith(_SETTINGS)}
     with _lock:
         if _connection is None or _connection.is_closed or _connection.variables != variables:
-            _connection = Connection(variables)  # the last one ends when its orders are done with
+            _connection = Connection(variables)  # the last one ends when its requests are done with
             _all_connections.add(_connection)
         return _connection
 

@@ -101,7 +101,7 @@ def fetched(target: Target, parts: list[Span]) -> list[tuple[Facts, memoryview]]
     with window.lock:
         sources = {part: window.claim(target, part) for part in parts}
     lacking = spans.merged(part for part, source in sources.items() if source is None)
-    own = [Delivery(_order(target, span)) for span in lacking]
+    own = [Delivery(_request(target, span)) for span in lacking]
     try:
         connection.send(own, is_urgent=True)
         pieces = []
@@ -201,7 +201,7 @@ class _Window:
                 size = fetch.span[1] - fetch.span[0] or self._object_size
                 if not self._make_room(size, fetch.most_bytes):
                     break
-                fetch.delivery, fetch.size = Delivery(_order(fetch.target, fetch.span)), size
+                fetch.delivery, fetch.size = Delivery(_request(fetch.target, fetch.span)), size
                 self._held_bytes += size
                 due.append(fetch.delivery)
             self._waiting.popleft()
@@ -238,7 +238,7 @@ def _start(fetch: Fetch) -> int:
     return fetch.span[0]
 
 
-def _order(target: Target, span: Span) -> Read:
+def _request(target: Target, span: Span) -> Read:
     url, version = target
     if version is None:
         return Read(url.address, url.options, most_bytes=LARGEST_OBJECT)

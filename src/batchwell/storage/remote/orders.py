@@ -1,4 +1,4 @@
-"""Having orders carried out, with their faults as the errors that users see."""
+"""Having requests carried out, with their faults as the errors that users see."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchwell.base.errors import AccessRefused, DataError, MissingFile, StorageUnavailable
-from batchwell.storage.courier.messages import Fault, Order, Trouble
+from batchwell.storage.courier.messages import Fault, Request, Trouble
 from batchwell.storage.remote import connection
 from batchwell.storage.remote.connection import Delivery
 from batchwell.storage.url import Url
@@ -41,20 +41,20 @@ def answer_to(url: Url, delivery: Delivery) -> tuple[Any, bytes]:
 
 
 def present_answer_to(url: Url, delivery: Delivery) -> tuple[Any, bytes]:
-    """As `answer_to`, for an order that was sent ahead: a fault from before now may be over."""
+    """As `answer_to`, for a request that was sent ahead: a fault from before now may be over."""
     now = time.monotonic()
     value, _ = connection.wait(delivery)
     if not isinstance(value, Fault) or value.time >= now:
         return answer_to(url, delivery)
-    again = Delivery(delivery.order)
+    again = Delivery(delivery.request)
     try:
         return answer_to(url, again)
     finally:
         connection.cancel([again])
 
 
-def ask_of_each(kind: Callable[[str, str], Order], urls: Sequence[Url]) -> list[Any]:
-    """The answers to one kind of order, all asked for at once."""
+def ask_of_each(kind: Callable[[str, str], Request], urls: Sequence[Url]) -> list[Any]:
+    """The answers to one kind of request, all asked for at once."""
     deliveries = [Delivery(kind(url.address, url.options)) for url in urls]
     try:
         connection.send(deliveries, is_urgent=True)
