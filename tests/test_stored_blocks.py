@@ -66,6 +66,18 @@ def test_a_cache_of_one_window_is_enough_to_read_each_chunk_once(
         assert 0.9 <= bytes_read() / file["data"].id.get_storage_size() <= 1.1
 
 
+@pytest.mark.filterwarnings("error::batchwell.BatchwellWarning")
+@pytest.mark.parametrize("chunks", [(1, 64, 64), (3, 64, 32)])
+def test_windows_that_overlap_read_each_chunk_about_once(tmp_path, cache_of, bytes_read, chunks):
+    steps = files.numbers((600, 64, 64))
+    path = files.write(tmp_path / "a.h5", {"data": steps}, chunks=chunks, compression="gzip")
+    cache_of(steps.nbytes // 4)
+    loader = DataLoader(hdf5.Rows(path, "data", window=4), 4, "blocks", shuffle_window=steps.nbytes // 4)
+    for batch in loader:
+        np.testing.assert_array_equal(batch, [steps[at : at + 4] for at in loader.last_batch.indices])
+    assert bytes_read() <= 1.2 * os.path.getsize(path)
+
+
 def test_workers_that_want_one_chunk_at_once_read_it_once(tmp_path, cache_of, bytes_read, monkeypatch):
     monkeypatch.setattr("batchwell.hdf5.reading.chunk_store._PATIENCE", 60)
     path = files.write(tmp_path / "a.h5", {"data": ROWS}, chunks=(2000, 16, 16), compression="gzip")

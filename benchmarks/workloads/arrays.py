@@ -1,5 +1,6 @@
 """Windows of tokens, against the `np.memmap` dataset that training scripts for language models have."""
 
+import itertools
 import os
 
 import numpy as np
@@ -31,6 +32,13 @@ def tokens(folder):
     return arrays.Tokens(folder / "tokens.bin", LENGTH, np.uint16)
 
 
+def widening(folder):
+    """From an array that is in memory already."""
+    windows = np.fromfile(folder / "tokens.bin", np.uint16, TOKENS - TOKENS % LENGTH).reshape(-1, LENGTH)
+    batches = itertools.cycle(np.random.default_rng().integers(len(windows), size=(2000, BATCH)))
+    return lambda: len(windows[next(batches)].astype(np.int64))
+
+
 def write_tokens(folder):
     np.random.default_rng(0).integers(0, 50_257, TOKENS, np.uint16).tofile(folder / "tokens.bin")
 
@@ -42,6 +50,7 @@ WORKLOADS = [
         5,
         {**ours(tokens, BATCH), **peers(MemmapTokens, BATCH)},
         against="torch",
+        floor=widening,
         prepare=write_tokens,
     )
 ]

@@ -16,6 +16,7 @@ from batchwell.hdf5.api.cf import Packing
 from batchwell.hdf5.api.picks import Picks, Stretches
 from batchwell.hdf5.api.values import NUMBERS, as_sample, collates_as_tensor, sample_type
 from batchwell.hdf5.index.catalog import Catalog
+from batchwell.hdf5.reading.chunked_reader import ChunkedReader
 from batchwell.hdf5.reading.contiguous_reader import ContiguousReader
 from batchwell.hdf5.reading.reader import Array, Reader, direct_target
 from batchwell.hdf5.reading.resident_rows import LONGEST_ROW, ResidentRows
@@ -31,6 +32,9 @@ class Column:
 
     _packings: Mapping[int, Packing] = {}
     """Under `decode_cf`, for the files whose values are not as they are stored."""
+
+    are_rows_read_again = False
+    """Whether each row is part of several samples."""
 
     def __init__(self, catalog: Catalog, entries: range, axis: int, cast: np.dtype[Any] | None) -> None:
         self._catalog = catalog
@@ -208,7 +212,10 @@ class Column:
         out[...] = packing.unpacked(numbers)
 
     def _reader(self, file: int) -> Reader:
-        return self._catalog.reader(self._entries[file])
+        reader = self._catalog.reader(self._entries[file])
+        if self.are_rows_read_again and isinstance(reader, ChunkedReader):
+            reader.are_rows_read_again = True
+        return reader
 
     def _found_packings(self) -> dict[int, Packing]:
         notes = self._catalog.arrays.get("cf")

@@ -95,6 +95,8 @@ class Rows(FieldSource):
             Column(self._catalog, range(field, len(self._catalog), len(names)), own_axis, cast)
             for field, (own_axis, cast) in enumerate(zip(axes, casts, strict=True))
         ]
+        for column in self._columns:
+            column.are_rows_read_again = self._window is not None and self._window.overlaps
         self._check_lengths()
         release(self._catalog.files)
 

@@ -38,6 +38,11 @@ class SlidingWindow:
                 raise ValueError(f"{name} must be an int from 1 up, not {value!r}")
         return SlidingWindow(int(window), int(stride))
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether neighbouring samples have rows in common."""
+        return self.length > self.stride
+
     def count(self, rows: int) -> int:
         """How many whole windows so many rows have."""
         return max((rows - self.length) // self.stride + 1, 0)
