@@ -108,6 +108,15 @@ def test_unlike_files_and_fields_are_named_and_a_transform_may_make_them_alike(t
         arrays.Rows({"x": paths, "y": paths[0]})
 
 
+def test_fields_whose_files_sort_differently_get_a_warning(tmp_path, recwarn):
+    for name in ("x2", "x10", "y02", "y10", "z2", "z10"):
+        saved(tmp_path / f"{name}.npy", [0])
+    arrays.Rows({name: tmp_path / f"{name}*.npy" for name in "xz"})
+    assert not recwarn
+    with pytest.warns(BatchwellWarning, match="x10.npy comes before .*x2.npy"):
+        arrays.Rows({name: tmp_path / f"{name}*.npy" for name in "xy"})
+
+
 def rewritten(change):
     def write(path):
         path.write_bytes(change(saved(path, np.ones((20, 3))).read_bytes()))

@@ -62,7 +62,17 @@ def test_a_trillion_tokens_start_and_resume_in_little_memory(tmp_path, shuffle, 
         tracemalloc.stop()
 
 
-LLM_C = np.array([20240520, 1, 10, *[0] * 253], "<i4").tobytes() + bytes(20)
+def llm_c(magic, version, dtype):
+    return np.array([magic, version, 10, *[0] * 253], "<i4").tobytes() + np.arange(10, dtype=dtype).tobytes()
+
+
+@pytest.mark.parametrize("header", [(20240520, 1, "<u2"), (20240801, 7, "<u4")])
+def test_files_of_llm_c_tell_their_type_and_offset(tmp_path, header):
+    (tmp_path / "a.bin").write_bytes(llm_c(*header))
+    for options in ({}, {"dtype": header[2], "offset": 1024}):
+        assert np.array(list(arrays.Tokens(tmp_path / "a.bin", 5, **options))).ravel().tolist() == [
+            *range(10)
+        ]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +82,9 @@ LLM_C = np.array([20240520, 1, 10, *[0] * 253], "<i4").tobytes() + bytes(20)
         ("a.bin", bytes(21), {}, "not a whole number of uint16"),
         ("a.bin", bytes(20), {"offset": 22}, "offset is 22"),
         ("a.bin", bytes(6), {}, "has 3"),
-        ("a.bin", LLM_C, {}, "pass offset=1024"),
+        ("a.bin", llm_c(20240801, 7, "<u4"), {"offset": 1024}, "header says uint32"),
+        ("a.bin", llm_c(20240801, 7, "<u4")[:-20], {}, "counts 10 tokens, but 20 bytes"),
+        ("a.bin", llm_c(20240520, 1, "<u2"), {"offset": 256}, "header has 1,024 bytes"),
         ("a.bin", b"PK\3\4" * 5, {}, "zip archive"),
         ("a.bin.zst", bytes(20), {}, "unpack it first"),
         ("a.idx", bytes(20), {}, "an index"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from batchwell.arrays.npy import header_of, heads_of
 from batchwell.arrays.series import Series
 from batchwell.arrays.stored_array import Array, StoredArray
 from batchwell.base.blocks import Blocks
-from batchwell.base.errors import DataError
+from batchwell.base.errors import DataError, warn
 from batchwell.base.source import BatchRequest
 from batchwell.memory.flat_arrays import checked_index
 from batchwell.storage.byte_ranges import Offsets
@@ -20,6 +21,7 @@ from batchwell.storage.encoded import is_user_code
 from batchwell.storage.field_source import FieldSource, FieldTransforms
 from batchwell.storage.fields import Fields
 from batchwell.storage.file_version import FileVersion
+from batchwell.storage.numbering import out_of_order
 from batchwell.storage.paths import AnyPath, expand_paths
 from batchwell.storage.read_ahead import Ranges
 from batchwell.storage.url import StorageOptions
@@ -50,7 +52,9 @@ class Rows(FieldSource):
         else:
             self._fields = Fields.of("array")
             paths_by_field = [paths]
-        self._columns = [_Column(expand_paths(each, storage_options)) for each in paths_by_field]
+        files_by_field = [expand_paths(each, storage_options) for each in paths_by_field]
+        _warn_if_paired_out_of_order(paths_by_field, files_by_field)
+        self._columns = [_Column(files) for files in files_by_field]
         self._check_lengths()
         self._set_transform(transform)
         for column, own in zip(self._columns, self._transform_of_each_field(), strict=True):
@@ -146,6 +150,18 @@ class _Column:
             for place, sample in zip(places.tolist(), _as_samples(values), strict=True):
                 samples[place] = sample
         return samples
+
+
+def _warn_if_paired_out_of_order(paths_by_field: list[Paths], files_by_field: list[list[str]]) -> None:
+    """Where all fields are out of order, they are so alike. A list is the user's own choice."""
+    disorders = list(map(out_of_order, files_by_field))
+    if all(disorders):
+        return
+    for paths, disorder in zip(paths_by_field, disorders, strict=True):
+        if disorder and isinstance(paths, str | os.PathLike):
+            warn(
+                f"{disorder}. Its rows may not be those of the other fields: pass a list in the right order."
+            )
 
 
 def _rows_in(version: FileVersion, head: bytes) -> StoredArray:

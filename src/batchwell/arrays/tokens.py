@@ -32,7 +32,10 @@ _NOT_TOKENS = {
     **dict.fromkeys([".arrow", ".parquet", ".safetensors", ".h5", ".pkl"], "of another format"),
 }
 _LLM_C_HEADER = struct.Struct("<iii1012x")  # magic, version, count of tokens
-_LLM_C_MAGICS = (20240520, 20240801)
+_LLM_C_WIDTHS = {
+    (20240520, 1): (2, 4),
+    (20240801, 7): (4,),
+}  # by magic and version: the bytes a token may have
 
 
 class Tokens(Source):
@@ -40,9 +43,9 @@ class Tokens(Source):
 
     Args:
         paths: a path, a glob pattern (its matches are sorted) or a list of those. Each is a file of raw
-            integers, or an .npy file. They may be URLs, which `storage_options` give access to.
+            integers, an .npy file or one of llm.c's. They may be URLs, opened with `storage_options`.
         length: the tokens in a sample. For inputs and targets of 1,024, take 1,025.
-        dtype: the type of raw files, such as "uint16". An .npy file tells its own.
+        dtype: the type of raw files, such as "uint16". The other two tell their own.
         stride: the tokens from the start of one window to that of the next. None: `length`.
         offset: the bytes to pass over at the start of each raw file.
     """
@@ -117,6 +120,8 @@ class Tokens(Source):
 
 def _tokens_in(version: FileVersion, head: bytes, dtype: np.dtype[Any] | None, offset: int) -> Header:
     """The file as an array of one axis."""
+    if len(head) >= _LLM_C_HEADER.size and _LLM_C_HEADER.unpack_from(head)[:2] in _LLM_C_WIDTHS:
+        return _llm_c_tokens_in(version, head, dtype, offset)
     if not is_npy(head):
         return _raw_tokens_in(version, head, dtype, offset)
     path, header = version.path, header_of(version, head)
@@ -129,6 +134,25 @@ def _tokens_in(version: FileVersion, head: bytes, dtype: np.dtype[Any] | None, o
     if header.is_fortran and len(header.shape) > 1:
         raise DataError(f"{path}: in Fortran order a row's tokens do not lie together. Use arrays.Rows.")
     return header._replace(shape=(int(np.prod(header.shape, dtype=np.int64)),))
+
+
+def _llm_c_tokens_in(version: FileVersion, head: bytes, dtype: np.dtype[Any] | None, offset: int) -> Header:
+    magic, format_version, count = _LLM_C_HEADER.unpack_from(head)
+    path, start = version.path, _LLM_C_HEADER.size
+    widths = [
+        width for width in _LLM_C_WIDTHS[magic, format_version] if start + width * count == version.size
+    ]
+    if not widths:
+        raise DataError(
+            f"{path}: the file is truncated or damaged: its llm.c header counts {count:,} tokens, "
+            f"but {version.size - start:,} bytes follow"
+        )
+    stored = np.dtype(f"<u{widths[0]}")
+    if dtype is not None and dtype.itemsize != stored.itemsize:
+        raise DataError(f"{path}: dtype is {dtype}, but the file's llm.c header says {stored}")
+    if offset not in (0, start):
+        raise DataError(f"{path}: offset is {offset:,}, but the file's llm.c header has {start:,} bytes")
+    return Header(stored, (count,), False, start)
 
 
 def _raw_tokens_in(version: FileVersion, head: bytes, dtype: np.dtype[Any] | None, offset: int) -> Header:
@@ -152,10 +176,6 @@ def _what_else(version: FileVersion, head: bytes) -> str | None:
     """What the file is, if it is plainly not tokens from its first byte on."""
     if head.startswith(ZIP_MAGIC):
         return "a zip archive, as numpy.savez and torch.save write: save the tokens with numpy.save"
-    if len(head) >= _LLM_C_HEADER.size:
-        magic, _, count = _LLM_C_HEADER.unpack_from(head)
-        if magic in _LLM_C_MAGICS and version.size - _LLM_C_HEADER.size in (2 * count, 4 * count):
-            return f"llm.c's, and starts with a header: pass offset={_LLM_C_HEADER.size}"
     return _NOT_TOKENS.get(os.path.splitext(version.path)[1].lower())
 
 

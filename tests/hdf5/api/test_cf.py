@@ -102,6 +102,19 @@ def test_what_cannot_be_decoded_is_named(tmp_path):
         assert source("d.nc", {"missing_value": 1.5})[0].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("options", [{"decode_cf": True}, {"window": 2}])
+@pytest.mark.parametrize("longest", ["time", "x", "group/x"])
+def test_a_variable_that_is_shorter_than_its_dimension_is_refused(tmp_path, options, longest):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", None)
+        for name in dict.fromkeys(["short", "x", longest]):
+            file.createVariable(name, "f4", ("time",))[: 5 if name == longest else 3] = 1
+        assert len(file["short"]) == 5
+    with pytest.raises(DataError, match=r"a.nc: /short: only 3 of the 5 steps of its dimension /time"):
+        hdf5.Rows(tmp_path / "a.nc", "short", **options)
+    assert hdf5.Rows(tmp_path / "a.nc", longest, **options)[-1].all()
+
+
 @pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
 def test_classic_netcdf_is_refused_by_name(tmp_path, kind):
     netCDF4.Dataset(tmp_path / "a.nc", "w", format=kind).close()

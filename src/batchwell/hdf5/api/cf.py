@@ -17,7 +17,6 @@ _PACKING = ("scale_factor", "add_offset")
 _MASKING = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
 CF_ATTRIBUTES = (*_PACKING, *_MASKING, "_Unsigned")
 
-_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 # What netCDF leaves where nothing was written. Bytes have too few values to spare one.
 _DEFAULT_FILLS = {
     "int16": -32767,
@@ -39,7 +38,7 @@ def is_packed(attributes: Mapping[str, Any]) -> bool:
 def noted(attributes: Mapping[str, Any]) -> bytes:
     """What `Packing.of` needs of a dataset's attributes, as text for an index."""
     notes: dict[str, Any] = {}
-    for name in (*CF_ATTRIBUTES, "NAME"):
+    for name in CF_ATTRIBUTES:
         if name not in attributes:
             continue
         values = np.ravel(attributes[name])
@@ -67,8 +66,6 @@ class Packing:
     def of(notes: bytes, stored: np.dtype[Any], location: Location) -> Packing | None:
         """None if the values are as they are stored."""
         attributes = _Attributes(notes, stored, location)
-        if attributes.text("NAME").startswith(_BARE_DIMENSION):
-            raise DataError(f"{location}: this is only a dimension, and has no values")
         if stored.kind not in "iuf":
             return None
         scale, offset = attributes.factor("scale_factor"), attributes.factor("add_offset")

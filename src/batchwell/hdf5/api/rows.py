@@ -14,15 +14,15 @@ import numpy as np
 import torch
 
 from batchwell.base.blocks import Blocks
-from batchwell.base.errors import DataError
+from batchwell.base.errors import DataError, warn
 from batchwell.base.source import BatchRequest
 from batchwell.base.wrappers import Leaves
-from batchwell.hdf5.api import cf
+from batchwell.hdf5.api import cf, netcdf
 from batchwell.hdf5.api.bands import common_band
 from batchwell.hdf5.api.column import Column
 from batchwell.hdf5.api.joined_rows import JoinedRows
 from batchwell.hdf5.api.picks import Picks, Stretches
-from batchwell.hdf5.api.sliding_window import SlidingWindow, warn_if_misnumbered
+from batchwell.hdf5.api.sliding_window import SlidingWindow
 from batchwell.hdf5.api.values import checked_cast
 from batchwell.hdf5.index.catalog import CatalogBuilder, cached_catalog
 from batchwell.hdf5.index.survey import Survey, joined
@@ -34,6 +34,7 @@ from batchwell.storage.block_cache import Numbers, cache_size, claim_warning
 from batchwell.storage.field_source import FieldSource, FieldTransforms
 from batchwell.storage.fields import Fields
 from batchwell.storage.file_version import release, versions_of
+from batchwell.storage.numbering import out_of_order
 from batchwell.storage.paths import AnyPath, expand_paths
 from batchwell.storage.progress_bar import with_progress
 from batchwell.storage.read_ahead import Ranges
@@ -78,7 +79,7 @@ class Rows(FieldSource):
             raise DataError("Rows was given an empty list of files")
         self._window = SlidingWindow.of(window, stride)
         if self._window is not None and isinstance(paths, str | os.PathLike):
-            warn_if_misnumbered(self.paths)
+            self._warn_if_misnumbered()
         self._read_ahead: dict[int, Any] = {}  # samples of the running batch that await their transform
         self._fields = Fields.of(fields)
         names = self._fields.names
@@ -86,10 +87,11 @@ class Rows(FieldSource):
         casts = map(checked_cast, self._fields.option_for_each("dtype", dtype, None))
 
         distinct = list(dict.fromkeys(self.paths))  # a file may be listed twice
+        is_netcdf_meant = bool(decode_cf) or self._window is not None
         self._catalog = cached_catalog(
-            ["rows", distinct, names, bool(decode_cf)],
+            ["rows", distinct, names, is_netcdf_meant, bool(decode_cf)],
             distinct,
-            lambda into: _index(into, distinct, names, decode_cf),
+            lambda into: _index(into, distinct, names, is_netcdf_meant, decode_cf),
         )
         self._columns = [
             Column(self._catalog, range(field, len(self._catalog), len(names)), own_axis, cast)
@@ -284,6 +286,10 @@ class Rows(FieldSource):
             if column.mismatch and transform is None:
                 raise DataError(f"{column.mismatch}. Make them alike with dtype= or transform=.")
 
+    def _warn_if_misnumbered(self) -> None:
+        if disorder := out_of_order(self.paths):
+            warn(f"{disorder}, and windows run across the files so. Pass a list in the order of time.")
+
     def _warn_if_no_shuffle_fits(self) -> None:
         """Where the cache has room for a window of blocks, any warning waits until the order is known."""
         blocks = (
@@ -300,7 +306,9 @@ class Rows(FieldSource):
             self._fields = Fields(state["_names"], state["_labels"], state["_is_single"])
 
 
-def _index(builder: CatalogBuilder, paths: list[str], names: list[str], notes_cf: bool) -> None:
+def _index(
+    builder: CatalogBuilder, paths: list[str], names: list[str], checks_netcdf: bool, notes_cf: bool
+) -> None:
     """The datasets are numbered file by file, and within a file in the order of `names`."""
     versions = list(with_progress(versions_of(paths, "an HDF5 file"), "opening", "file"))
     for version in versions:  # first, so that a file's number is its place in `paths`
@@ -312,6 +320,8 @@ def _index(builder: CatalogBuilder, paths: list[str], names: list[str], notes_cf
             for name in names:
                 dataset = survey.require(name, h5py.h5d.DatasetID)
                 builder.add(survey, dataset, joined("/", name))
+                if checks_netcdf:
+                    netcdf.require_whole_variable(h5py.Dataset(dataset), version.path, joined("/", name))
                 if notes_cf:
                     with blaming(version.path, name):
                         notes = cf.noted(h5py.Dataset(dataset).attrs)

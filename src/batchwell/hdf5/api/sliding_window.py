@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from batchwell.base.blocks import Blocks
-from batchwell.base.errors import warn
 from batchwell.hdf5.api.bands import Band
 from batchwell.storage.block_cache import Numbers
 
@@ -64,20 +62,3 @@ class SlidingWindow:
         samples = math.ceil(max(_BLOCK_OVER_SHARED * shared, band.rows) / self.stride)
         rows = min(self.stride + shared / samples, shared + band.rows)
         return samples, rows * band.row_bytes
-
-
-def warn_if_misnumbered(paths: Sequence[str]) -> None:
-    """For a pattern's matches. As text, day10 comes before day2, and windows would jump in time."""
-    for in_use, by_number in zip(paths, sorted(paths, key=_with_numbers), strict=True):
-        if in_use != by_number:
-            warn(
-                f"The pattern's matches are sorted as text, so {in_use} comes before {by_number}, and "
-                "windows run across the files in that order. Pass a list of paths in the order of time."
-            )
-            return
-
-
-def _with_numbers(path: str) -> list[Any]:
-    parts: list[Any] = re.split(r"([0-9]+)", path)
-    parts[1::2] = map(int, parts[1::2])
-    return parts
