@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchwell import DataError, DataLoader, arrays
+from batchwell import BatchwellWarning, DataError, DataLoader, arrays
 from tests.arrays.test_rows import batch_of, saved
 
 
@@ -60,6 +60,11 @@ def test_a_trillion_tokens_start_and_resume_in_little_memory(tmp_path, shuffle, 
         assert tracemalloc.get_traced_memory()[1] < 300e6
     finally:
         tracemalloc.stop()
+
+
+def test_an_unseeded_shuffle_of_very_many_samples_gets_a_warning():
+    with pytest.warns(BatchwellWarning, match="Without seed=, shuffling 1,000,000,000"):
+        DataLoader(range(10**9), shuffle=True)
 
 
 def llm_c(magic, version, dtype):

@@ -23,7 +23,9 @@ from tests.loader.test_resume import FORMATS, as_lists, check_runs_or_refuses, d
 from tests.support import Noise, indices_of
 
 SAMPLE = 1 << 20  # bytes: so large that no blocks are joined
-pytestmark = pytest.mark.filterwarnings("ignore:shuffle_window is", "ignore:Replaced sample")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:shuffle_window is", "ignore:The data has only", "ignore:Replaced sample"
+)
 
 
 class Stored(data.Dataset):
@@ -138,8 +140,6 @@ def test_ranks_that_change_again_and_again_give_each_sample_once_as_the_model_do
         dealing = ranks, (size if kind is InBlocks and ranks > 1 else 1)
         if state is None or dealing != tuple(state["streams"][0]["legs"][-1][1:]):
             leg_start, in_leg, so_far = copy.deepcopy(model), 0, [[] for _ in range(ranks)]
-        elif dealing[1] > 1 and in_leg % (size * ranks):
-            continue
         in_leg += steps * size * ranks
         model = copy.deepcopy(leg_start)
         expected = model.run(*dealing, in_leg)
@@ -358,6 +358,11 @@ def test_what_cannot_work_is_refused_by_name(dataset, options, message):
 def test_a_block_larger_than_the_window_gets_a_warning():
     with pytest.warns(BatchwellWarning, match="a block has 31,457,280"):
         loader_of(Stored([30, 5]), 4, 20)
+
+
+def test_few_blocks_for_each_rank_get_a_warning():
+    with pytest.warns(BatchwellWarning, match="only 8 blocks for 8 ranks"):
+        iter(DataLoader(range(500), 64, "blocks", shard=(0, 8)))
 
 
 class Uneven(Stored):

@@ -22,7 +22,7 @@ from batchwell.storage.field_source import FieldSource, FieldTransforms
 from batchwell.storage.fields import Fields
 from batchwell.storage.file_version import FileVersion
 from batchwell.storage.numbering import out_of_order
-from batchwell.storage.paths import AnyPath, expand_paths
+from batchwell.storage.paths import AnyPath, expand_paths, files_named
 from batchwell.storage.read_ahead import Ranges
 from batchwell.storage.url import StorageOptions
 
@@ -65,10 +65,8 @@ class Rows(FieldSource):
         return len(self._columns[0].series)
 
     def __repr__(self) -> str:
-        files = sum(len(column.series.arrays) for column in self._columns)
-        return (
-            f"<Rows: {len(self)} in {files} files, the first {self._columns[0].series.arrays[0].file.path}>"
-        )
+        paths = [array.file.path for column in self._columns for array in column.series.arrays]
+        return f"<batchwell.arrays.Rows of {len(self):,} rows in {files_named(paths)}>"
 
     def read_batch(self, request: BatchRequest) -> Any | None:
         """Without a transform, numbers go straight into the batch."""
@@ -133,6 +131,12 @@ class _Column:
     def __init__(self, paths: list[str]) -> None:
         self.series = Series([_rows_in(version, head) for version, head in heads_of(paths)])
         first, *others = self.series.arrays
+        slow = [each.file.path for each in (first, *others) if each.is_scattered and each.file.is_remote]
+        if slow:
+            warn(
+                f"{slow[0]} is in Fortran order, so each value of a row lies elsewhere, and reading it "
+                "from a URL is very slow. Save numpy.ascontiguousarray(array) in its place."
+            )
         self.row_shape, self.dtype = first.shape, first.dtype.newbyteorder("=")
         self.mismatch = next((_difference(each, first) for each in others if not _is_like(each, first)), None)
         """How the rows of one file differ from those of the first, if any do."""
@@ -176,7 +180,7 @@ def _rows_in(version: FileVersion, head: bytes) -> StoredArray:
 
 
 def _as_samples(values: Array) -> list[Any]:
-    """Text as `str`, and all else in native byte order. Copies, so that one does not keep its batch."""
+    """Text as `str` or `bytes`, all else in native byte order. Copies, so that none keeps its batch."""
     if values.dtype.kind in _TEXT:
         return list(values.tolist())
     values = values.astype(values.dtype.newbyteorder("="), copy=False)

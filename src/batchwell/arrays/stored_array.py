@@ -17,6 +17,7 @@ from batchwell.storage.read_ahead import Ranges
 Array = npt.NDArray[Any]
 
 _MOST_PIECES = 1 << 18  # offsets held at once
+_SHORT_RUN, _MOST_READ_WHOLE = 32 << 10, 64 << 20  # bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,11 @@ class StoredArray:
         if not out.nbytes:
             return
         try:
-            if self.is_scattered:
+            if self._is_read_whole:
+                whole = np.empty((*self.shape[::-1], self.count), self.dtype)
+                self.file.gather(np.array([self.offset]), whole.nbytes, as_bytes(whole))
+                out[...] = whole.T[rows]
+            elif self.is_scattered:
                 self._fill_scattered(rows, out)
             else:
                 self.file.gather(rows * self.step + self.offset, self.sample_bytes, as_bytes(out))
@@ -69,9 +74,18 @@ class StoredArray:
             return []
         if not self.is_scattered:
             return [Ranges(self.file, rows * self.step + self.offset, self.sample_bytes)]
+        if self._is_read_whole:
+            return [Ranges(self.file, np.array([self.offset]), self.count * self.sample_bytes)]
         if len(rows) * math.prod(self.shape) > _MOST_PIECES:
             return []
         return [Ranges(self.file, self._scattered_offsets(rows), self.dtype.itemsize)]
+
+    @property
+    def _is_read_whole(self) -> bool:
+        """Where a sample's values lie close together, a server would be asked for all between them anyway."""
+        if not self.is_scattered or not self.file.is_remote:
+            return False
+        return self.count * self.step <= _SHORT_RUN and self.count * self.sample_bytes <= _MOST_READ_WHOLE
 
     def _fill_scattered(self, rows: Offsets, out: Array) -> None:
         at_once = max(_MOST_PIECES // math.prod(self.shape), 1)

@@ -20,7 +20,7 @@ from batchwell.base.source import BatchRequest, Source
 from batchwell.memory.flat_arrays import checked_index
 from batchwell.storage.byte_ranges import Offsets
 from batchwell.storage.file_version import FileVersion
-from batchwell.storage.paths import AnyPath, expand_paths
+from batchwell.storage.paths import AnyPath, expand_paths, files_named
 from batchwell.storage.read_ahead import Ranges
 from batchwell.storage.url import StorageOptions
 
@@ -83,7 +83,9 @@ class Tokens(Source):
         return self._transformed(array.read(np.array([window]))[0].astype(np.int64))
 
     def __repr__(self) -> str:
-        return f"<Tokens: {len(self)} windows of {self.length} in {len(self.paths)} files>"
+        return (
+            f"<batchwell.arrays.Tokens of {len(self):,} windows in {files_named(self.paths)}>"
+        )
 
     def read_batch(self, request: BatchRequest) -> torch.Tensor | None:
         """All windows in one read."""

@@ -271,6 +271,7 @@ class DataLoader(OptionAttributes, torch_private.LoaderBase[Sample]):
         else:
             self._epochs.lead(order.sampler)
             order_choice.tell_sources(order)
+            order_choice.warn_of_listed_shuffle(order)
         self._current_settings().check_options()
         hooks.loader_made(self)
 

@@ -23,6 +23,7 @@ from batchwell.order.repeats import check_repeats
 from batchwell.order.sampled import SampledOrder
 from batchwell.workers.failures.messages import describe_sample
 
+_MOST_LISTED = 100_000_000
 _STOCK_BATCH_SAMPLERS = (data.BatchSampler, OrderBatches)
 _SHUFFLING_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
@@ -68,6 +69,18 @@ def tell_sources(order: Order) -> None:
     for leaf in leaves_of(order.dataset):
         if isinstance(leaf, Source):
             leaf.expect_shuffle(window)
+
+
+def warn_of_listed_shuffle(order: Order) -> None:
+    """Without a seed the shuffle is torch's, which makes a list of all indices for each epoch."""
+    sampler = order.sampler
+    if type(sampler) is not data.RandomSampler or sampler.replacement or order.seed is not None:
+        return
+    if len(sampler.data_source) > _MOST_LISTED:
+        warn(
+            f"Without seed=, shuffling {len(sampler.data_source):,} samples takes about 40 bytes for each, "
+            "and a long time before each epoch. With seed= it takes neither."
+        )
 
 
 def own_order(loader: data.DataLoader[Any], options: Options) -> Order | None:

@@ -21,6 +21,8 @@ from batchwell.order.permuted import PermutedOrder
 from batchwell.order.position import Position
 from batchwell.order.shard import Shard, Step
 
+_FEWEST_BLOCKS_OF_A_RANK = 8
+
 
 @dataclass(eq=False)
 class BlockOrder(PermutedOrder):
@@ -73,6 +75,7 @@ class BlockOrder(PermutedOrder):
         if self.is_complete(epoch, position):
             return None
         shard = self.dealing.shard
+        self._warn_of_few_blocks(shard.world_size)
         legs = legs_from(position.legs, position.done.count, shard)
         share = _Share(self.layout, (self.seed or 0, epoch), legs, shard)
         steps = share.steps(position.done, self.dealing.batch_size or 1)
@@ -87,6 +90,15 @@ class BlockOrder(PermutedOrder):
     def identity(self) -> dict[str, Any]:
         layout = self.layout
         return {**super().identity(), "shuffle_window": layout.window, "blocks": f"{layout.checksum:08x}"}
+
+    def _warn_of_few_blocks(self, ranks: int) -> None:
+        """One rank by itself mixes all blocks, however few they are."""
+        blocks = len(self.layout.counts)
+        if ranks > 1 and blocks < min(_FEWEST_BLOCKS_OF_A_RANK * ranks, self.layout.length):
+            warn(
+                f"The data has only {blocks:,} blocks for {ranks} ranks, so each rank's batches come from "
+                'very few. Use shuffle=True in place of "blocks", or store the data in smaller blocks.'
+            )
 
     def _kind(self) -> str:
         return "shuffled in blocks"

@@ -1,4 +1,6 @@
-"""Decoded blocks, such as HDF5's chunks, shared by a training process and all its workers, under one bound.
+"""Blocks that a training process and all its workers share, under one bound.
+
+They are HDF5's decoded chunks, Parquet's decoded row groups, and remote bytes that several batches need.
 
 The cache is a ring in the family's anonymous file, with a hash table in front. A place in the ring is
 named by a *stamp*, lap and position, and the *head* is the next stamp to be given out.
@@ -47,7 +49,7 @@ UNIT = 64  # bytes: entries are aligned to this, and start with one unit that ho
 _LAP = 1 << 34  # in units: the largest ring is 1 TiB
 # The header's words. _BOUND is one more, or 0 if unset. An entry that was last used after _IDLE is in use.
 _HEAD, _BOUND, _LAPPED, _WARNED, _IDLE = range(5)
-_HEADER_BYTES = 1 << 16
+_HEADER_USED, _HEADER_BYTES = 8 * (_IDLE + 1), 1 << 16
 _MOST_SLOTS = 1 << 23
 _USES_START = _HEADER_BYTES + 8 * _MOST_SLOTS
 _RING_START = _USES_START + 8 * _MOST_SLOTS  # the file is sparse: only what is used takes memory
@@ -62,7 +64,7 @@ _CLAIMS = 1 << 61  # claims lock bytes from here on, far past the end of the fil
 
 
 def cache_size() -> int:
-    """The most bytes that the shared cache of decoded chunks may take."""
+    """The most bytes that the workers' shared cache of chunks, row groups and remote bytes may take."""
     if (bound := _bound_in_force()) is not None:
         return bound
     if chosen := os.environ.get("BATCHWELL_HDF5_CACHE_SIZE"):
@@ -98,7 +100,7 @@ class BlockCache:
         self._slot_count = min(bound // 1024, _MOST_SLOTS)
         self._units = (bound - 16 * self._slot_count - 4 * mmap.PAGESIZE) // UNIT
         self._memory = mmap.mmap(fd, _RING_START + bound)
-        self._header = memoryview(self._memory)[:40].cast("q")
+        self._header = memoryview(self._memory)[:_HEADER_USED].cast("q")
         self._slots = np.ndarray(self._slot_count, np.int64, self._memory, _HEADER_BYTES)
         self._last_uses = np.ndarray(self._slot_count, np.int64, self._memory, _USES_START)
         self._keys = np.ndarray(self._units, np.int64, self._memory, _RING_START, (UNIT,))
@@ -335,7 +337,11 @@ def _configure(fd: int, bound: int, replace: bool) -> bool:
         if os.fstat(fd).st_size < _RING_START + bound:
             os.ftruncate(fd, _RING_START + bound)  # never smaller: others have it mapped
         size = 0 if exists else _HEADER_BYTES  # 0 maps the whole file
-        with mmap.mmap(fd, size) as memory, memoryview(memory) as whole, whole[:32].cast("q") as header:
+        with (
+            mmap.mmap(fd, size) as memory,
+            memoryview(memory) as whole,
+            whole[:_HEADER_USED].cast("q") as header,
+        ):
             header[_BOUND] = 0
             header[_HEAD] = (head // _LAP + 3) * _LAP  # every stamp so far is now out of date
             if exists:

@@ -98,6 +98,10 @@ def test_what_cannot_be_decoded_is_named(tmp_path):
         source("b.nc", {"scale_factor": 0.1}, dtype="i4")
     with pytest.raises(DataError, match=r"c.nc: /time: this is only a dimension"):
         source("c.nc", {}, "time")
+    with netCDF4.Dataset(tmp_path / "c.nc", "a") as file:
+        file.createVariable("place", "f4", ("time",))
+    with pytest.raises(DataError, match="stored as _nc4_non_coord_place"):
+        hdf5.Rows(tmp_path / "c.nc", "place", decode_cf=True)
     with pytest.warns(BatchwellWarning, match=r"d.nc: /x: its missing_value is not used"):
         assert source("d.nc", {"missing_value": 1.5})[0].tolist() == [1, 2]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 
 import numpy as np
 
@@ -16,7 +17,9 @@ def require_whole_variable(dataset: H5Object, path: str, name: str) -> None:
     """Raises for a dimension without values, and for a variable whose last steps were never written."""
     with blaming(path, name):
         if _is_bare_dimension(dataset):
-            raise DataError(f"{path}: {name}: this is only a dimension, and has no values")
+            raise DataError(
+                f"{path}: {name}: this is only a dimension, and has no values{_namesake(dataset)}"
+            )
         for axis, most in enumerate(dataset.maxshape or ()):
             if most is not None:
                 continue
@@ -46,6 +49,14 @@ def _length_of(dimension: H5Object) -> int:
         with contextlib.suppress(*H5PY_ERRORS, IndexError):  # a variable that was deleted stays in the list
             lengths.append(dimension.file[reference].shape[axis])
     return max(lengths)
+
+
+def _namesake(dimension: H5Object) -> str:
+    """A variable that has a dimension's name, but is not its coordinate, is stored under another."""
+    stored = f"_nc4_non_coord_{posixpath.basename(dimension.name)}"
+    if stored in dimension.parent:
+        return f". The variable of that name is stored as {stored}."
+    return ""
 
 
 def _is_bare_dimension(dataset: H5Object) -> bool:
