@@ -1,4 +1,4 @@
-"""`python -m benchmarks.publish`: draw results.json, and write its tables into the performance page."""
+"""`python -m benchmarks.publish`: draw results.json, and write its tables into the docs."""
 
 import json
 import re
@@ -8,7 +8,30 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
 OWN_DATASET = ("big", "many", "tiny-numpy", "tiny-tensors")
-FAMILIES = {"torch": "torch", "grain": "Grain", "spdl": "SPDL", "dali": "DALI", "h5py": "h5py"}
+SOURCES = ("rows-plain", "rows-gzip", "rows-auto", "keyed", "events", "tokens", "images", "images-ra")
+RECIPES = ("deit", "dino", "segmentation")
+COLD = ("remote-files", "remote-tar", "tar", "parquet", "blocks")
+FAMILIES = {
+    "local": "a local list",
+    "torch": "torch",
+    "grain": "Grain",
+    "spdl": "SPDL",
+    "dali": "DALI",
+    "albumentations": "Albumentations",
+    "webdataset": "WebDataset",
+    "litdata": "LitData",
+    "datasets": "datasets",
+    "datasets-streamed": "datasets, streamed",
+    "h5py": "h5py",
+}
+HEADLINES = {
+    "big": "your own Dataset of large tensors, over torch",
+    "many": "your own Dataset of many small tensors, over torch",
+    "rows-plain": "rows of HDF5, over h5py in the fastest other loader",
+    "deit": "DeiT's augmentation, over timm",
+    "dino": "DINO's ten views, over torchvision",
+    "remote-files": "photographs from a server 30 ms away, over the same from a local disk",
+}
 
 
 def figure(value):
@@ -49,12 +72,26 @@ def floor_table(results):
     return as_markdown(lines)
 
 
+def headline_table(results):
+    rows = [[work, f"**{figure(results[row]['ratio'])}x**"] for row, work in HEADLINES.items()]
+    return as_markdown(
+        [["samples per second, on two cores", "[ratio](docs/performance.md)"], ["---"] * 2, *rows]
+    )
+
+
+def write_into(path, tables):
+    page = path.read_text()
+    for name, text in tables.items():
+        page = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\1\n{text}\n\n\2", page, flags=re.DOTALL)
+    path.write_text(page)
+
+
 def as_markdown(lines):
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
 def draw(groups):
-    plot, panels = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
+    plot, panels = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
     for panel, (title, results) in zip(panels, groups.items(), strict=True):
         ratios = [result["ratio"] for result in results.values()]
         bars = panel.barh(list(results), [ratio - 1 for ratio in ratios], left=1, color="#2a7ab0", height=0.6)
@@ -71,26 +108,23 @@ def draw(groups):
 
 def main():
     results = json.loads(Path(__file__).with_name("results.json").read_text())
-    results = {row: result for row, result in results.items() if "-gpu" not in row}  # gpu_check prints those
-    blocks = {"blocks": results.pop("blocks")}  # its ratio is not over a loader
-    own = {row: results[row] for row in OWN_DATASET}
+    groups = [OWN_DATASET, SOURCES, RECIPES, COLD]
+    own, sources, recipes, cold = ({row: results[row] for row in rows} for rows in groups)
     alone = {row: results[f"{row}-0"] for row in OWN_DATASET}
-    sources = {row: result for row, result in results.items() if row.removesuffix("-0") not in OWN_DATASET}
     tables = {
         "own": table(own, {"batchwell+seed": "with `seed=`"}),
         "alone": table(alone, {}),
         "sources": table(sources, {"batchwell-first-epoch": "first epoch"}),
-        "blocks": table(blocks, {}),
-        "floors": floor_table({row: result for row, result in results.items() if "floor" in result}),
+        "recipes": table(recipes, {}),
+        "cold": table(cold, {}),
+        "floors": floor_table({row: result for row, result in (own | sources).items() if "floor" in result}),
     }
-    page = (DOCS / "performance.md").read_text()
-    for name, text in tables.items():
-        page = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\1\n{text}\n\n\2", page, flags=re.DOTALL)
-    (DOCS / "performance.md").write_text(page)
+    write_into(DOCS / "performance.md", tables)
+    write_into(DOCS.parent / "README.md", {"headline": headline_table(results)})
     draw(
         {
             "Your Dataset, one import changed: over torch": own,
-            "batchwell's sources: over the fastest peer": sources,
+            "batchwell's sources and recipes: over the fastest peer": sources | recipes,
         }
     )
 

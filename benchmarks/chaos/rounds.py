@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
+from tqdm import tqdm
 
 import batchwell
 from benchmarks.chaos import datasets
@@ -33,10 +34,11 @@ def run_chaos(folder, faults, choices, seconds=0):
     kinds = itertools.cycle(datasets.write_all(folder / "data"))
     server = FileServer(folder / "data")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), tqdm(total=faults, unit=" faults") as bar:
             warnings.simplefilter("ignore", batchwell.BatchwellWarning)
             while outcome.faults.total() < faults or time.monotonic() < deadline:
                 Round(next(kinds), folder, server, random.Random(choices.random()), outcome).run()
+                bar.update(outcome.faults.total() - bar.n)
     finally:
         server.close()
         batchwell.storage.configure(cache_size=0)

@@ -193,4 +193,4 @@ def row(name, target, rand_augment):
     )
 
 
-WORKLOADS = [row("images", 1.4, rand_augment=False), row("images-ra", 2.2, rand_augment=True)]
+WORKLOADS = [row("images", 1.9, rand_augment=False), row("images-ra", 3, rand_augment=True)]
