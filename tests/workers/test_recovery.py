@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from batchwell import BatchwellWarning, DataLoader, WorkerCrashed, WorkerHung
+from batchwell.transport.channel import Channel
 from benchmarks.chaos.rounds import run_chaos
 from tests.support import (
     BatchedNoise,
@@ -214,6 +215,24 @@ def test_a_warning_turned_into_an_error_loses_nothing(tmp_path):
         with pytest.raises(BatchwellWarning):
             seen.extend(batches)
     assert indices_of([*seen, *batches]) == list(range(40))
+
+
+@pytest.mark.filterwarnings("ignore::batchwell.BatchwellWarning")
+def test_ctrl_c_while_a_worker_is_being_replaced_loses_nothing(monkeypatch):
+    def interrupted(channel):
+        if channel._unsent[0][1]:  # the request that carries the new worker's descriptors
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        flush(channel)
+
+    flush, loader = Channel.flush, DataLoader(range(40), 2, num_workers=1, prefetch_factor=2)
+    batches = iter(loader)
+    seen = [next(batches)]
+    monkeypatch.setattr(Channel, "flush", interrupted)
+    os.kill(*loader.stats().worker_memory, signal.SIGKILL)
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(batches)
+    assert torch.cat([*seen, *batches]).tolist() == list(range(40))
 
 
 def test_random_kills_and_stops_change_nothing(tmp_path):

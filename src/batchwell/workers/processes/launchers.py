@@ -179,8 +179,9 @@ class _Template:
         if self._process is None:
             return
         try:
-            self._ask(("close", patience))
-            _join([self._process], patience + _EXIT_PATIENCE)
+            if not self._channel.has_unsent:  # one that Ctrl-C cut short has descriptors that are gone
+                self._ask(("close", patience))
+                _join([self._process], patience + _EXIT_PATIENCE)
         finally:
             self._channel.close()
             self._lifeline.close()
