@@ -49,6 +49,23 @@ def test_short_rows_come_in_pages_under_blocks_and_singly_otherwise(server, tmp_
     assert server.bytes_sent <= 1.5 * tokens.nbytes and len(server.sent) <= 100
 
 
+def test_a_full_shuffle_fetches_no_more_with_a_small_cache_than_with_none_and_heeds_max_memory(
+    server, tmp_path, cache_of
+):
+    write(tmp_path / "a.h5", {"x": VALUES.reshape(250, -1)}, chunks=(2, 4096), compression="gzip")
+    rows, sent = hdf5.Rows(f"{server.url}/a.h5", "x"), {}
+    for size in (0, "512K"):
+        cache_of(size)
+        server.forget()
+        list(DataLoader(rows, 2, True, seed=0))
+        sent[size] = server.bytes_sent
+    assert sent["512K"] <= 1.2 * sent[0]
+    cache_of("8M")
+    batches = iter(DataLoader(rows, 2, True, seed=0, max_memory=200_000))
+    next(batches)
+    assert 0 < shared_spans._held._bytes_ahead <= 50_000
+
+
 @pytest.mark.parametrize("cache_size", [0, "64K", "4M"])
 def test_any_range_reads_right_among_pages_of_several_sizes(server, tmp_path, cache_of, cache_size):
     choices, content = random.Random(0), VALUES.tobytes()[:200_001]

@@ -49,7 +49,7 @@ class Forecast:
 
     def share(self, version: shared_spans.Version, wanted: list[Span]) -> bool:
         """As `add`, for spans that other batches need too. False if the shared cache has no room for them."""
-        is_held = shared_spans.hold(version, wanted)
+        is_held = shared_spans.hold(version, wanted, self._most_bytes)
         if is_held:
             self._shared.append((version, wanted))
         return is_held

@@ -36,6 +36,7 @@ Cover = dict[Span, Span]
 _SMALLEST_PAGE, _LARGEST_PAGE = 4 << 10, 64 << 10
 _PAGES_IN_A_BLOCK = 16  # one more lies across its ends, and is read for both neighbours
 _FEWEST_IN_A_BLOCK = 8  # samples
+_LARGEST_SHARE = 4  # one process fetches at most a quarter of the cache ahead
 _THREADS = 8
 _MOST_CLAIMS = 32  # of one thread
 # Whoever has claimed a span may have been stopped. It is waited for this many seconds, and for as long as a
@@ -59,12 +60,25 @@ def pages_of(offsets: Iterable[int], length: int, page: int, size: int) -> list[
     return [(start, min(start + page, size)) for start in sorted(starts) if start < size]
 
 
-def hold(version: Version, spans: list[Span]) -> bool:
-    """Have these fetched, and read them from the cache until `release`. False if it has no room for them."""
+def is_cache_roomy() -> bool:
+    """Whether all that was ever put into it is still there. If not, a full shuffle would soon drop a span."""
     cache = shared_cache()
-    if cache is None or 2 * sum(end - start for start, end in spans) > cache.bound:
+    return cache is not None and not cache.has_overflowed
+
+
+def hold(version: Version, spans: list[Span], most_bytes: int) -> bool:
+    """Have these fetched, and read them from the cache until `release`.
+
+    False if this process would then have fetched more than `most_bytes` ahead, or too much for the cache.
+    """
+    cache = shared_cache()
+    if cache is None:
         return False
-    for group in _groups(_not_in(cache, version, _held.add(version, spans))):
+    room = min(most_bytes, cache.bound // _LARGEST_SHARE)
+    lacking = _held.add(version, spans, _not_in(cache, version, spans), room)
+    if lacking is None:
+        return False
+    for group in _groups(lacking):
         _held.fetch_soon(version, group)
     return True
 
@@ -149,17 +163,26 @@ class _Held:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holders: Counter[tuple[Version, Span]] = Counter()
+        self._ahead: dict[tuple[Version, Span], int] = {}  # the sizes of those that the cache lacked
+        self._bytes_ahead = 0
         self._sorted: dict[Version, list[Span]] = {}
         self._due: queue.SimpleQueue[tuple[Version, list[Span]]] = queue.SimpleQueue()
         self._threads = 0
 
-    def add(self, version: Version, spans: list[Span]) -> list[Span]:
-        """Returns those that were not held before."""
+    def add(self, version: Version, spans: list[Span], lacking: list[Span], room: int) -> list[Span] | None:
+        """Returns those of `lacking` that are now to be fetched. None if they do not fit `room`."""
         with self._lock:
+            due = {
+                (version, span): span[1] - span[0] for span in lacking if (version, span) not in self._ahead
+            }
+            if self._bytes_ahead + sum(due.values()) > room:
+                return None
+            self._ahead.update(due)
+            self._bytes_ahead += sum(due.values())
             new = [span for span in spans if (version, span) not in self._holders]
             self._holders.update((version, span) for span in spans)
             self._sorted[version] = sorted([*self._sorted.get(version, ()), *new])
-        return new
+        return [span for _, span in due]
 
     def remove(self, version: Version, spans: list[Span]) -> None:
         with self._lock:
@@ -167,6 +190,7 @@ class _Held:
                 self._holders[version, span] -= 1
                 if self._holders[version, span] <= 0:
                     del self._holders[version, span]
+                    self._bytes_ahead -= self._ahead.pop((version, span), 0)
             left = [span for span in self._sorted.pop(version, ()) if (version, span) in self._holders]
             if left:
                 self._sorted[version] = left

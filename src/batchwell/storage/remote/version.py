@@ -78,7 +78,8 @@ class ObjectVersion(FileVersion):
                 return
         pairs = zip(offsets, np.broadcast_to(length, len(offsets)).tolist(), strict=True)
         parts = sorted({part for pair in pairs for part in spans.parts_of(*pair, self.size)})
-        if not (ranges.is_shared and forecast.share(version, parts)):
+        is_reused = ranges.is_shared and (samples_in_a_block > 1 or shared_spans.is_cache_roomy())
+        if not (is_reused and forecast.share(version, parts)):
             forecast.add(version, parts)
 
     def stream(self) -> BinaryIO:
