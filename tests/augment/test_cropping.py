@@ -95,6 +95,29 @@ def test_antialias_means_what_it_means_for_torchvisions_tensors(mode, antialias)
             assert difference(A.Resize(size, **options)(image), as_pixels(theirs)).max() < 0.51
 
 
+def test_bicubic_differs_from_pillows_only_where_that_clips_between_its_passes():
+    stark = np.where(photo() > 128, 255, 0).astype(np.uint8)
+    resize, theirs = A.Resize((70, 150), "bicubic"), v2.Resize((70, 150), Image.BICUBIC)
+    assert difference(resize(stark), as_pixels(theirs(as_tensor(stark).float()).clamp(0, 255))).max() < 0.51
+    dull = stark // 2 + 64  # whose overshoot stays within the levels
+    assert difference(resize(dull), theirs(Image.fromarray(dull))).max() <= 1
+
+
+def test_nearest_differs_from_pillows_only_at_ties():
+    for old, new in (250, 224), (240, 100), (96, 256), (37, 36):
+        ramp = np.arange(old, dtype=np.uint8)[None]
+        theirs = Image.fromarray(ramp).resize((new, 1), Image.NEAREST)
+        is_tie = (2 * np.arange(new) + 1) * old % (2 * new) == 0
+        assert (difference(A.Resize((1, new), "nearest")(ramp), theirs) <= is_tie).all()
+
+
+def test_slips_in_porting_a_pipeline_say_what_to_do():
+    with pytest.raises(TypeError, match="Leave out ToTensor"):
+        A.Compose([A.Resize(4), v2.ToImage(), A.Normalize(0, 1)])(TINY)
+    with pytest.raises(TypeError, match="mask=mask"):
+        A.Resize(4)(TINY, TINY)
+
+
 def test_pillows_constants_name_interpolations():
     names = [A.Resize(8, each).interpolation for each in (Image.NEAREST, Image.Resampling.BILINEAR, 3)]
     assert names == ["nearest", "bilinear", "bicubic"]

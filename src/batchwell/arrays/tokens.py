@@ -83,9 +83,7 @@ class Tokens(Source):
         return self._transformed(array.read(np.array([window]))[0].astype(np.int64))
 
     def __repr__(self) -> str:
-        return (
-            f"<batchwell.arrays.Tokens of {len(self):,} windows in {files_named(self.paths)}>"
-        )
+        return f"<batchwell.arrays.Tokens of {len(self):,} windows in {files_named(self.paths)}>"
 
     def read_batch(self, request: BatchRequest) -> torch.Tensor | None:
         """All windows in one read."""

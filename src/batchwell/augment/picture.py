@@ -61,6 +61,8 @@ def as_picture(image: Any) -> Picture:
 def _checked(image: object) -> Pixels:
     if not isinstance(image, np.ndarray):
         message = f"expected encoded bytes, a uint8 array or a PIL image, not {type(image).__name__}."
+        if isinstance(image, torch.Tensor) and image.ndim < 4:
+            message += " Leave out ToTensor, ToImage and ToDtype: augment.Normalize makes the tensor."
         if isinstance(image, torch.Tensor | list):
             message += " For batches of tensors, use augment.Batched."
         raise TypeError(message)

@@ -32,7 +32,9 @@ class Step:
     returns a dict of the same keys. `drawn_on` says how they lie on an image with an EXIF orientation.
     """
 
-    def __call__(self, image: Any, **targets: Any) -> Any:
+    def __call__(self, image: Any, *others: Any, **targets: Any) -> Any:
+        if others:
+            raise TypeError("a step takes one image; give its targets by name, as in steps(image, mask=mask)")
         deferral = self._checked_deferral()
         ending: Ending = result_of
         if deferral is not None:
