@@ -1,4 +1,5 @@
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -154,3 +155,25 @@ def test_undecoded_pictures_are_decoded(draw, tmp_path, wrapped):
     files = f"[open(f'{tmp_path}/{{name}}/1.png', 'rb').read() for name in ('green', 'red')]"
     sheet, captions = draw(wrapped.format(f"[(file, b'text', 7) for file in {files}]"))
     assert areas(sheet) == [1, 1] and captions == ["7", "7"]
+
+
+def test_the_frames_of_a_clip_are_drawn_side_by_side(draw):
+    clip = "np.stack([image for image, _ in folder(None)])"
+    assert areas(draw(f"[{clip}]")[0]) == [1, 1]
+    assert areas(draw(f"batchwell.DataLoader([{clip}] * 2, 2)")[0]) == [2, 2]
+
+
+@pytest.mark.parametrize("name", [".", "a.tar", "a.parquet", "a.npy"])
+def test_data_is_drawn_from_its_path_alone(draw, tmp_path, name):
+    path, files = tmp_path / name, [tmp_path / colour / "1.png" for colour in COLOURS]
+    if name == "a.tar":
+        with tarfile.open(path, "w") as shard:
+            for number, file in enumerate(files):
+                shard.add(file, f"{number}.png")
+    elif name == "a.parquet":
+        table = pytest.importorskip("pyarrow").table({"image": [file.read_bytes() for file in files]})
+        pytest.importorskip("pyarrow.parquet").write_table(table, path)
+    elif name == "a.npy":
+        np.save(path, np.stack([Image.open(file) for file in files]))
+    assert main(["preview", str(path), "-o", str(tmp_path / "grid.png")]) == 0
+    assert areas(np.asarray(Image.open(tmp_path / "grid.png"))) == [1, 1]

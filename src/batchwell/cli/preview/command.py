@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,22 @@ from batchwell.cli.preview.cells import caption_of
 from batchwell.cli.preview.grid import Cell, draw_grid
 from batchwell.cli.preview.pipeline import Normalization, find_classes, find_normalization
 from batchwell.cli.preview.samples import leaves_of, take_samples
+from batchwell.cli.preview.stored import stored_samples
 from batchwell.cli.preview.views import views_of
 from batchwell.libraries.extras import require
 
 _MAX_COUNT = 1024
+_NAMES_CODE = re.compile(r"\.py(:.*)?$|:[^\W\d]\w*$")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's options."""
-    parser.add_argument("target", metavar="FILE.py:factory", help="gives a dataset or a loader")
+    parser.add_argument(
+        "target",
+        metavar="FILE.py:factory",
+        help="gives a dataset or a loader; or the path of the data itself",
+    )
+    parser.add_argument("--fields", help="with a path to tar or Parquet files: those to read, as in jpg,cls")
     parser.add_argument("-o", "--output", type=Path, default=Path("preview.png"), help="default: preview.png")
     parser.add_argument("-n", "--count", type=int, default=24, help="the most samples to draw (default: 24)")
     parser.add_argument(
@@ -36,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Write the picture, and say what was done to the colours."""
     _check_options(arguments)
     torch.manual_seed(arguments.seed)
-    cells, remarks = _cells(load_factory(arguments.target), arguments)
+    cells, remarks = _cells(_data(arguments), arguments)
     if not cells:
         raise DataError(f"{arguments.target} gives no samples")
     try:
@@ -55,6 +63,12 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise DataError(f"--count must be from 1 to {_MAX_COUNT}")
     if (arguments.mean is None) != (arguments.std is None):
         raise DataError("give --mean and --std together")
+
+
+def _data(arguments: argparse.Namespace) -> Any:
+    if _NAMES_CODE.search(arguments.target):
+        return load_factory(arguments.target)
+    return stored_samples(arguments.target, arguments.fields)
 
 
 def _cells(data: Any, arguments: argparse.Namespace) -> tuple[list[Cell], set[str]]:

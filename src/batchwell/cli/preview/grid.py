@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from batchwell.cli.preview.views import View
+from batchwell.cli.preview.views import MAX_VIEWS, View
 from batchwell.libraries.extras import require
 
 _SMALLEST, _LARGEST = 112, 256  # the longer side of the largest picture, as drawn
 _GAP, _VIEW_GAP, _CAPTION = 10, 2, 20
-_MAX_VIEWS = 16
 _DOT = 2  # the radius of a keypoint
 _SHEET_SHAPE = 1.4  # width over height, roughly
 
@@ -30,7 +29,7 @@ class Cell:
 
 def draw_grid(cells: list[Cell]) -> Any:
     """A PIL image of all cells, row by row."""
-    strips = [_strip(cell.views[:_MAX_VIEWS]) for cell in cells]
+    strips = [_strip(cell.views[:MAX_VIEWS]) for cell in cells]
     width = max(_SMALLEST, *(strip.width for strip in strips))
     height = max(strip.height for strip in strips)
     step_x, step_y = width + _GAP, height + _GAP

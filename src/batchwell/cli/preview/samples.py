@@ -124,7 +124,7 @@ def _is_files(part: Any) -> bool:
 
 
 def _holds_stacked_images(batch: Any) -> bool:
-    return any(getattr(part, "ndim", 0) == 4 for part in _parts_of(batch))
+    return any(getattr(part, "ndim", 0) >= 4 for part in _parts_of(batch))
 
 
 def _row_count(batch: Any) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import colorsys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from batchwell.cli.preview.pipeline import Normalization
 from batchwell.cli.preview.samples import Leaf, names_a_mask
 
 Colour = tuple[int, int, int]
+MAX_VIEWS = 16
+"""Of one sample; further ones are not drawn."""
 _IGNORED = (255, -1, -100)  # the values that losses are usually told to pass over
 _MOST_CLASSES = 64  # in one mask; a grey picture has more levels than that
 _GOLDEN_RATIO = 0.618034  # steps of it round the colour wheel keep neighbouring numbers far apart
@@ -44,7 +47,7 @@ def views_of(leaves: list[Leaf], normalization: Normalization | None, classes: l
     """A target goes with the last picture before it, or with the first picture if none is."""
     views: list[View] = []
     targets: list[list[Leaf]] = [[]]
-    for leaf in leaves:
+    for leaf in _with_frames_apart(leaves):
         if _is_target(leaf, views) or not is_image(leaf.value):
             targets[-1].append(leaf)
             continue
@@ -64,6 +67,16 @@ def colour_of(number: int) -> Colour:
         return 255, 255, 255
     red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.9, 1))
     return red, green, blue
+
+
+def _with_frames_apart(leaves: list[Leaf]) -> Iterator[Leaf]:
+    """A clip, or a window of rows, is several pictures."""
+    for leaf in leaves:
+        is_stack = isinstance(leaf.value, np.ndarray) and leaf.value.ndim == 4
+        if is_stack and not names_a_mask(leaf.key):
+            yield from (Leaf(leaf.key, frame) for frame in leaf.value[:MAX_VIEWS])
+        else:
+            yield leaf
 
 
 def _is_target(leaf: Leaf, views: list[View]) -> bool:
