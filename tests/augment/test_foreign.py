@@ -16,6 +16,8 @@ def halved(image):
 
 WRITTEN_FOR_PIL = [
     halved,
+    lambda image: image.resize((20, 20)),
+    lambda image: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
     lambda image: image.filter(ImageFilter.GaussianBlur(1)),
     lambda image: ImageOps.solarize(image, 128),
     lambda image: ImageEnhance.Color(image).enhance(0.5),
@@ -25,7 +27,7 @@ WRITTEN_FOR_PIL = [
 
 @pytest.mark.parametrize("step", WRITTEN_FOR_PIL)
 def test_a_step_for_pil_images_is_told_how_to_get_one(step):
-    with pytest.raises(TypeError, match=r"augment\.OnPIL\(step\)"):
+    with pytest.raises((TypeError, ValueError), match=r"augment\.OnPIL\(step\)"):
         A.Compose([step])(photo())
     assert np.array_equal(A.Compose([OnPIL(step)])(photo()), step(Image.fromarray(photo())))
 

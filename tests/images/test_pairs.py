@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from batchwell import DataError, DataLoader
+from batchwell import BatchwellWarning, DataError, DataLoader
 from batchwell import augment as A
 from batchwell.augment.gpu import torch_kernels
 from batchwell.images import Pairs
@@ -75,6 +75,11 @@ def test_a_file_without_a_partner_is_named(folders):
     write(images / "a.png", b"")
     with pytest.raises(DataError, match=r"a\.jpg and a\.png have the same name"):
         Pairs(images, masks, names=["a"])
+
+
+def test_swapped_folders_give_a_warning(folders):
+    with pytest.warns(BatchwellWarning, match=r"a\.jpg is a JPEG.*swapped"):
+        Pairs(*folders[::-1])
 
 
 def test_names_that_all_differ_suggest_an_ending(tmp_path):

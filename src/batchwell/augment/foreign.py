@@ -21,6 +21,7 @@ _WANTS_PIL = re.compile(
     r"\bPIL\b"
     r"|(Unexpected|unsupported|inputs of) type.*numpy\.ndarray"
     r"|non-iterable int object|'int' object is not (subscriptable|iterable)"
+    r"|cannot resize (an|this) array|axes don't match array"  # both have `resize` and `transpose`
     r"|'numpy\.ndarray' object has no attribute '(?P<attribute>\w+)'"
 )
 
@@ -61,10 +62,11 @@ def run_foreign(step: Transform, image: Any) -> Any:
         return _run_on_pil(step, image)
     try:
         return step(image)
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         if not _asks_for_pil(error):
             raise
-        raise TypeError(
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(
             f"The step {step!r} was given a NumPy array, and raised {error!r}. "
             "If it is written for PIL images, wrap it: augment.OnPIL(step)."
         ) from error

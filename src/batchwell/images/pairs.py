@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from batchwell.base.blocks import Blocks
+from batchwell.base.errors import warn
 from batchwell.base.scope import transforming
 from batchwell.base.source import BatchRequest, Source
 from batchwell.images.decoding import check_options, open_stored
@@ -62,6 +63,9 @@ class Pairs(Source):
         image_side = Side("image", resolved(images, storage_options), image_ending)
         mask_side = Side("mask", resolved(masks, storage_options), mask_ending)
         image_paths, mask_paths = partners(image_side, mask_side, names)
+
+        if mask_ending is None:
+            _warn_of_lossy_masks(mask_side.root, mask_paths)
 
         def files(root: str, paths: list[str]) -> ImageFiles:
             table = StringTable([packed(map(os.fsencode, paths))])
@@ -138,6 +142,15 @@ class Pairs(Source):
             mask, Frame(data.name, (image.shape[0], image.shape[1]), orientation), self.drawn_on
         )
         return contiguous_copy(image), contiguous_copy(turn.upright(mask.values))
+
+
+def _warn_of_lossy_masks(root: str, paths: list[str]) -> None:
+    lossy = next((path for path in paths if path.lower().endswith((".jpg", ".jpeg"))), None)
+    if lossy is not None:
+        warn(
+            f"{root}: the mask {lossy} is a JPEG, which does not keep classes exact. Are the two folders "
+            'swapped? If it is meant, pass mask_ending=".jpg".'
+        )
 
 
 def _is_from(transform: Any, package: str) -> bool:

@@ -77,11 +77,29 @@ def test_rand_augment_moves_a_box_to_the_extent_of_its_pixels():
 def test_a_box_that_vanishes_takes_all_that_belongs_to_it():
     labels = {"name": ["a", "b", "c"], "class": torch.tensor([7, 8, 9]), "crowd": (True, False, True)}
     result = A.CenterCrop((16, 20))(
-        image=IMAGE, boxes=BOXES, labels=labels, keypoints=POINTS[:, None], mask=LABELS[:, None, None] == MASK
+        image=IMAGE,
+        boxes=BOXES,
+        labels=labels,
+        keypoints=POINTS[:, None],
+        masks=LABELS[:, None, None] == MASK,
     )
     assert result["boxes"].tolist() == [[2, 0, 20, 16]] and result["keypoints"].tolist() == [[[12.25, 8.5]]]
     assert result["labels"] == {"name": ["b"], "class": torch.tensor([8]), "crowd": (False,)}
-    assert result["mask"].shape == (1, 16, 20) and result["mask"].sum() == 18 * 16
+    assert result["masks"].shape == (1, 16, 20) and result["masks"].sum() == 18 * 16
+
+
+def test_a_mask_keeps_its_planes_however_many_boxes_there_are():
+    for ending in ([], [v2.SanitizeBoundingBoxes(min_size=19)]):
+        steps = A.Compose([A.CenterCrop((30, 40)), *ending])
+        assert steps(image=IMAGE, mask=MASK[None], boxes=BOXES[:1])["mask"].shape == (1, 30, 40)
+        assert steps(image=IMAGE, mask=np.stack([MASK] * 3), boxes=BOXES)["mask"].shape == (3, 30, 40)
+
+
+def test_a_keypoint_at_the_edge_stays_visible_through_flips():
+    points = [[55.5, 39.9, 2], [0, 0, 2]]
+    ours = [A.RandomHorizontalFlip(1), A.RandomVerticalFlip(1), A.Resize(90)]
+    for steps in (ours, ours[1:], [v2.RandomHorizontalFlip(1)]):
+        assert A.Compose(steps)(image=IMAGE, keypoints=points)["keypoints"][:, 2].tolist() == [2, 2]
 
 
 def test_results_have_the_types_of_what_was_given():
@@ -124,6 +142,7 @@ def test_left_and_right_keypoints_change_places_in_each_flip():
         ({"boxes": [[0.1, 0.2, 0.5, 0.6]]}, "must be in pixels"),
         ({"boxes": [0, 0, 5, 5]}, "a row of"),
         ({"boxes": tv_tensors.BoundingBoxes(BOXES, format="XYWH", canvas_size=SIZE)}, "not XYWH"),
+        ({"boxes": tv_tensors.BoundingBoxes(BOXES, format="XYXY", canvas_size=(99, 99))}, "canvas_size"),
         ({"boxes": BOXES, "labels": [1, 2]}, "3 boxes, but 2 labels"),
         ({"boxes": BOXES, "labels": 4}, "one entry for each"),
         ({"boxes": BOXES, "keypoints": POINTS[None]}, "3 boxes, but 1 keypoints"),

@@ -7,6 +7,7 @@ from tests.augment.targets.scene import BOXES, LABELS, as_image, call, scene_mas
 
 transforms = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
+tv_tensors = pytest.importorskip("torchvision.tv_tensors")
 
 MASK = scene_mask()
 IMAGE = as_image(MASK)
@@ -50,6 +51,21 @@ def test_torchvisions_v2_steps_move_the_targets_themselves():
     for middle in (theirs[:1], theirs, [v2.Compose(theirs)]):
         result = A.Compose([FLIP, *middle, FLIP])(**sample)
         assert result["labels"] == ["b"] and all(np.array_equal(result[key], expected[key]) for key in sample)
+
+
+def test_the_masks_fill_holds_in_torchvisions_steps_too():
+    def corners(step):
+        result = A.Compose([step], mask_fill=255)(image=IMAGE, mask=MASK, masks=MASK[None])
+        assert set(np.unique(result["mask"])) >= {0, 2}
+        return result["mask"][0, 0], result["masks"][0, 0, 0]
+
+    for step in (
+        v2.RandomRotation((45, 45), fill=9),
+        v2.Compose([v2.Pad(2), v2.RandomInvert()]),
+        v2.CenterCrop(70),
+    ):
+        assert corners(step) == (255, 0)
+    assert corners(v2.Pad(2, fill={tv_tensors.Mask: 7, "others": 0})) == (7, 7)
 
 
 def test_a_function_of_the_same_keys_is_given_them():

@@ -163,7 +163,7 @@ class BatchLayout:
             problem = f"{spelled(path)} has the shape {tuple(part.shape)}, which is not that of the images"
             if len(path) == 1 and path[0] in self._kinds:
                 raise ValueError(f"{problem}, so it cannot be moved with them")
-            if is_named and owners and part.ndim >= 3:
+            if (is_named and part.ndim >= 3) or self._is_scaled_mask(part, self.images[owners[0]]):
                 warn(f"{problem}, so Batched leaves it as it is. {_NAME_THEM}")
             return
         axis = axes[fitting[0]][0]
@@ -172,6 +172,16 @@ class BatchLayout:
             return
         are_objects = self._kind_of(path) == "masks" and axis is not None and part.shape[axis] > 1
         found[_only(fitting, path)].stacks.append(Stack(path, axis, are_objects))
+
+    def _is_scaled_mask(self, part: Any, images: Tensor) -> bool:
+        """Whether it has the images' proportions at another size, as heat maps have, and is no view."""
+        height, width = self.size_of(images)
+        if part.ndim not in (3, 4) or len(part) != len(images) or 3 in part.shape[1:]:
+            return False
+        sizes = part.shape[1:3], part.shape[-2:]
+        return any(
+            min(rows, columns) > 4 and abs(rows * width / height - columns) <= 1 for rows, columns in sizes
+        )
 
     def _plane_axes(self, part: Any, images: Tensor) -> list[int | None]:
         """The ways in which `part` can be read as a mask for each image, the likelier first."""

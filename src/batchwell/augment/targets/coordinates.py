@@ -13,6 +13,7 @@ from batchwell.augment.targets.moves import KeypointPairs, Move
 from batchwell.images.orientation import Orientation
 
 Numbers = npt.NDArray[np.float64]
+_NUDGE = 1e-6  # moves a point on a pixel's corner into that pixel, where it stays in a flip
 _LEAST_SIDE = 1 - 1e-6  # one pixel, less what rounding may have taken
 
 
@@ -62,24 +63,32 @@ def moved_boxes(boxes: Numbers, size: Size, maps: Sequence[PointMap]) -> tuple[N
 def moved_keypoints(keypoints: Numbers, maps: Sequence[PointMap]) -> Numbers:
     """The last axis is x, y and perhaps a visibility, which becomes 0 when the point leaves the picture."""
     keypoints = keypoints.copy()
+    places = keypoints[..., :2] + _NUDGE  # where they truly are, which decides what is visible
     for point_map in maps:
-        if not point_map.is_flip:
+        places = point_map.points(places)
+        if point_map.is_flip:
+            # As in torchvision, a flip takes a keypoint for a pixel's index: x becomes width - 1 - x.
+            keypoints[..., :2] = point_map.points(keypoints[..., :2] + 0.5) - 0.5
+            order = _swapped_order(keypoints, point_map.keypoint_pairs)
+            keypoints, places = keypoints[..., order, :], places[..., order, :]
+        else:
             keypoints[..., :2] = point_map.points(keypoints[..., :2])
-            hide_outside(keypoints, point_map.new_size)
-            continue
-        # As in torchvision, a flip takes a keypoint for a pixel's index: x becomes width - 1 - x.
-        keypoints[..., :2] = point_map.points(keypoints[..., :2] + 0.5) - 0.5
-        if keypoints.size:
-            for one, other in point_map.keypoint_pairs:
-                keypoints[..., [one, other], :] = keypoints[..., [other, one], :]
-    return keypoints
+        hide_outside(keypoints, places, point_map.new_size)
+    return np.ascontiguousarray(keypoints)
 
 
-def hide_outside(keypoints: Numbers, size: Size) -> None:
-    """Sets the visibility, if they have one, of those that lie outside a picture of `size` to 0."""
-    points = keypoints[..., :2]
-    is_inside = ((points >= 0) & (points < size[::-1])).all(-1)
+def hide_outside(keypoints: Numbers, places: Numbers, size: Size) -> None:
+    """Sets the visibility, if they have one, to 0 for those whose place is outside a picture of `size`."""
+    is_inside = ((places >= 0) & (places < size[::-1])).all(-1)
     keypoints[~is_inside, 2:] = 0
+
+
+def _swapped_order(keypoints: Numbers, pairs: KeypointPairs) -> list[int]:
+    partners = dict(pairs) | {other: one for one, other in pairs}
+    count = keypoints.shape[-2]
+    if not keypoints.size:  # which may have any shape
+        return list(range(count))
+    return [partners.get(position, position) for position in range(count)]
 
 
 def _clipped(boxes: Numbers, size: Size) -> Numbers:

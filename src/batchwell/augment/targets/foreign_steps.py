@@ -14,11 +14,13 @@ import torch
 from batchwell.augment.foreign import ImageOnly, OnPIL, as_pil, is_pixels, run_foreign
 from batchwell.augment.plan import Size
 from batchwell.augment.targets.coordinates import hide_outside
+from batchwell.augment.targets.masks import checked_fill
 from batchwell.augment.targets.reading import read_targets
 from batchwell.augment.targets.sample import Sample
 from batchwell.augment.targets.targets import Targets
 from batchwell.images.masks import Frame
 from batchwell.images.pillow_formats import Image
+from batchwell.images.pixels import Pixels
 
 # Steps of torchvision and timm, by the name of their class.
 _MOVING_NO_PIXEL = frozenset(
@@ -30,6 +32,8 @@ _MOVING_NO_PIXEL = frozenset(
         *("ConvertImageDtype", "Normalize"),
     }
 )
+_COVERED = 1 << 20
+"""A mask of this value, which is no step's fill, shows where a step has uncovered ground."""
 _HOLDING_OTHERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 
 
@@ -96,9 +100,10 @@ def _as_tv_tensors(step: Any, sample: Sample) -> Sample:
     tv_tensors = importlib.import_module("torchvision.tv_tensors")
     targets = sample.caught_up()
     inputs = {"image": as_pil(sample.image) if is_pixels(sample.image) else sample.image}
-    for key, mask in targets.masks.items():
-        planes = mask.planes[0] if mask.plane_axis is None else mask.planes
-        inputs[key] = tv_tensors.Mask(planes)
+    if "masks" in targets.masks:
+        inputs["masks"] = tv_tensors.Mask(targets.masks["masks"].planes)
+    if "mask" in targets.masks:  # plane by plane, or SanitizeBoundingBoxes would take the planes for objects
+        inputs["mask"] = [tv_tensors.Mask(plane) for plane in targets.masks["mask"].planes]
     if targets.boxes is not None:
         inputs["boxes"] = tv_tensors.BoundingBoxes(targets.boxes, format="XYXY", canvas_size=targets.size)
         inputs["labels"] = torch.arange(len(targets.boxes))  # which tells what it has dropped
@@ -108,8 +113,32 @@ def _as_tv_tensors(step: Any, sample: Sample) -> Sample:
         inputs["keypoints"] = tv_tensors.KeyPoints(
             targets.keypoints[..., :2].copy(), canvas_size=targets.size
         )
+    if targets.masks and _leaves_mask_fill_to_us(step):
+        inputs["ground"] = tv_tensors.Mask(torch.full(targets.size, _COVERED, dtype=torch.int32))
     outputs = step(inputs)
-    return Sample(outputs["image"], _from_tv_tensors(outputs, targets, step), (), sample.rules)
+    targets = _from_tv_tensors(outputs, targets, step)
+    if "ground" in outputs and outputs["ground"].dtype == torch.int32:
+        targets = _filled(targets, outputs["ground"].numpy() != _COVERED, sample.rules.mask_fill)
+    return Sample(outputs["image"], targets, (), sample.rules)
+
+
+def _leaves_mask_fill_to_us(step: Any) -> bool:
+    """False if it has a fill for masks in particular, or holds code that may change a mask's values."""
+    kind = type(step)
+    if not kind.__module__.startswith("torchvision.") or kind.__name__ == "Lambda":
+        return False
+    if kind.__name__ in _HOLDING_OTHERS:
+        return all(map(_leaves_mask_fill_to_us, step.transforms))
+    fill = getattr(step, "fill", None)
+    return not isinstance(fill, dict) or all(getattr(key, "__name__", key) != "Mask" for key in fill)
+
+
+def _filled(targets: Targets, is_uncovered: Pixels, mask_fill: float) -> Targets:
+    masks = {}
+    for key, mask in targets.masks.items():
+        fill = checked_fill(mask_fill if key == "mask" else 0, mask.planes.dtype)
+        masks[key] = mask._replace(planes=np.where(is_uncovered, fill, mask.planes))
+    return replace(targets, masks=masks)
 
 
 def _from_tv_tensors(outputs: dict[str, Any], targets: Targets, step: Any) -> Targets:
@@ -121,7 +150,9 @@ def _from_tv_tensors(outputs: dict[str, Any], targets: Targets, step: Any) -> Ta
                 f"{step!r} has dropped keypoints. Give them a visibility as a third value instead."
             )
         keypoints[..., :2] = outputs["keypoints"].numpy()
-        hide_outside(keypoints, size)
+        points = keypoints[..., :2]
+        places = np.where(points > -1, abs(points), points)  # its flips put the last pixel between -1 and 0
+        hide_outside(keypoints, places, size)
         targets = replace(targets, keypoints=keypoints)
     if targets.boxes is not None:
         layout = getattr(getattr(outputs["boxes"], "format", None), "name", "XYXY")
@@ -131,8 +162,10 @@ def _from_tv_tensors(outputs: dict[str, Any], targets: Targets, step: Any) -> Ta
         targets = replace(targets, boxes=outputs["boxes"].numpy().astype(np.float64))
     masks = {}
     for key, mask in targets.masks.items():
-        planes = outputs[key].numpy()
-        masks[key] = mask._replace(planes=planes[None] if mask.plane_axis is None else planes)
+        planes = [plane.numpy() for plane in outputs[key]]
+        masks[key] = mask._replace(
+            planes=np.stack(planes) if planes else np.empty((0, *size), mask.planes.dtype)
+        )
     return replace(targets, masks=masks, size=size)
 
 

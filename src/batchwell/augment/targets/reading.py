@@ -22,6 +22,8 @@ def read_targets(given: dict[str, Any], frame: Frame, drawn_on: str | None) -> T
     unknown = [key for key in given if key not in KEYS]
     if unknown:
         raise TypeError(f"a pipeline takes image, {', '.join(KEYS)} and drawn_on, but not {unknown[0]!r}")
+    for key in ("boxes", "keypoints"):
+        _require_canvas(key, given.get(key), frame)
     boxes = _boxes(given.get("boxes"))
     keypoints = _keypoints(given.get("keypoints"))
     if boxes is not None:
@@ -33,8 +35,7 @@ def read_targets(given: dict[str, Any], frame: Frame, drawn_on: str | None) -> T
             stored, plane_axis = _stored_mask(key, given[key], frame)
             turn = turn_for_mask(stored, frame, drawn_on)
             planes = turn.upright(stored.values).transpose(2, 0, 1)
-            is_per_box = boxes is not None and plane_axis == 0 and len(planes) == len(boxes)
-            masks[key] = Mask(planes, plane_axis, is_per_box)
+            masks[key] = Mask(planes, plane_axis)
             if stored.orientation == UPRIGHT:  # its size has told, and the same goes for the other targets
                 drawn_on = "upright" if turn == UPRIGHT else "stored"
 
@@ -49,6 +50,13 @@ def _array(values: Any) -> Pixels:
     if isinstance(values, torch.Tensor):
         return values.detach().cpu().numpy()
     return np.asarray(values)
+
+
+def _require_canvas(key: str, given: Any, frame: Frame) -> None:
+    """torchvision's types say on an image of which size they were drawn."""
+    canvas = tuple(getattr(given, "canvas_size", frame.size))
+    if canvas not in (frame.size, frame.orientation.turned(frame.size)):
+        raise ValueError(f"the {key} have canvas_size={canvas}, but {frame.name} has the size {frame.size}")
 
 
 def _boxes(given: Any) -> Numbers | None:

@@ -27,8 +27,6 @@ class Mask(NamedTuple):
     planes: Pixels
     plane_axis: int | None
     """Where the caller has the planes: first, last, or None for a mask with two axes."""
-    is_per_box: bool
-    """Whether each plane is one object's, and goes when its box does."""
 
     def laid_out(self) -> Pixels:
         """With the caller's axes."""
@@ -84,9 +82,8 @@ class Targets:
         """With these of its boxes, and all that belongs to them."""
         assert self.boxes is not None
         masks = dict(self.masks)
-        for key, mask in masks.items():
-            if mask.is_per_box:
-                masks[key] = mask._replace(planes=mask.planes[rows])
+        if "masks" in masks:
+            masks["masks"] = masks["masks"]._replace(planes=masks["masks"].planes[rows])
         keypoints = self.keypoints
         if keypoints is not None and self.has_keypoints_per_box:
             keypoints = keypoints[rows]
