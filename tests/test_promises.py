@@ -5,12 +5,14 @@ Those about URLs are in `storage/remote/test_promises.py`.
 
 import os
 import pickle
+import re
 import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,12 @@ def write_npy(path, values):
         np.save(file, values)
 
 
+def write_packed(path, values):
+    with h5py.File(path, "w") as file:
+        file["data"] = 2 * values.reshape(-1, WIDTH // 4).astype(np.int16)
+        file["data"].attrs["scale_factor"] = 0.5
+
+
 def by_key(values, key):
     return {key % number: row for number, row in enumerate(values)}
 
@@ -79,6 +87,9 @@ FORMATS = {
     "hdf5.Rows in chunks": Format(
         lambda path, values: write_hdf5(path, {"data": values}, chunks=(8, 50), fletcher32=True),
         lambda path: batchwell.hdf5.Rows(path, "data"),
+    ),
+    "hdf5.Rows in packed windows": Format(
+        write_packed, lambda path: batchwell.hdf5.Rows(path, "data", window=4, stride=4, decode_cf=True)
     ),
     "hdf5.Keyed": Format(
         lambda path, values: write_hdf5(path, by_key(values, "%02d")), lambda path: batchwell.hdf5.Keyed(path)
@@ -110,6 +121,10 @@ FORMATS = {
         lambda path: batchwell.parquet.Rows(path, "x"),
     ),
     "arrays.Rows": Format(write_npy, lambda path: batchwell.arrays.Rows(path)),
+    "arrays.Rows in Fortran order": Format(
+        lambda path, values: write_npy(path, np.asfortranarray(values, ">i2")),
+        lambda path: batchwell.arrays.Rows(path),
+    ),
     "arrays.Tokens": Format(
         lambda path, values: values.astype("<u2").tofile(path),
         lambda path: batchwell.arrays.Tokens(path, WIDTH, "uint16"),
@@ -165,7 +180,7 @@ def test_it_is_a_sequence_whose_samples_have_names(source):
         source[SAMPLES]
     names = [source.sample_name(index) for index in range(SAMPLES)]
     assert len(set(names)) == SAMPLES
-    assert all("data" in name for name in names)
+    assert all(re.search(r"/source[0-9]+/data\b", name) for name in names)
 
 
 def test_a_batch_is_the_collation_of_its_samples_under_either_loader(source):
@@ -209,6 +224,7 @@ def test_a_killed_worker_changes_no_batch(source, tmp_path):
     assert loader.stats().restarts == 1
 
 
+@pytest.mark.filterwarnings("ignore:The data has only")
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_ranks_read_each_sample_once_and_resume_exactly(source, shuffle):
     def loader(rank):

@@ -127,6 +127,13 @@ DAY = datetime.datetime(2024, 2, 29)
         (pa.array([image_column([b"x", b"y"])]), [[b"x", b"y"]]),
         (pa.FixedShapeTensorArray.from_numpy_ndarray(TENSORS), list(TENSORS)),
         (pa.FixedShapeTensorArray.from_numpy_ndarray(TURNED), list(TURNED)),
+        (
+            pa.array([[], [[1, 2]]], pa.list_(pa.list_(pa.int8(), 2))),
+            [np.zeros((0, 2), "i1"), np.int8([[1, 2]])],
+        ),
+        (pa.array([["a", None], None], pa.list_(pa.string_view())), [["a", None], None]),
+        (pa.array([[1], None], pa.list_view(pa.int8())), [np.int8([1]), None]),
+        (pa.array([{"bytes": 123, "path": "a"}]), [{"bytes": 123, "path": "a"}]),
         (pa.array([DAY]), [DAY]),
         (pa.array([decimal.Decimal("1.10")]), [decimal.Decimal("1.10")]),
         (pa.array([None, None]), [None, None]),
@@ -169,6 +176,8 @@ def test_a_sample_may_be_changed_without_changing_the_next(path):
     rows = Rows(write_parquet(path, {"x": [[1, 2]], "y": [{"z": [1]}]}), ["x", "y"])
     rows[0][0][:] = rows[0][1]["z"][:] = 0
     assert comparable(rows[0]) == [[1, 2], {"z": [1]}]
+    twice = Rows(path, {"a": "x", "b": "x"}, {"b": lambda array: array.fill(0)})
+    assert twice[0]["a"].tolist() == [1, 2]
 
 
 def test_a_dataset_of_hugging_face(path):
@@ -272,6 +281,14 @@ def test_a_block_that_is_overwritten_while_it_is_read_is_read_again(path, cache_
     assert rows[4] == (values[4], 4)
 
 
+def test_text_that_repeats_is_not_decoded_past_the_memory(path, monkeypatch):
+    monkeypatch.setattr(row_groups, "memory_limit", lambda: 1 << 20)
+    monkeypatch.setattr(row_groups, "_SURELY_FITS", 0)
+    rows = Rows(write_parquet(path, {"x": ["prompt" * 100] * 4000}), "x")
+    with pytest.raises(DataError, match=r"row group 0 .* takes more than half of the memory"):
+        rows[0]
+
+
 def test_a_damaged_row_group_is_named_and_spares_the_others(path):
     write_parquet(path, {"x": range(20)}, 10, write_page_checksum=True, compression="none")
     content = bytearray(path.read_bytes())
@@ -290,9 +307,10 @@ def test_an_image_that_is_only_a_path_fails_alone(path):
         rows[1]
 
 
-def test_a_null_that_cannot_be_collated_is_named(path):
-    rows = Rows(write_parquet(path, {"x": [1, None]}), "x")
-    with pytest.raises(TypeError, match=r"a\.parquet, row 1: the field x is null"):
+@pytest.mark.parametrize("value", [None, 2**63 + 5])
+def test_a_value_that_cannot_be_collated_is_named(path, value):
+    rows = Rows(write_parquet(path, {"x": pa.array([1, value], pa.uint64())}), "x")
+    with pytest.raises(TypeError, match=rf"a\.parquet, row 1: the field x is {value}"):
         list(DataLoader(rows, 2))
 
 
@@ -313,11 +331,26 @@ def test_what_is_no_sound_parquet_file_is_refused_with_the_cause(path, change, m
         Rows(path, "x")
 
 
-def test_files_that_do_not_go_together_are_refused(path, tmp_path):
-    write_parquet(path, {"x": [1], "y": [None]})
-    other = write_parquet(tmp_path / "b.parquet", {"x": [1.5], "y": ["text"]})
-    assert list(Rows([path, other], "y")) == [None, "text"]
-    with pytest.raises(DataError, match=r"b\.parquet: the column x holds float, but integer in .*a\.parquet"):
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ([1], [1.5], "x holds float64, but integers"),
+        (np.float32([1.5]), [1.5], "x holds float64, but float32"),
+        ([{"v": 1}], [{"v": 1.5}], r"x\.v holds float64, but integers"),
+        ([np.int8([1])], [[1]], r"x\[\] holds int64, but int8"),
+        (["a"], [b"a"], "x holds bytes, but text"),
+    ],
+)
+def test_files_whose_values_would_not_fit_one_batch_are_refused(path, tmp_path, first, second, message):
+    write_parquet(path, {"x": first, "y": [{"z": None}]})
+    other = write_parquet(tmp_path / "b.parquet", {"x": second, "y": [{"z": "text"}]})
+    assert list(Rows([path, other], "y")) == [{"z": None}, {"z": "text"}]
+    with pytest.raises(DataError, match=rf"b\.parquet: the column {message} in .*a\.parquet"):
         Rows([path, other], "x")
+
+
+def test_a_missing_column_and_a_folder_are_explained(path):
     with pytest.raises(DataError, match=r"a\.parquet: there is no column 'z'\. The columns are: x, y"):
-        Rows(path, "z")
+        Rows(write_parquet(path, {"x": [1], "y": [2]}), "z")
+    with pytest.raises(DataError, match=r"a folder\. Give a pattern"):
+        Rows(path.parent, "x")

@@ -80,6 +80,7 @@ def test_batches_are_those_of_transforming_each_sample_by_hand(transforms, worke
 def test_a_field_is_named_by_its_key_or_its_name():
     table = Table({"label": "cls", "text": "txt"}, {"label": float, "txt": str.upper})
     assert_same(table[-1], {"label": 5.0, "text": "TEXT 5"})
+    assert_same(Table({"cls": "cls", "copy": "cls"}, {"cls": float})[5], {"cls": 5.0, "copy": 5})
 
 
 @pytest.mark.parametrize(("fields", "transform"), [(["jpg", "txt"], {"jpg": TRAIN}), ("jpg", TRAIN)])
@@ -113,5 +114,7 @@ def test_mistaken_transforms_are_explained():
         Table(["jpg"], {"png": TRAIN})
     with pytest.raises(TypeError, match="or a dict of them by field, not list"):
         Table(["jpg"], {"jpg": [TRAIN]})
+    with pytest.raises(TypeError, match=r"whole sample.*transform=\{'jpg': pipeline\}"):
+        Table(["jpg", "cls"], TRAIN)[0]
     with pytest.raises(TypeError, match=r"holds bytes.*augment\.convert"):
         Table(["jpg"], {"jpg": v2.ToDtype(torch.float32)})[0]

@@ -48,6 +48,13 @@ def test_a_change_in_the_middle_of_a_shard_is_found_when_it_is_read(tmp_path, in
         Samples(path, index=index)[1]
 
 
+def test_members_that_differ_only_late_in_a_long_name_are_told_apart(tmp_path):
+    pairs = [(f"{'d' * 100}/a.{ending}", b"same size") for ending in ("source", "target")]
+    assert main(["index", str(write_tar(tmp_path / "0.tar", pairs)), "-o", str(tmp_path / "index")]) == 0
+    with pytest.raises(DataError, match="not the shard that the index"):
+        Samples(write_tar(tmp_path / "0.tar", pairs[::-1]), index=tmp_path / "index")
+
+
 def test_a_shard_that_it_does_not_list_is_refused(tmp_path, index):
     with pytest.raises(DataError, match=r"lists shards such as train/0\.tar, but not this one"):
         Samples(write_tar(tmp_path / "0.tar", members("train")), index=index)

@@ -188,9 +188,10 @@ def test_a_key_that_comes_again_is_another_sample_and_is_never_mixed_with_the_fi
         ("b.json", b"[" * 100_000, "shard.tar: b.json: "),
         ("b.npy", npy(np.zeros(9))[:-1], "shard.tar: b.npy: EOF"),
         ("b.cls", link(tarfile.SYMTYPE, "/etc/hostname"), "b.cls: it is a link to a file that is not in the"),
+        ("b.npy", npy(np.zeros(9)).replace(b"}", b" "), "shard.tar: b.npy: "),
         ("b.cls", link(tarfile.SYMTYPE, "b.cls"), "b.cls: it is a link"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_sample_is_named_and_can_be_skipped(shard, member, content, message):
     samples = Samples(write_tar(shard, {"a.cls": b"1", member: content, "c.cls": b"3"}), "cls;json;npy")

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchwell.base.errors import DataError
 from batchwell.parquet.library import Metadata, blaming, pa, pq
-from batchwell.parquet.values import description_of
+from batchwell.parquet.values import outline_of
 from batchwell.storage.file_version import FileVersion
 from batchwell.storage.signatures import explanation_of
 
@@ -29,8 +29,8 @@ class Footer:
 
     start: int
     """The footer's own offset."""
-    kinds: list[str]
-    """What each column holds, in words."""
+    outline: dict[str, str]
+    """What the columns and their parts hold, in words."""
     classes: list[list[str]]
     """The names of the labels, for each column that is a `ClassLabel` of Hugging Face."""
     rows: list[int]
@@ -54,7 +54,7 @@ class Footer:
             raise DataError(f"{file.path}: it only lists other Parquet files. Give those instead.")
         return cls(
             start,
-            [description_of(schema.field(name).type) for name in names],
+            dict(part for name in names for part in outline_of(schema.field(name).type, name).items()),
             [classes for name in names if (classes := _classes_of(schema, name))],
             [group.num_rows for group in groups],
             [sum(map(_decoded_size, own)) for own in chunks],

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from batchwell.base.errors import DataError
 from batchwell.memory.flat_arrays import FlatArray
 from batchwell.memory.limits import memory_limit
 from batchwell.parquet.footer import Footer, metadata_at
@@ -20,6 +19,8 @@ from batchwell.storage.recent import Recent
 
 _FOOTERS_KEPT = 16
 _PIECE_BYTES = 256 << 20  # pyarrow cannot make a nested column of more than 2 GiB in one piece
+_PIECE_ROWS = 8192  # text that repeats takes more than the footer tells, so memory is looked at now and then
+_SURELY_FITS = 256 << 20
 
 
 class RowGroups:
@@ -78,13 +79,16 @@ class RowGroups:
         file, within = self.files[number], int(group - self._first_groups[number])
         rows, size = int(self.starts[group + 1] - self.starts[group]), int(self.sizes[group])
         subject = f"row group {within}"
-        if size > _PIECE_BYTES and size > memory_limit():
-            raise DataError(f"{file.path}: {subject} has {size:,} bytes, which is more than there is memory")
         with blaming(file, subject), fetching(*self.ranges_of(group)):
+            _require_room(size)
             metadata = self._metadata.get(number, lambda: self._checked_metadata(number))
-            piece_rows = min(rows, max(rows * _PIECE_BYTES // max(size, 1), 1))
+            piece_rows = max(min(rows * _PIECE_BYTES // max(size, 1), _PIECE_ROWS), 1)
             reader = parquet_file(file, metadata)
-            pieces = list(reader.iter_batches(piece_rows, [within], self.names, use_threads=False))
+            pieces, decoded_size = [], 0
+            for piece in reader.iter_batches(piece_rows, [within], self.names, use_threads=False):
+                pieces.append(piece)
+                decoded_size += piece.get_total_buffer_size()
+                _require_room(decoded_size)
             if (found := sum(piece.num_rows for piece in pieces)) != rows:
                 raise ValueError(f"it holds {found:,} rows, but the footer says {rows:,}")
             for piece in pieces:
@@ -98,6 +102,11 @@ class RowGroups:
         metadata = metadata_at(file, self._footer_starts[number])
         file.check("the footer")
         return metadata
+
+
+def _require_room(size: int) -> None:
+    if size > _SURELY_FITS and size > memory_limit() // 2:
+        raise ValueError("decoded, it takes more than half of the memory. Write smaller row groups")
 
 
 def _running_sum(counts: Iterable[Sequence[int]]) -> FlatArray:

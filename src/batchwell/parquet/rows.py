@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from batchwell.parquet.footer import A_PARQUET_FILE, Footer
 from batchwell.parquet.library import pa
 from batchwell.parquet.reader import Reader, warn_of_waste
 from batchwell.parquet.row_groups import RowGroups
-from batchwell.parquet.values import ONLY_NULLS, Unreadable
+from batchwell.parquet.values import Unreadable
 from batchwell.storage.block_cache import cache_size, claim_warning
 from batchwell.storage.field_source import FieldSource, FieldTransforms
 from batchwell.storage.fields import Fields
@@ -58,11 +59,11 @@ class Rows(FieldSource):
         indexes = file_indexes(
             self.paths,
             A_PARQUET_FILE,
-            [names, pa.__version__],
+            [pa.__version__, names],
             lambda file: Footer.of(file, names).as_bytes(),
         )
         footers = [Footer.from_bytes(index) for _, index in indexes]
-        _require_one_kind(self.paths, footers, names)
+        _require_one_kind(self.paths, footers)
         self.classes = _classes_in(self.paths, footers)
         """The names of the labels, where exactly one field is a `ClassLabel` of Hugging Face. Else None."""
         self._groups = RowGroups([file for file, _ in indexes], footers, names)
@@ -120,19 +121,22 @@ class Rows(FieldSource):
             if Unreadable in (kinds := list(map(type, column))):
                 row = kinds.index(Unreadable)
                 raise BadValue(f"{self.sample_name(int(indices[row]))}, column {name}: {column[row].cause}")
-        return [by_name[name] for name in self._fields.names]
+        names = self._fields.names
+        # A column that serves two fields is copied, or a transform of one might change the other.
+        return [
+            copy.deepcopy(by_name[name]) if name in names[:field] else by_name[name]
+            for field, name in enumerate(names)
+        ]
 
 
-def _require_one_kind(paths: list[str], footers: list[Footer], names: list[str]) -> None:
-    """A batch of integers and floats, for one, would be collated without a word."""
-    for column, name in enumerate(names):
-        first_with: dict[str, str] = {}
-        for path, footer in zip(paths, footers, strict=True):
-            if not footer.kinds[column].endswith(ONLY_NULLS) and any(footer.rows):
-                first_with.setdefault(footer.kinds[column], path)
-        if len(first_with) > 1:
-            (kind, path), (other_kind, other_path), *_ = first_with.items()
-            raise DataError(f"{other_path}: the column {name} holds {other_kind}, but {kind} in {path}")
+def _require_one_kind(paths: list[str], footers: list[Footer]) -> None:
+    """A batch would otherwise take the type of its first sample, and round the others without a word."""
+    first_seen: dict[str, tuple[str, str]] = {}
+    for path, footer in zip(paths, footers, strict=True):
+        for part, kind in footer.outline.items() if any(footer.rows) else ():
+            first_kind, first_path = first_seen.setdefault(part, (kind, path))
+            if kind != first_kind:
+                raise DataError(f"{path}: the column {part} holds {kind}, but {first_kind} in {first_path}")
 
 
 def _classes_in(paths: list[str], footers: list[Footer]) -> list[str] | None:

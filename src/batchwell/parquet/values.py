@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,13 @@ import numpy.typing as npt
 
 from batchwell.parquet.library import ArrowArray, ArrowType, pa
 
-ONLY_NULLS = "null"
-
 DTYPES = list(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
 """Those of all columns of numbers."""
 
 _DTYPE_OF = {pa.from_numpy_dtype(dtype): dtype for dtype in DTYPES}
+_INSTEAD_OF_VIEWS = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+# By name, since pyarrow 15 lacks some.
+_LIST_TYPES = ("ListType", "LargeListType", "FixedSizeListType", "ListViewType", "LargeListViewType")
 _types = pa.types
 
 
@@ -32,21 +34,12 @@ def values_of(array: ArrowArray) -> list[Any]:
     """As `to_pylist`, but a list of numbers is an array, an image its bytes, and float32 stays that."""
     kind = array.type
     array = plain(array)
-    if array.null_count and not _types.is_null(array.type):
-        present = iter(_shaped(values_of(array.drop_null()), kind))
-        return [next(present) if is_valid else None for is_valid in array.is_valid().to_pylist()]
-    if is_number(array.type):
-        return scalars(numbers_in(array))
-    if is_list(array.type):
-        return _shaped(_lists(array), kind)
-    if is_image(array.type):
-        pairs = zip(array.field("bytes").to_pylist(), array.field("path").to_pylist(), strict=True)
-        return list(itertools.starmap(_image, pairs))
-    if _types.is_struct(array.type):
-        names = [field.name for field in array.type]
-        rows = zip(*map(values_of, array.flatten()), strict=True)
-        return [_unreadable_among(row) or dict(zip(names, row, strict=True)) for row in rows]
-    return array.to_pylist()  # type: ignore[no-any-return]
+    values = _values_with_no_regard_to_nulls(array)
+    if array.null_count:
+        values = [
+            value if is_valid else None for value, is_valid in zip(values, _validity(array), strict=True)
+        ]
+    return _shaped(values, kind)
 
 
 def scalars(numbers: npt.NDArray[Any]) -> list[Any]:
@@ -57,16 +50,18 @@ def scalars(numbers: npt.NDArray[Any]) -> list[Any]:
 
 
 def plain(array: ArrowArray) -> ArrowArray:
-    """Without a dictionary, or an extension's wrapping."""
+    """Without a dictionary, views, or an extension's wrapping."""
     if isinstance(array, pa.ExtensionArray):
         return plain(array.storage)
     if _types.is_dictionary(array.type):
         return plain(array.dictionary_decode())
+    if str(array.type) in _INSTEAD_OF_VIEWS:
+        return array.cast(_INSTEAD_OF_VIEWS[str(array.type)])
     return array
 
 
 def numbers_in(array: ArrowArray) -> npt.NDArray[Any]:
-    """Of an array of numbers that has no nulls."""
+    """Of an array of numbers. A null gives any number."""
     # Not `to_numpy`, which imports pandas: half a second and much memory in each worker.
     dtype = _DTYPE_OF[array.type]
     if not len(array):
@@ -79,10 +74,11 @@ def numbers_in(array: ArrowArray) -> npt.NDArray[Any]:
 
 
 def lengths_in(lists: ArrowArray) -> npt.NDArray[np.int64]:
-    """Of an array of lists that has no nulls."""
-    if _types.is_fixed_size_list(lists.type):
-        return np.full(len(lists), lists.type.list_size, np.int64)
-    return numbers_in(lists.value_lengths()).astype(np.int64)
+    """Of an array of lists. A null has no items."""
+    lengths = (
+        lists.type.list_size if _types.is_fixed_size_list(lists.type) else numbers_in(lists.value_lengths())
+    )
+    return (lengths * _validity(lists)).astype(np.int64)  # type: ignore[no-any-return]
 
 
 def is_number(kind: ArrowType) -> bool:
@@ -92,7 +88,7 @@ def is_number(kind: ArrowType) -> bool:
 
 def is_list(kind: ArrowType) -> bool:
     """Of any of Arrow's forms. A map is not one."""
-    return bool(_types.is_list(kind) or _types.is_large_list(kind) or _types.is_fixed_size_list(kind))
+    return type(kind).__name__ in _LIST_TYPES
 
 
 def is_text(kind: ArrowType) -> bool:
@@ -107,21 +103,55 @@ def is_bytes(kind: ArrowType) -> bool:
 
 def is_image(kind: ArrowType) -> bool:
     """Whether it is the struct in which Hugging Face keeps an image, a sound or a video."""
-    return bool(_types.is_struct(kind)) and sorted(field.name for field in kind) == ["bytes", "path"]
+    if not _types.is_struct(kind) or sorted(field.name for field in kind) != ["bytes", "path"]:
+        return False
+    return str(kind.field("bytes").type) in ("binary", "large_binary", "binary_view", "null")
 
 
-def description_of(kind: ArrowType) -> str:
-    """What a column holds, in words that are the same for types whose values fit one batch."""
+def outline_of(kind: ArrowType, path: str, is_in_list: bool = False) -> dict[str, str]:
+    """What a column and each part of it holds, in words that differ where one batch cannot hold both.
+
+    A part that has only nulls goes with any other, and is left out.
+    """
     if isinstance(kind, pa.BaseExtensionType):
-        return description_of(kind.storage_type)
+        return outline_of(kind.storage_type, path, is_in_list)
     if _types.is_dictionary(kind):
-        return description_of(kind.value_type)
+        return outline_of(kind.value_type, path, is_in_list)
+    if _types.is_null(kind):
+        return {}
     if is_list(kind):
-        return f"list of {description_of(kind.value_type)}"
-    for is_such, description in _DESCRIPTIONS:
-        if is_such(kind):
-            return description
-    return _OTHER_NAMES.get(str(kind), str(kind).partition("[")[0].partition("(")[0])
+        return {path: "lists", **outline_of(kind.value_type, f"{path}[]", is_in_list=True)}
+    if _types.is_struct(kind) and not is_image(kind):
+        outline = {path: f"structs of {', '.join(sorted(field.name for field in kind))}"}
+        for field in kind:
+            outline |= outline_of(field.type, f"{path}.{field.name}")
+        return outline
+    if is_number(kind):
+        is_pythons_int = _types.is_integer(kind) and not is_in_list
+        return {path: "integers" if is_pythons_int else _DTYPE_OF[kind].name}
+    name = re.split(r"\W", str(kind))[0]  # without a unit, a precision or the like
+    if name.endswith(("binary", "binary_view")) or is_image(kind):
+        return {path: "bytes"}
+    return {path: "text" if "string" in name else name}
+
+
+def _values_with_no_regard_to_nulls(array: ArrowArray) -> list[Any]:
+    if is_number(array.type):
+        return scalars(numbers_in(array))
+    if is_list(array.type):
+        return _lists(array)
+    if is_image(array.type):
+        pairs = zip(array.field("bytes").to_pylist(), array.field("path").to_pylist(), strict=True)
+        return list(itertools.starmap(_image, pairs))
+    if _types.is_struct(array.type):
+        names = [field.name for field in array.type]
+        rows = zip(*map(values_of, array.flatten()), strict=True)
+        return [_unreadable_among(row) or dict(zip(names, row, strict=True)) for row in rows]
+    return array.to_pylist()  # type: ignore[no-any-return]
+
+
+def _validity(array: ArrowArray) -> npt.NDArray[np.bool_]:
+    return numbers_in(array.is_valid())
 
 
 def _image(data: bytes | None, path: str | None) -> bytes | Unreadable | None:
@@ -141,11 +171,25 @@ def _lists(array: ArrowArray) -> list[Any]:
         numbers = numbers_in(plain(items))
         return [numbers[start:stop].copy() for start, stop in bounds]
     values = values_of(items)
-    lists = [values[start:stop] for start, stop in bounds]
+    lists: list[Any] = [values[start:stop] for start, stop in bounds]
     if is_number(plain(items).type):  # whether a list is an array must not depend on its neighbours
         dtype = _DTYPE_OF[plain(items).type]
         return [own if None in own else np.array(own, dtype) for own in lists]
+    if (
+        empty := _empty_array_of(array.type)
+    ) is not None:  # a picture without boxes still has an array of them
+        lists = [own or empty.copy() for own in lists]
     return [_unreadable_among(own) or _stacked_if_alike(own) for own in lists]
+
+
+def _empty_array_of(kind: ArrowType) -> npt.NDArray[Any] | None:
+    """For nested lists of numbers. An axis whose length is not fixed has none."""
+    shape = []
+    while is_list(kind := kind.value_type):
+        shape.append(getattr(kind, "list_size", 0))
+    if not is_number(kind):
+        return None
+    return np.empty((0, *shape), _DTYPE_OF[kind])
 
 
 def _stacked_if_alike(items: list[Any]) -> Any:
@@ -170,16 +214,3 @@ def _shaped(values: list[Any], kind: ArrowType) -> list[Any]:
         else value
         for value in values
     ]
-
-
-_DESCRIPTIONS = [
-    (_types.is_integer, "integer"),
-    (_types.is_floating, "float"),
-    (is_text, "text"),
-    (is_bytes, "bytes"),
-    (_types.is_fixed_size_binary, "bytes"),
-    (is_image, "bytes"),
-    (_types.is_struct, "struct"),
-    (_types.is_map, "map"),
-]
-_OTHER_NAMES = {"string_view": "text", "binary_view": "bytes"}

@@ -83,7 +83,10 @@ class FieldSource(Source):
     def _field_transforms(self) -> list[Transform | None] | None:
         """That of each field. None if there is no transform, or one for the whole sample."""
         if isinstance(self.transform, Mapping):
-            return self._fields.option_for_each("transform", self.transform, None)
+            # With {"ids": "ids", "labels": "ids"}, "ids" means one key and not both fields.
+            keys, names = self._fields.keys or [], self._fields.names
+            by_key_only = {key: None for key, name in zip(keys, names, strict=False) if name in keys}
+            return self._fields.option_for_each("transform", {**by_key_only, **self.transform}, None)
         if self.transform is not None and self._fields.is_single:
             return [self.transform]
         return None
@@ -99,10 +102,22 @@ class FieldSource(Source):
         """The stored sample `index`, after its transforms."""
         transforms = self._field_transforms()
         if transforms is None:
-            return self._transformed(sample)
+            return self._transformed_whole(sample)
         return self._fields.mapped(
             sample, lambda field, value: self._transformed_value(transforms[field], index, field, value)
         )
+
+    def _transformed_whole(self, sample: Any) -> Any:
+        try:
+            return self._transformed(sample)
+        except TypeError as error:
+            if not takes_encoded(self.transform) or f"not {type(sample).__name__}" not in str(error):
+                raise
+            example = (self._fields.keys or self._fields.names)[0]
+            raise TypeError(
+                "the pipeline was given a whole sample, with all its fields. Say which one holds the "
+                f"picture, as in transform={{{example!r}: pipeline}}."
+            ) from error
 
     def _batch_of(self, request: BatchRequest, columns: Sequence[Sequence[Any]]) -> Any:
         """The collated batch, from what `_columns_of` gives."""
@@ -130,14 +145,14 @@ class FieldSource(Source):
     def _collated(self, request: BatchRequest, field: int, values: Sequence[Any]) -> Any:
         try:
             return self._fields.collate_into(request.empty, values)
-        except (TypeError, RuntimeError, AttributeError) as error:
-            nulls = [index for index, value in zip(request.indices, values, strict=True) if value is None]
-            if not nulls:
-                raise
-            raise TypeError(
-                f"{self.sample_name(int(nulls[0]))}: the field {self._fields.names[field]} is null, which a "
-                "batch cannot hold. Give that field a transform that replaces None, or pass a collate_fn."
-            ) from error
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+            for index, value in zip(request.indices.tolist(), values, strict=True):
+                if value is None or (type(value) is int and value.bit_length() > 63):
+                    raise TypeError(
+                        f"{self.sample_name(index)}: the field {self._fields.names[field]} is {value}, "
+                        "which a batch cannot hold. Give that field a transform, or pass a collate_fn."
+                    ) from error
+            raise
 
     def _transformed_value(self, transform: Transform | None, index: int, field: int, value: Any) -> Any:
         if transform is None:

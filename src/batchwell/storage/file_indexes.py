@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
+from batchwell.base.errors import DataError
 from batchwell.base.scope import derive_seed
 from batchwell.storage.cache_folder import cache_folder
 from batchwell.storage.file_version import FileVersion, urls_among
@@ -94,6 +95,8 @@ class _Indexer:
             return _loaded(saved, path) or self._built(saved, path)  # another may just have finished
 
     def _built(self, saved: SavedIndex, path: str) -> FileIndex:
+        if os.path.isdir(path):
+            raise DataError(f"{path}: not {self._kind}, but a folder. Give a pattern for the files, with *.")
         file = FileVersion.of(path, self._kind)
         try:
             index = self._build(file)

@@ -33,11 +33,12 @@ class Header(NamedTuple):
     name: bytes
     kind: int
     offset: int
-    """Of the block before its data. For a sparse file, of its very first block."""
-    size: int
-    """Of what follows that block."""
+    """Of the blocks that hold its name and size: usually one, the last before its data."""
+    header_size: int
     checksum: int
-    """The CRC-32 of that block."""
+    """The CRC-32 of those blocks."""
+    size: int
+    """Of the data that follows them."""
     link: bytes
 
 
@@ -63,9 +64,9 @@ class Headers:
         self._require_only_padding(at)
         self.end = at
 
-    def _entry(self, start: int, first_block: bytes) -> tuple[Header, int]:
+    def _entry(self, start: int, block: bytes) -> tuple[Header, int]:
         """The header that begins at `start`, and the offset of the next one."""
-        at, block = start, first_block
+        at = start
         extended: dict[bytes, bytes] = {}
         size = self._checked_size(at, block)
         while (kind := block[156]) in _EXTENSIONS:
@@ -89,11 +90,10 @@ class Headers:
             data_start = self._past_sparse_map(at, block)
         following = data_start + padded(size)
         if kind == SPARSE or b"GNU.sparse.realsize" in extended or b"GNU.sparse.size" in extended:
-            name = extended.get(b"GNU.sparse.name", name)
-            return Header(
-                name, SPARSE, start, following - start - BLOCK, zlib.crc32(first_block), b""
-            ), following
-        return Header(name, kind, at, size, zlib.crc32(block), link), following
+            name, kind, size = extended.get(b"GNU.sparse.name", name), SPARSE, padded(size)
+        if kind == SPARSE or b"path" in extended:
+            at, block = start, self._read(start, data_start - start)
+        return Header(name, kind, at, len(block), zlib.crc32(block), size, link), following
 
     def _checked_size(self, at: int, block: bytes) -> int:
         """The size that a block states, if it is a header."""
@@ -143,7 +143,7 @@ class Headers:
 
     def _read(self, at: int, length: int) -> bytes:
         within = at - self._window_start
-        if within + length > len(self._window):
+        if within < 0 or within + length > len(self._window):
             self._window = bytes(self._file.read_ranges([at], [max(length, self._window_size)])[0])
             self._window_start, within = at, 0
         return self._window[within : within + length]

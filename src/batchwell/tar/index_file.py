@@ -15,6 +15,8 @@ from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from urllib.parse import unquote
 
+import numpy as np
+
 from batchwell.base.errors import DataError
 from batchwell.storage import contents
 from batchwell.storage.file_indexes import FileIndex, side_by_side
@@ -107,12 +109,10 @@ def _describes(listed: _Listed, table: ShardTable, file: FileVersion) -> bool:
         return False
     if listed.etag is not None and listed.etag == _etag_of(file):
         return True
-    checksums = {table.end: zlib.crc32(bytes(BLOCK))}
-    for member in (*table.members[:1], *table.members[-1:]):
-        checksums[int(member["offset"])] = int(member["checksum"])
-    blocks = file.read_ranges(list(checksums), [BLOCK] * len(checksums))
+    ends = np.concatenate([table.members[:1], table.members[-1:]])
+    blocks = file.read_ranges([*ends["offset"].tolist(), table.end], [*ends["header_size"].tolist(), BLOCK])
     file.release()
-    return [zlib.crc32(block) for block in blocks] == list(checksums.values())
+    return list(map(zlib.crc32, blocks)) == [*ends["checksum"].tolist(), zlib.crc32(bytes(BLOCK))]
 
 
 def _etag_of(file: FileVersion) -> str | None:

@@ -19,7 +19,7 @@ from batchwell.storage.paths import AnyPath, expand_paths, files_named, resolved
 from batchwell.storage.read_ahead import Ranges, fetching
 from batchwell.storage.url import StorageOptions
 from batchwell.tar.index_file import A_SHARD, IndexFile
-from batchwell.tar.shard_table import scanned
+from batchwell.tar.shard_table import MEMBER, scanned
 from batchwell.tar.shards import Member, Shards
 from batchwell.tar.values import value_of
 
@@ -158,12 +158,10 @@ class Samples(FieldSource):
         return Fields.of({name: name for name in [KEY, *endings]})
 
     def _endings_for(self, name: str) -> list[str]:
-        if name in (KEY, URL):
-            return []
-        if self._takes_all:
+        if self._takes_all and name != KEY:
             return [name]
-        endings = [ending.strip().removeprefix(".").lower() for ending in name.split(";")]
-        if set(endings).isdisjoint(self._shards.endings):
+        endings = endings_of(name)
+        if endings and set(endings).isdisjoint(self._shards.endings):
             raise DataError(
                 f"{files_named(self.paths)}: no sample has the field {name!r}. The endings, each from the "
                 f"first dot of a file's name, are {_listed(self._shards.endings)}"
@@ -171,9 +169,16 @@ class Samples(FieldSource):
         return endings
 
 
+def endings_of(field: str) -> list[str]:
+    """Its alternatives. There are none for the two fields that are no members."""
+    if field in (KEY, URL):
+        return []
+    return [ending.strip().removeprefix(".").lower() for ending in field.split(";")]
+
+
 def indexed_shards(paths: Sequence[str]) -> list[FileIndex]:
     """The table of each shard, from this machine's cache or from its headers."""
-    return file_indexes(paths, A_SHARD, None, scanned)
+    return file_indexes(paths, A_SHARD, MEMBER.descr, scanned)
 
 
 _ABSENT = object()

@@ -18,7 +18,14 @@ from batchwell.storage.file_version import FileVersion
 from batchwell.tar.headers import FILE, HARD_LINK, SOFT_LINK, SPARSE, Header, Headers, shown
 
 MEMBER = np.dtype(
-    [("offset", "<i8"), ("size", "<i8"), ("checksum", "<u4"), ("ending", "<u4"), ("kind", "u1")]
+    [
+        ("offset", "<i8"),
+        ("header_size", "<u4"),
+        ("checksum", "<u4"),
+        ("size", "<i8"),
+        ("kind", "u1"),
+        ("ending", "<u4"),
+    ]
 )
 """As in `Header`, with the number of its ending. A link that is left as one leads out of the shard."""
 
@@ -67,11 +74,12 @@ def scanned(file: FileVersion) -> bytes:
     """Read all headers of a shard, and give its table as bytes."""
     headers = Headers(file)
     samples = _grouped(_with_links_followed(list(headers)), file.path)
-    numbers: dict[bytes, int] = {}
+    distinct = dict.fromkeys(ending for _, by_ending in samples for ending in by_ending)
+    numbers = {ending: number for number, ending in enumerate(distinct)}
     members = [
-        (member.offset, member.size, member.checksum, numbers.setdefault(ending, len(numbers)), member.kind)
+        (each.offset, each.header_size, each.checksum, each.size, each.kind, numbers[ending])
         for _, by_ending in samples
-        for ending, member in by_ending.items()
+        for ending, each in by_ending.items()
     ]
     keys = b"".join(key for key, _ in samples)
     endings = b"".join(ending + b"/" for ending in numbers)

@@ -14,7 +14,7 @@ from batchwell.base.errors import DataError
 from batchwell.memory.flat_arrays import FlatArray, StringTable
 from batchwell.storage.file_indexes import FileIndex
 from batchwell.storage.read_ahead import Ranges
-from batchwell.tar.headers import BLOCK, FILE, SPARSE, shown
+from batchwell.tar.headers import FILE, SPARSE, shown
 from batchwell.tar.index_file import REMEDY
 from batchwell.tar.shard_table import MEMBER, ShardTable
 from batchwell.tar.values import LARGEST_MEMBER, filled_in
@@ -24,11 +24,17 @@ class Member(NamedTuple):
     """A row of `MEMBER`, and the sample that it belongs to."""
 
     offset: int
-    size: int
+    header_size: int
     checksum: int
-    ending: int
+    size: int
     kind: int
+    ending: int
     sample: int
+
+    @property
+    def length(self) -> int:
+        """Of its header and its data."""
+        return self.header_size + self.size
 
 
 class Shards:
@@ -76,7 +82,7 @@ class Shards:
             Ranges(
                 self.files[shard],
                 np.array([member.offset for member in own]),
-                np.array([BLOCK + member.size for member in own]),
+                np.array([member.length for member in own]),
             )
             for shard, own in self._by_shard(members).items()
         ]
@@ -89,7 +95,7 @@ class Shards:
             for member in own:
                 self._require_readable(member)
             try:
-                entries = file.read_ranges([each.offset for each in own], [BLOCK + each.size for each in own])
+                entries = file.read_ranges([each.offset for each in own], [each.length for each in own])
             except DataError:
                 raise
             except OSError as error:
@@ -115,13 +121,13 @@ class Shards:
             raise DataError(f"{self.name_of(member)}: it is over the limit of {LARGEST_MEMBER:,} bytes")
 
     def _content(self, member: Member, entry: bytes | memoryview) -> bytes:
-        if len(entry) != BLOCK + member.size or zlib.crc32(entry[:BLOCK]) != member.checksum:
+        if len(entry) != member.length or zlib.crc32(entry[: member.header_size]) != member.checksum:
             raise DataError(
                 f"{self.name_of(member)}: its header is not the one that was indexed, so the shard has "
                 f"changed or is damaged. If you gave index=: {REMEDY}"
             )
         if member.kind == FILE:
-            return bytes(entry[BLOCK:])
+            return bytes(entry[member.header_size :])
         try:
             return filled_in(bytes(entry))
         except ValueError as error:

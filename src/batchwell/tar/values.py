@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import tarfile
+import tokenize
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ def value_of(ending: str, data: bytes) -> Any:
         return data
     try:
         return decode(data)
-    except (RecursionError, MemoryError, EOFError, SyntaxError) as error:
+    except (RecursionError, MemoryError, EOFError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise ValueError(str(error)) from None
 
 

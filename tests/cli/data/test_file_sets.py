@@ -63,7 +63,7 @@ def test_shards_are_described_and_their_code_runs(tmp_path, command, paths):
 def test_every_kind_of_damage_in_shards_is_listed(tmp_path, command):
     members = dict(labelled_members(PICTURES, range(6)))
     whole = write_tar(tmp_path / "0.tar", members)
-    assert command("verify", whole)["ok"]
+    assert command("verify", whole, "--fields=.JPG,__url__", "--workers=1")["ok"]
     (tmp_path / "1.tar").write_bytes(whole.read_bytes()[:3000])
     (tmp_path / "2.tar").write_bytes(gzip.compress(whole.read_bytes()))
     del members["0000001.cls"]
@@ -88,7 +88,7 @@ def test_parquet_is_described_and_its_code_leaves_out_what_does_not_stack(tmp_pa
 def test_parquet_that_does_not_fit_the_cache_gets_blocks(tmp_path, command, cache_of):  # noqa: F811
     cache_of("64K")
     facts = command("inspect", write_parquet(tmp_path / "a.parquet", {"x": range(10_000)}, 500))
-    assert 'shuffle="blocks"' in facts["script"]
+    assert 'shuffle="blocks", shuffle_window=32_768' in facts["script"]
 
 
 def test_every_kind_of_damage_in_parquet_is_listed(tmp_path, command):
@@ -117,7 +117,7 @@ def test_arrays_are_described_and_a_cut_one_is_listed(tmp_path, command):
     assert damaged(command("verify", tmp_path, "--workers=1", status=1)) == ["1.npy"]
 
 
-@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
 def test_the_type_of_raw_tokens_is_guessed(tmp_path, command, dtype):
     tokens = np.random.default_rng(0).integers(0, 50_257, 1500).astype(dtype)
     tokens.tofile(tmp_path / "train.bin")
@@ -126,6 +126,29 @@ def test_the_type_of_raw_tokens_is_guessed(tmp_path, command, dtype):
     assert batches_of(facts)[0].tolist() == [tokens[:1025].tolist()]
     verdict = command("verify", tmp_path / "train.bin", "--dtype", dtype, "--offset=1", status=1)
     assert "not a whole number" in verdict["damaged"][0]["error"]
+
+
+def test_llm_cs_header_is_passed_over(tmp_path, command):
+    header, tokens = np.int32([20240520, 1, 1025] + [0] * 253), np.arange(1025, dtype="u2")
+    (tmp_path / "a.bin").write_bytes(header.tobytes() + tokens.tobytes())
+    assert batches_of(command("inspect", tmp_path))[0].tolist() == [tokens.tolist()]
+
+
+def test_a_repository_of_hugging_face_gives_its_training_split(tmp_path, command):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "README.md").touch()
+    for split, values in {"train": [1, 1], "test": [2]}.items():
+        write_parquet(tmp_path / f"data/{split}-00000-of-00001.parquet", {"x": values})
+    facts = command("inspect", tmp_path)
+    assert facts["notes"] == ["The files are of several splits: test, train. This is train."]
+    assert batches_of(facts)[0][0].tolist() == [1, 1]
+
+
+def test_arrays_of_one_length_are_the_fields_of_one_dataset(tmp_path, command):
+    np.save(tmp_path / "x.npy", np.zeros((4, 2)))
+    np.save(tmp_path / "y.npy", np.arange(4))
+    (batch,) = batches_of(command("inspect", tmp_path))
+    assert (batch["x"].shape, sorted(batch["y"].tolist())) == ((4, 2), [0, 1, 2, 3])
 
 
 def test_packed_values_are_mentioned_and_unpacked(tmp_path, command):

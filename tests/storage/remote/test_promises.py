@@ -15,6 +15,7 @@ from tests.test_promises import FORMATS, VALUES, assert_gives_all, made, numbers
 NOISE = [os.urandom(5000) for _ in range(400)]
 
 
+@pytest.mark.filterwarnings("ignore:.*in Fortran order")
 def test_a_url_gives_what_the_file_gives_until_that_changes(server, tmp_path):
     """All in one test, since the process that makes requests is slow to start."""
     for name, format in FORMATS.items():

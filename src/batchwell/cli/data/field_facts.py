@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +16,7 @@ from batchwell.cli.data.kinds import LOOKED_AT, Data, Kind, spread
 from batchwell.cli.data.script import NO_SCRIPT, Script, call, closing_lines, in_bytes, table_lines
 from batchwell.cli.data.source_facts import transform_to_one_size
 from batchwell.storage.block_cache import cache_size
+from batchwell.tar.samples import endings_of
 
 Facts = dict[str, Any]
 
@@ -62,13 +61,11 @@ class _Field:
 
 def describe(data: Data) -> Facts:
     """JSON-able facts, with the code that loads the data."""
-    facts: Facts = {"kind": data.kind.value, "path": str(data.path), "files": len(data.files), "notes": []}
+    facts: Facts = {"kind": data.kind.value, "path": data.name, "files": len(data.files), "notes": []}
     if data.kind is Kind.TAR:
         source, names, indices = _opened_shards(data, facts)
     else:
         source, names, indices = _opened_parquet(data, facts)
-    if len({re.sub(r"[0-9]+|\b[0-9a-f]{16}\b", "", os.path.basename(path)) for path in data.files}) > 1:
-        facts["notes"].append("The files' names differ in more than numbers. Are they all of one split?")
     fields, bad = _read(source, names, indices)
     facts |= {"samples": len(source), "looked_at": len(indices), "bad": bad}
     facts["fields"] = [
@@ -168,6 +165,10 @@ def _script_facts(data: Data, fields: list[_Field], facts: Facts) -> dict[str, s
             code, size = transform_to_one_size(each.sizes)
             transforms.append(f"{each.name!r}: {code}")
         sample_bytes += size
+    if len(transforms) > 1:
+        facts["notes"].append(
+            "Each picture is resized by itself. A mask needs its picture's steps: see targets.md."
+        )
     if transforms:
         arguments.append(f"transform={{{', '.join(transforms)}}}")
     if "index" in data.options:
@@ -177,13 +178,13 @@ def _script_facts(data: Data, fields: list[_Field], facts: Facts) -> dict[str, s
         sample_bytes,
         stacks=all(each.stacks for each in fields),
         has_bad_samples=bool(facts["bad"]) or _some_lack_a_field(fields, facts),
-        needs_blocks=facts.get("cache_needed", 0) > cache_size(),
+        window=cache_size() // 2 if facts.get("cache_needed", 0) > cache_size() else None,
     ).facts()
 
 
 def _some_lack_a_field(fields: list[_Field], facts: Facts) -> bool:
     counts = facts.get("endings", {})
-    having = (sum(counts.get(ending, 0) for ending in each.name.split(";")) for each in fields)
+    having = (sum(counts.get(ending, 0) for ending in endings_of(each.name)) for each in fields)
     return any(0 < count < facts["samples"] for count in having)
 
 

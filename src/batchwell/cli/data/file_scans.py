@@ -28,7 +28,7 @@ from batchwell.storage.file_version import FileVersion, versions_of
 from batchwell.storage.paths import resolved
 from batchwell.storage.progress_bar import with_progress
 from batchwell.tar.index_file import IndexFile
-from batchwell.tar.samples import indexed_shards
+from batchwell.tar.samples import endings_of, indexed_shards
 
 Damage = tuple[str, str]
 """What is damaged, and the error."""
@@ -127,7 +127,7 @@ class _Members(ReadAndDrop):
             if is_picture_ending(ending)
         ]
         for name in self._required:
-            if sample.keys().isdisjoint(name.lower().split(";")):
+            if (endings := endings_of(name)) and sample.keys().isdisjoint(endings):
                 errors.append(f"the sample has no {name}")
         return [(str(self.sample_name(index)), error) for error in errors if error]
 
@@ -152,7 +152,10 @@ class _RowRuns(Source):
         return self._damage_in(self._runs[index])
 
     def sample_name(self, index: int) -> str:
-        return f"{self.source.sample_name(self._runs[index].start)} and those after it"
+        return self._name_of(self._runs[index])
+
+    def _name_of(self, run: range) -> str:
+        return f"{self.source.sample_name(run.start)} and those after it"
 
     def _damage_in(self, run: range) -> list[Damage]:
         try:
@@ -161,6 +164,10 @@ class _RowRuns(Source):
             if len(run) == 1:
                 return [(self.source.sample_name(run.start), str(bad_value))]
             return self._damage_in(run[: len(run) // 2]) + self._damage_in(run[len(run) // 2 :])
+        except StorageUnavailable:
+            raise
+        except DataError as damage:
+            return [(self._name_of(run), str(damage))]
         return [
             (self.source.sample_name(index), error)
             for index, row in zip(run, rows, strict=True)

@@ -7,6 +7,7 @@ import json
 
 from batchwell import DataError
 from batchwell.cli.data import array_facts, field_facts, source_facts
+from batchwell.cli.data.file_splits import training_split
 from batchwell.cli.data.kinds import Kind, add_source_options, chosen_data
 from batchwell.cli.terminal import printable
 
@@ -41,7 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
         facts, render = hdf5_facts.describe(str(data.path), arguments.axis), hdf5_facts.render
     else:
         module = _DESCRIBED_BY.get(data.kind, source_facts)
+        data, notes = training_split(data)
         facts, render = module.describe(data), module.render
+        facts["notes"] += notes
     if arguments.json:
         print(json.dumps(facts, indent=1))
     else:

@@ -6,6 +6,7 @@ import argparse
 import codecs
 import enum
 import glob
+import itertools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,11 @@ import numpy as np
 import batchwell
 from batchwell import DataError
 from batchwell.cli.data.places import Place, place
+from batchwell.lists.names import is_image
 from batchwell.lists.options import Column, ListOptions
 from batchwell.lmdb import Records
 from batchwell.lmdb.data_file import is_lmdb
-from batchwell.storage.paths import absolute, expand_paths
+from batchwell.storage.paths import absolute, expand_paths, files_named
 from batchwell.tar.headers import BLOCK, is_header
 
 if TYPE_CHECKING:
@@ -55,6 +57,8 @@ _OPTION_APPLIES_TO = {
     "offset": (Kind.TOKENS,),
 }
 # Where a folder has files of several of these kinds, the first counts.
+_KIND_OF_FILES = {".tar": Kind.TAR, ".parquet": Kind.PARQUET, ".npy": Kind.NPY, ".bin": Kind.TOKENS}
+_FOLDERS_LOOKED_AT = 16
 _ENDINGS = {
     Kind.TAR: (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst"),
     Kind.PARQUET: (".parquet", ".parq", ".pq"),
@@ -74,6 +78,13 @@ class Data:
     """Of a kind that may come in many."""
     paths: str | list[str] = ""
     """What stands for those files in code."""
+
+    @property
+    def name(self) -> str:
+        """What the user gave, in few words."""
+        if isinstance(self.paths, list):
+            return files_named(self.paths)
+        return str(self.path)
 
     def open(self) -> Records | Folder | List:
         """The source of an LMDB, a folder or a list. Other kinds may hold many sets of samples."""
@@ -206,17 +217,31 @@ def _data_in(folder: Place, options: dict[str, Any]) -> Data:
     hdf5_files = [each for each in entries if each.suffix.lower() in _HDF5_ENDINGS and each.is_file()]
     if 2 * len(hdf5_files) > len(entries):
         return Data(Kind.HDF5, folder, options, list(map(str, hdf5_files)))
-    for kind, (ending, *_) in _ENDINGS.items():
-        files = [str(each) for each in entries if each.suffix == ending]
-        if files and not _has_class_folders(entries):
-            return Data(kind, folder, options, expand_paths(files), f"{glob.escape(str(folder))}/*{ending}")
+    if found := _files_below(folder):
+        kind, pattern = found
+        paths = f"{glob.escape(str(folder))}/{pattern}"
+        return Data(kind, folder, options, expand_paths(paths), paths)
     return Data(Kind.FOLDER, folder, options)
 
 
-def _has_class_folders(entries: list[Place]) -> bool:
-    """Names that plainly belong to files are not asked about: in a bucket, each question is a request."""
-    of_files = {".json", *(endings[0] for endings in _ENDINGS.values())}
-    return any(entry.is_dir() for entry in entries if entry.suffix not in of_files)
+def _files_below(folder: Place) -> tuple[Kind, str] | None:
+    """The kind of the files in or below a folder, and their pattern. None if it is a tree of pictures."""
+    endings: set[str] = set()
+    pattern, waiting = "*", [folder]
+    for current in itertools.islice(waiting, _FOLDERS_LOOKED_AT):  # which grows meanwhile
+        entries = _visible_entries(current)
+        if current != folder and any(is_image(entry.name) for entry in entries):
+            return None
+        found = {entry.suffix for entry in entries} & _KIND_OF_FILES.keys()
+        if found and current != folder and not endings:
+            pattern = "**/*"
+        endings |= found
+        # In a bucket each question is a request, so names that plainly belong to files are not asked about.
+        others = (each for each in entries if each.suffix not in (*_KIND_OF_FILES, ".json"))
+        waiting += [each for each in itertools.islice(others, _FOLDERS_LOOKED_AT) if each.is_dir()]
+    return next(
+        ((kind, pattern + ending) for ending, kind in _KIND_OF_FILES.items() if ending in endings), None
+    )
 
 
 def _kind_of(path: Place, is_raw: bool) -> Kind:

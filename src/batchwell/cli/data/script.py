@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 MOST_BATCH_BYTES = 256 << 20
+_LARGEST_WINDOW = 1 << 30
 NO_SCRIPT = {"code": "", "script": ""}
 
 
@@ -20,8 +21,8 @@ class Script:
     stacks: bool = True
     """False where samples differ in shape, or hold what a tensor cannot."""
     has_bad_samples: bool = False
-    needs_blocks: bool = False
-    """Whether a full shuffle would decode far more than it returns."""
+    window: int | None = None
+    """For a shuffle of blocks, where a full one would decode far more than it returns."""
     other_datasets: tuple[str, ...] = ()
     """Whole statements, which may use `dataset`."""
 
@@ -35,7 +36,9 @@ class Script:
         batch_size = 32
         while batch_size > 1 and batch_size * self.sample_bytes > MOST_BATCH_BYTES:
             batch_size //= 2
-        shuffle = 'shuffle="blocks"' if self.needs_blocks else "shuffle=True"
+        shuffle = "shuffle=True"
+        if self.window:
+            shuffle = f'shuffle="blocks", shuffle_window={min(self.window, _LARGEST_WINDOW):_}'
         arguments = ["dataset", f"batch_size={batch_size}", shuffle, "seed=0"]
         if not self.stacks:
             arguments.append("collate_fn=list")

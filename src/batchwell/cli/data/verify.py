@@ -74,7 +74,7 @@ def _render(data: Data, verdict: _Verdict) -> str:
         lines[_MOST_SHOWN:] = [f"... and {len(lines) - _MOST_SHOWN:,} more, which --json lists"]
     places = len(verdict.damage)
     summary = {0: "no damage", 1: "damaged in 1 place"}.get(places, f"damaged in {places:,} places")
-    return "\n".join([*lines, f"{data.path}: {summary}; {verdict.unit} read: {verdict.checked:,}"])
+    return "\n".join([*lines, f"{data.name}: {summary}; {verdict.unit} read: {verdict.checked:,}"])
 
 
 def _verify_hdf5(data: Data, arguments: argparse.Namespace) -> _Verdict:
