@@ -288,3 +288,75 @@ def test_targets_by_keyword_move_as_they_do_in_v2(left):
 def test_an_unknown_step_may_not_part_an_image_from_its_mask():
     with pytest.raises(TypeError, match="might part that from its mask"):
         A.convert(v1.Compose([own_blur, v1.ToTensor()]))(image=PIL, mask=PIXELS[..., 0])
+
+
+def test_a_files_bytes_move_with_the_targets_that_follow_them():
+    theirs, mask = v2.Compose([v2.RandomHorizontalFlip(1), v2.ToImage()]), tv_tensors.Mask(TENSOR[0])
+    assert_same(A.convert(theirs)(encoded(PIXELS, "PNG", orientation=3), mask), theirs(PIL, mask))
+
+
+class Preset:
+    def __init__(self, transforms):
+        self.transforms = transforms
+
+    def __call__(self, img):
+        """As torchvision's reference scripts have it."""
+        return self.transforms(img)
+
+
+class ManyViews:
+    def __init__(self, large, small):
+        self.large, self.small, self.count = large, [small], 2
+
+    def __call__(self, image):
+        views = [self.large(image)]
+        views.extend(each(image) for each in self.small for _ in range(self.count))
+        return views
+
+
+class SameCropTwice(Preset):
+    def __call__(self, image):
+        with torch.random.fork_rng():
+            first = self.transforms(image)
+        return first, self.transforms(image)
+
+
+class StepByStep(Preset):
+    def __call__(self, image):
+        return [step(image) for step in self.transforms.transforms]
+
+
+def test_a_class_that_only_calls_its_pipelines_has_them_converted(never_theirs):
+    large, small = (v1.Compose([v1.CenterCrop(side), v1.PILToTensor()]) for side in (30, 9))
+    preset, views = Preset(large), ManyViews(large, small)
+    expected = [preset(PIL), views(PIL)]
+    never_theirs()
+    assert_same([A.convert(each)(encoded(PIXELS, "PNG")) for each in (preset, views)], expected)
+    assert A.convert(preset).left == []
+    assert ".small[0]: 2 of 2 steps converted" in str(A.convert(views))
+    assert views.large is large
+
+
+def test_a_class_that_does_more_keeps_its_pipelines():
+    crop = v1.Compose([v1.RandomCrop(9), v1.PILToTensor()])
+    assert_same(*run(A.convert(SameCropTwice(crop)), PIL))
+    assert "Convert those yourself: transforms" in str(A.convert(StepByStep(crop)))
+
+
+def test_bilinear_rand_augment_warps_as_pillow_does():
+    theirs = v1.RandAugment(1, 9, interpolation=Mode.BILINEAR)
+    [ours] = A.convert(theirs).steps
+    ours._draw = lambda generator: [("rotate", False)]
+    assert difference(ours(PIL), PIL.rotate(9, Image.Resampling.BILINEAR)).max() <= 1
+
+
+@pytest.mark.parametrize("fill", [128, 128.0, (128,), {tv_tensors.Mask: 128.0, "others": 0}])
+def test_every_spelling_of_a_fill_reaches_the_mask(fill):
+    ours = A.convert(v2.RandomAffine((30, 30), fill=fill))
+    assert ours(image=PIL, mask=np.ones((48, 64), np.uint8))["mask"][0, 0] == 128
+
+
+def test_it_runs_on_whole_batches():
+    theirs = v1.Compose([v1.RandomHorizontalFlip(1), v1.ToTensor(), v1.Normalize(MEAN, STD)])
+    batch = A.Batched(A.convert(theirs))(torch.from_numpy(PIXELS)[None])
+    torch.testing.assert_close(batch, theirs(PIL)[None])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from batchwell import DataLoader
+from batchwell import BatchwellWarning, DataLoader
 from batchwell import augment as A
 from tests.augment.drawing import run
 from tests.support import assert_same
@@ -118,3 +118,9 @@ def test_a_batch_that_cannot_be_mixed_is_refused(batch, message):
 def test_a_wrong_argument_is_named(wrong):
     with pytest.raises(ValueError, match=f"^{next(iter(wrong))} must"):
         A.MixUpCutMix(**{"classes": 3, **wrong})
+
+
+def test_masks_that_would_no_longer_match_give_a_warning():
+    images, labels = flat_pictures(4)
+    with pytest.warns(BatchwellWarning, match=r"does not mix batch\[2\]"):
+        A.MixUpCutMix(4)([images, labels, images[:, 0].long()])

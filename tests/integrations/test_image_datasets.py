@@ -74,9 +74,7 @@ def test_other_files_give_what_the_library_makes_of_them(tmp_path, make):
 def test_a_damaged_file_is_named_and_left_to_the_library(tmp_path, monkeypatch, make):
     (write_folder(tmp_path) / "bee/1.jpg").write_bytes(encoded(photo())[:-900])
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", make is datasets.ImageFolder)  # timm skips it
-    with pytest.warns(
-        BatchwellWarning, match=r"leaves (.*bee/1.jpg|sample 5 .*) to the dataset.s own decoder"
-    ):
+    with pytest.warns(BatchwellWarning, match=r"leaves .*bee/1.jpg to the dataset.s own decoder"):
         assert_as_under_torch(make(tmp_path, crop()))
 
 
@@ -119,4 +117,4 @@ def test_pictures_can_be_made_on_the_gpu(tmp_path, gpu):
 
 
 def test_it_says_when_there_is_nothing_to_convert():
-    assert image_datasets.report(range(3)).startswith("range holds no image dataset")
+    assert image_datasets.report(range(3)).startswith("range stays as it is")

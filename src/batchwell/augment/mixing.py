@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchwell.base.errors import warn
 from batchwell.base.scope import rng
 from batchwell.transport.nested_batches import with_parts
 
@@ -64,6 +65,7 @@ class MixUpCutMix:
         if labels is not None:
             return self._mixed(batch, labels)
         mixed = self._mixed(*self._fields_of(batch))
+        self._warn_of_parts_left_behind(batch, mixed[0])
         return with_parts(batch, dict(zip(self.fields, mixed, strict=True)))
 
     def __repr__(self) -> str:
@@ -83,6 +85,16 @@ class MixUpCutMix:
                 f"{keys}. Name the two with fields=."
             )
         return [batch[field] for field in self.fields]
+
+    def _warn_of_parts_left_behind(self, batch: Any, images: Tensor) -> None:
+        parts = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
+        for key, part in parts:
+            has_their_size = isinstance(part, Tensor) and part.shape[1:][-2:] == images.shape[-2:]
+            if has_their_size and key not in self.fields:
+                warn(
+                    f"MixUpCutMix does not mix batch[{key!r}], which has the pictures' size and will no "
+                    "longer match them. If that is meant, call it as mix(images, labels)."
+                )
 
     def _mixed(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         _check_images(images)
@@ -137,8 +149,7 @@ def _check_images(images: object) -> None:
 def _pairs(count: int) -> list[tuple[slice, slice]]:
     """Rows, and the rows of their partners.
 
-    Those lie half a batch away: nobody is its own partner, and repeats of one sample, which are
-    neighbours, do not meet.
+    Those lie half a batch away, as far as can be from the repeats of a sample, which are its neighbours.
     """
     half = count // 2
     return [

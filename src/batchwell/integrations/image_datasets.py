@@ -64,7 +64,7 @@ def report(dataset: Any) -> str:
         if isinstance(inner, tuple(_wrapped_classes)) and callable(transform):
             lines.append(f"{type(inner).__name__}: {_convert(transform)}{_caveat(inner)}")
     if not lines:
-        return f"{type(dataset).__name__} holds no image dataset of torchvision or timm with a transform."
+        return f"{type(dataset).__name__} stays as it is, having no pipeline to convert."
     return "\n".join(dict.fromkeys(lines))
 
 

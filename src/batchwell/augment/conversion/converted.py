@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from batchwell.augment.conversion.holders import only_calls_its_attributes
 from batchwell.augment.conversion.kinds import Kind, kind_of, plan_of
-from batchwell.augment.conversion.names import flattened, library_name, shown_name
+from batchwell.augment.conversion.names import flattened, library_name, pipelines_held_by, shown_name
 from batchwell.augment.conversion.stretch import Stretch
 from batchwell.augment.cpu.execution import result_of
 from batchwell.augment.foreign import as_pil, checked, is_pixels
@@ -16,14 +18,14 @@ from batchwell.augment.plan import Plan
 from batchwell.augment.step import Ending, Step, is_ours
 from batchwell.augment.targets.foreign_steps import through_foreign
 from batchwell.augment.targets.sample import Sample
-from batchwell.storage.encoded import Encoded, is_encoded
+from batchwell.storage.encoded import Encoded, as_encoded, is_encoded
 
 
 def convert(transform: Callable[[Any], Any]) -> Step:
     """A pipeline of torchvision (v1 or v2) or timm as ours, with the same kinds of input and output.
 
-    It also takes a file's bytes. A step that has no equal among ours stays as it is. Print the result to see
-    which, and why.
+    A step that has no equal among ours stays as it is. Print the result to see which, and why. It also takes
+    a file's bytes, and turns those upright as all our steps do. After a change to `transform`, convert again.
     """
     if isinstance(transform, Step) and is_ours(transform):
         return transform
@@ -38,20 +40,20 @@ class Converted(Step):
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self.original = original
-        self._theirs = flattened(original)
+        self._theirs = [_with_held_pipelines_converted(step) for step in flattened(original)]
         self._stretches: dict[tuple[int, Kind], Stretch] = {}
         self._obstacles = self._expected_obstacles()
 
     def __call__(self, image: Any, *others: Any, **targets: Any) -> Any:
         if others:  # as torchvision v2 takes masks and boxes
-            return self.original(image, *others, **targets)
+            return self.original(self._beside_others(image), *others, **targets)
         return super().__call__(image, **targets)
 
     def __repr__(self) -> str:
         lines = [f"{len(self._theirs) - len(self._obstacles)} of {len(self._theirs)} steps converted"]
         for position, step in enumerate(self._theirs):
             if position in self._obstacles:
-                lines.append(f"  left       {shown_name(step)}: {self._obstacles[position]}")
+                lines.append(f"  left       {shown_name(step)}: {_remark(step, self._obstacles[position])}")
             else:
                 lines.append(f"  converted  {shown_name(step)}")
         return "\n".join(lines)
@@ -90,6 +92,10 @@ class Converted(Step):
                 image = stretch.result(plan, self._ending_at(position, ending))
         return image
 
+    def _extend(self, plan: Plan) -> Plan:
+        """For `Batched`, which takes it only if no step is left."""
+        return self._stretch_at(0, Kind.PIL).extended(plan)
+
     def _with_targets(self, sample: Sample, ending: Ending) -> Sample:
         """As `_apply`. Steps that are left treat targets as they do in `Compose`."""
         sample, position = sample._replace(image=self._opened(sample.image)), 0
@@ -118,6 +124,14 @@ class Converted(Step):
             return result_of
         return ending
 
+    def _beside_others(self, image: Any) -> Any:
+        """v2 would move the others, and pass a file's bytes by in silence."""
+        if not is_encoded(image) or not self._stands_for_pil(image):
+            return image
+        data = as_encoded(image)
+        data.exif_orientation = False  # v2's targets lie on the picture as Pillow opens it
+        return as_pil(np.asarray(result_of(Plan.of(data))))
+
     def _opened(self, image: Any) -> Any:
         """What our sources and steps give, as the first step takes it."""
         if not self._stands_for_pil(image):
@@ -139,7 +153,9 @@ class Converted(Step):
 
     def _begins_with_users_step(self) -> bool:
         """Such a step may be the one that decodes."""
-        return bool(self._theirs) and library_name(self._theirs[0]) in (None, "torchvision.Lambda")
+        if not self._theirs or _conversions_held_by(self._theirs[0]):
+            return False
+        return library_name(self._theirs[0]) in (None, "torchvision.Lambda")
 
     def _ends_in_tensors(self) -> bool:
         whole = self._stretch_at(0, Kind.PIL)
@@ -168,3 +184,34 @@ class Converted(Step):
 
     def _expected_obstacles(self) -> dict[int, str]:
         return {position: each.obstacle for position, each in self._expected_stretches() if not each.length}
+
+
+def _with_held_pipelines_converted(step: Any) -> Any:
+    """A copy of a user's object that only calls the pipelines it holds. Any other step itself."""
+    held = pipelines_held_by(step)
+    if not held or not only_calls_its_attributes(step):
+        return step
+    holder = copy.copy(step)
+    for name, value in held.items():
+        vars(holder)[name] = list(map(Converted, value)) if isinstance(value, list) else Converted(value)
+    return holder
+
+
+def _conversions_held_by(step: Any) -> dict[str, Converted]:
+    held = {}
+    for name, value in getattr(step, "__dict__", {}).items():
+        if isinstance(value, Converted):
+            held[name] = value
+        elif type(value) is list and value and isinstance(value[0], Converted):
+            held |= {f"{name}[{number}]": each for number, each in enumerate(value)}
+    return held
+
+
+def _remark(step: Any, obstacle: str) -> str:
+    """Why a step is left, and what has become of the pipelines within it."""
+    if conversions := _conversions_held_by(step):
+        reports = "".join(f"\n.{name}: {each}" for name, each in conversions.items())
+        return "it runs the pipelines that it holds" + reports.replace("\n", "\n    ")
+    if held := pipelines_held_by(step):
+        return f"it may do more than call its pipelines. Convert those yourself: {', '.join(held)}"
+    return obstacle

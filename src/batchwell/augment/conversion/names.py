@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from batchwell.augment.conversion.holders import forwarded_to
+
 _LIBRARIES = ("torchvision.transforms.", "timm.data.")
 _DEEPEST = 32
 
@@ -18,19 +20,38 @@ def library_name(step: Any) -> str | None:
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
+def is_pipeline(step: Any) -> bool:
+    """Whether it is torchvision's `Compose`, which timm uses too."""
+    return library_name(step) == "torchvision.Compose"
+
+
+def pipelines_held_by(step: Any) -> dict[str, Any]:
+    """The attributes of a user's object that are a pipeline, or a list of them."""
+    if library_name(step) is not None:
+        return {}
+    held = {}
+    for name, value in getattr(step, "__dict__", {}).items():
+        is_list = type(value) is list and value and all(map(is_pipeline, value))
+        if is_list or is_pipeline(value):
+            held[name] = value
+    return held
+
+
 def shown_name(step: Any) -> str:
     """That of a function, or of an object's class."""
     return str(getattr(step, "__name__", type(step).__name__))
 
 
 def flattened(step: Any, depth: int = 0) -> list[Any]:
-    """The steps within any nesting of `Compose` and `nn.Sequential`."""
+    """The steps within any nesting of `Compose`, `nn.Sequential` and classes that only pass a picture on."""
     if depth > _DEEPEST:
         raise ValueError(f"the pipeline is nested more than {_DEEPEST} deep")
-    if library_name(step) == "torchvision.Compose":
+    if is_pipeline(step):
         inner = step.transforms
     elif type(step) is torch.nn.Sequential:
         inner = step
+    elif is_pipeline(held := forwarded_to(step)):
+        inner = [held]
     else:
         return [step]
     return [leaf for each in inner for leaf in flattened(each, depth + 1)]

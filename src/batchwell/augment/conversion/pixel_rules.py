@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from batchwell.augment.affine import RandomAffine
 from batchwell.augment.arguments import interpolation_name
 from batchwell.augment.branches import RandomApply, RandomChoice
@@ -67,10 +69,19 @@ def _fills(fill: Any, kind: Kind) -> dict[str, Any]:
         fill = {"others": fill}
     by_class = {f"{key.__module__}.{key.__name__}": fill[key] for key in fill if key != "others"}
     for_mask = by_class.get("torchvision.tv_tensors._mask.Mask", fill.get("others"))
-    if not isinstance(for_mask, int):
-        for_mask = None
+    for_mask = _index_in(for_mask)
     # 0 is also our default, and must not overrule the `mask_fill` of a Compose around it.
     return {"image": by_class.get(_CLASS_OF[kind], fill.get("others")), "mask": for_mask or None}
+
+
+def _index_in(fill: Any) -> int | None:
+    """A fill as a mask's index. None for no fill, and for a colour, with which v2 takes no mask."""
+    if fill is None or len(set(np.ravel(fill).tolist())) > 1:
+        return None
+    index = np.ravel(fill)[0]
+    if not float(index).is_integer():
+        raise ValueError(f"its fill {fill!r} is not a whole number")
+    return int(index)
 
 
 def _interpolation(value: Any) -> Any:
@@ -100,6 +111,12 @@ def _warping(rule: _Rule) -> _Rule:
         return rule(theirs, kind)
 
     return checked_rule
+
+
+def _rand_augment(theirs: Any, kind: Kind) -> Step:
+    ours = RandAugment(**{name: _argument(theirs, name, kind) for name in ("num_ops", "magnitude", *_POLICY)})
+    ours._bilinear = "bilinear_as_pillow"  # its own default blends the picture's edge into the fill
+    return ours
 
 
 def _rotation(theirs: Any, kind: Kind) -> Step:
@@ -180,7 +197,7 @@ _RULES: dict[str, _Rule] = {
     "torchvision.ColorJitter": _like(ColorJitter, "brightness", "contrast", "saturation", "hue"),
     "torchvision.GaussianBlur": _like(GaussianBlur, "kernel_size", "sigma"),
     "torchvision.Grayscale": _grayscale,
-    "torchvision.RandAugment": _warping(_like(RandAugment, "num_ops", "magnitude", *_POLICY)),
+    "torchvision.RandAugment": _warping(_rand_augment),
     "torchvision.RandomAffine": _warping(
         _like(RandomAffine, "degrees", "translate", "scale", "shear", "interpolation", "fill", "center")
     ),

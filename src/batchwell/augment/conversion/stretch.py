@@ -114,6 +114,8 @@ def _to_pil_image(stretch: Stretch, theirs: Any) -> Stretch:
 
 def _to_dtype(stretch: Stretch, theirs: Any) -> Stretch:
     _require(stretch, *_TENSORS)
+    if not isinstance(theirs.dtype, torch.dtype):
+        raise ValueError("it has a type for each class of input")
     if theirs.dtype is (torch.float32 if stretch.gives_floats else torch.uint8):
         return stretch
     if stretch.gives_floats or not getattr(theirs, "scale", True):  # `ConvertImageDtype` always scales
