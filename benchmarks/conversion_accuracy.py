@@ -90,7 +90,7 @@ def accuracy_after(loader, test_images, test_labels):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(6))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--pipelines", choices=LOADERS, nargs="+", default=LOADERS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -105,9 +105,9 @@ def main():
             for seed in arguments.seeds:
                 timm.utils.random_seed(seed)
                 accuracies.append(accuracy_after(LOADERS[name](root / "train"), *test_batch))
-            spread = statistics.stdev(accuracies) if len(accuracies) > 1 else 0
-            each = " ".join(f"{accuracy:.1f}" for accuracy in accuracies)
-            print(f"{name:10} {statistics.mean(accuracies):.1f} ± {spread:.1f} %   ({each})", flush=True)
+                print(f"{name}, seed {seed}: {accuracies[-1]:.1f} %", flush=True)
+            if len(accuracies) > 1:
+                print(f"{name}: {statistics.mean(accuracies):.1f} ± {statistics.stdev(accuracies):.1f} %")
 
 
 if __name__ == "__main__":
