@@ -75,6 +75,13 @@ def test_pixels_are_erased_with_a_colour_and_never_with_noise():
             step(GREY)
 
 
+def test_inplace_does_not_swallow_the_next_option():
+    with pytest.raises(TypeError, match="by name"):
+        A.Normalize(0.5, 0.5, torch.float16)
+    with pytest.raises(TypeError, match="by name"):
+        A.RandomErasing(1, (0.1, 0.2), (1, 2), 0, "pixel")
+
+
 def test_a_source_fills_its_batches_with_erased_pictures(tmp_path):
     from PIL import Image
 

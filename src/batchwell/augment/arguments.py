@@ -69,6 +69,12 @@ def checked_probability(p: float) -> float:
     return p
 
 
+def check_inplace(inplace: object) -> None:
+    """torchvision's argument has no effect here, so it must not swallow a value meant for another."""
+    if inplace not in (True, False):
+        raise TypeError(f"inplace must be True or False, not {inplace!r}; give the options after it by name")
+
+
 def checked_weights(name: str, weights: Sequence[float], count: int) -> tuple[float, ...]:
     """`count` weights, scaled so that their sum is 1."""
     numbers = np.asarray(weights, float)

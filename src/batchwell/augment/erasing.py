@@ -41,6 +41,7 @@ class RandomErasing(Step):
         mode: str | None = None,
         count: int | Sequence[int] = 1,
     ) -> None:
+        arguments.check_inplace(inplace)
         self.p = arguments.checked_probability(p)
         self.scale = arguments.checked_bounds("scale", scale, 0, 1)
         self.ratio = arguments.positive_bounds("ratio", ratio)

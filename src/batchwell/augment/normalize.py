@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from batchwell.augment.arguments import check_inplace
 from batchwell.augment.plan import Output, Plan
 from batchwell.augment.step import Step
 
@@ -34,6 +35,7 @@ class Normalize(Step):
         dtype: torch.dtype = torch.float32,
         channels_last: bool = False,
     ) -> None:
+        check_inplace(inplace)
         self.mean = tuple(np.asarray(mean, float).ravel().tolist())
         self.std = tuple(np.asarray(std, float).ravel().tolist())
         self.dtype = dtype
