@@ -103,5 +103,10 @@ def test_what_cannot_be_batched_is_refused():
         run(A.Batched(A.RandomApply([A.Resize(8)])), IMAGES)
     with pytest.raises(ValueError, match="last step"):
         A.Batched([A.Normalize(0, 1), A.RandAugment()])
+    for batch in (IMAGES, (IMAGES, IMAGES[..., 0])):
+        with pytest.raises(TypeError, match="the step after it takes uint8"):
+            A.Batched([A.RandomApply([A.Normalize(0, 1)], 1), A.RandomHorizontalFlip(1)])(batch)
+        with pytest.raises(ValueError, match="all or none"):
+            run(A.Batched(A.RandomApply([A.Normalize(0, 1)])), batch)
     with pytest.raises(TypeError, match="no uint8"):
         A.Batched([A.Normalize(0, 1)])([IMAGES.float()])

@@ -95,13 +95,19 @@ class Batched:
         if not layout.may_hold_targets:  # noting the moves would cost the training process half as much again
             return [Sample(pipeline._extend(start), no_targets) for _ in range(len(images))]
         carried = Sample(start, no_targets).carried()
-        samples = [Sample.of(pipeline._apply(carried, result_of)) for _ in range(len(images))]
-        return [sample for sample in samples if sample is not None]
+        samples = []
+        for _ in range(len(images)):
+            sample = Sample.of(pipeline._apply(carried, result_of))
+            assert sample is not None  # only Views and foreign steps give anything else
+            samples.append(sample)
+        return samples
 
     def _run(self, images: Tensor, samples: list[Sample], layout: BatchLayout) -> Tensor:
         plans: list[Plan] = [sample.image for sample in samples]
         # An empty batch has the form of a full one.
         first = plans[0] if plans else Compose(self.steps)._extend(_blank(images, layout))
+        if len({plan.output and plan.output.dtype for plan in plans}) > 1:
+            raise ValueError("the draws give some images another type than others; Normalize all or none")
         for row, plan in enumerate(plans):
             if plan.shape != first.shape:
                 raise different_shapes("image 0", first.shape, f"image {row}", plan.shape)

@@ -80,6 +80,8 @@ class Compose(Step):
     def _extend(self, plan: Plan) -> Plan:
         for step in self.steps:
             assert isinstance(step, Step)
+            if plan.output is not None and not step._keeps_tensors():
+                plan = Plan.of(plan)  # which says why it cannot follow Normalize
             plan = step._extend(plan)
         return plan
 

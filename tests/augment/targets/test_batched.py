@@ -87,6 +87,7 @@ def test_what_is_no_mask_stays_and_what_may_be_one_is_named():
         ({"image": IMAGES, "mask": MASKS[:, ::2]}, r"batch\['mask'\] has the shape"),
         ((IMAGES, MASKS[:, ::2, ::2]), r"batch\[1\] has the shape"),
         ((IMAGES, torch.ones(6, 17, 10, 14)), r"batch\[1\] has the shape"),
+        ((IMAGES, torch.ones(6, 17, 2)), "If it holds keypoints"),
         ((IMAGES, torch.ones(6, 2, 4)), "If it holds boxes"),
         ((IMAGES, [torch.ones(2, 4)] * 6), "If it holds boxes"),
         ({"image": IMAGES, "bbox": torch.ones(6, 4)}, "If it holds boxes"),

@@ -15,6 +15,7 @@ from batchwell.augment.targets.targets import KEYS
 from batchwell.base.errors import warn
 
 _MASK_KEYS = ("mask", "masks")
+_KINDS_BY_AXES_AND_ROW = {(2, 4): "boxes", (3, 4): "boxes", (3, 2): "keypoints", (3, 3): "keypoints"}
 _NAME_THEM = "Name masks with Batched(..., mask=key), or pass mask=[] if there are none."
 
 
@@ -128,8 +129,10 @@ class BatchLayout:
             found[_only(owners, path)].columns[column_kind] = path
         elif kind == "labels" and not is_dense:
             found[owners[0]].columns["labels"] = path
-        elif self._may_be_boxes(path, part, self.images[owners[0]]):
-            warn(f"Batched leaves {spelled(path)} as it is. If it holds boxes, pass boxes=key, or else [].")
+        elif (guess := self._guessed_kind(path, part, self.images[owners[0]])) is not None:
+            warn(
+                f"Batched leaves {spelled(path)} as it is. If it holds {guess}, pass {guess}=key, or else []."
+            )
         elif isinstance(part, Tensor | np.ndarray) and (kind in _MASK_KEYS or "mask" not in self._named):
             self._assign_stack(path, part, owners, found)
 
@@ -143,16 +146,21 @@ class BatchLayout:
             return kind
         return None
 
-    def _may_be_boxes(self, path: Path, part: Any, images: Tensor) -> bool:
-        """Whether it has rows of four numbers for each image, or a key such as "bboxes"."""
-        if "boxes" in self._named or self._kind_of(path) is not None:
-            return False
-        if _is_list_of_planes(part):
-            return len(part) == len(images) and all(plane.shape[1] == 4 for plane in part)
+    def _guessed_kind(self, path: Path, part: Any, images: Tensor) -> str | None:
+        """What a part without a name may be, going by its shape. That is too little to move it."""
         shape = tuple(getattr(part, "shape", ()))
-        has_rows = len(shape) == 3 and shape[1:] != self.size_of(images)
-        is_likely = has_rows or "box" in str(self._keys.get(path))
-        return is_likely and shape[:1] == (len(images),) and shape[-1] == 4
+        if _is_list_of_planes(part):
+            shape = len(part), *part[0].shape
+        if (
+            self._kind_of(path) is not None
+            or shape[:1] != (len(images),)
+            or shape[1:] == self.size_of(images)
+        ):
+            return None
+        guess = _KINDS_BY_AXES_AND_ROW.get((len(shape), shape[-1]))
+        if guess in self._named:
+            return None
+        return guess
 
     def _assign_stack(self, path: Path, part: Any, owners: list[Path], found: dict[Path, Belongings]) -> None:
         """A tensor is a mask by its shape: a mask of attention, which has another, must stay as it is."""
