@@ -82,7 +82,8 @@ def test_a_dropped_batch_is_freed_without_the_cycle_collector(gpu, workers, is_c
 
 
 def test_each_slot_is_pinned_once_and_unpinned_at_the_end(stand_in):
-    assert len(list(DataLoader(range(400), 2, num_workers=2, collate_fn=pair, device=stand_in.device))) == 200
+    options = {"num_workers": 2, "prefetch_factor": 2, "collate_fn": pair, "device": stand_in.device}
+    assert len(list(DataLoader(range(400), 2, **options))) == 200
     assert 0 < stand_in.registrations <= 12
     assert not stand_in.pinned
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import random
 import signal
 import time
 import warnings
@@ -14,8 +13,8 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from batchwell import BatchwellWarning, DataLoader, WorkerCrashed, WorkerHung
 from batchwell.transport.channel import Channel
-from benchmarks.chaos.rounds import run_chaos
 from tests.support import (
+    ROOT,
     BatchedNoise,
     Counter,
     Noise,
@@ -74,7 +73,7 @@ def test_a_forked_replacement_gets_the_dataset_as_it_was():
 
 
 def test_losing_the_template_process_is_survived_and_said():
-    loader = DataLoader(Noise(100), num_workers=2, **SEEDED)
+    loader = DataLoader(Noise(100), num_workers=2, prefetch_factor=2, **SEEDED)
     batches = iter(loader)
     seen = [next(batches), next(batches)]
     worker = psutil.Process(min(loader.stats().worker_memory))
@@ -235,8 +234,28 @@ def test_ctrl_c_while_a_worker_is_being_replaced_loses_nothing(monkeypatch):
     assert torch.cat([*seen, *batches]).tolist() == list(range(40))
 
 
-def test_random_kills_and_stops_change_nothing(tmp_path):
-    assert run_chaos(tmp_path, faults=40, choices=random.Random(0)).faults.total() >= 40
+def test_ctrl_c_during_a_fork_is_raised_afterwards():
+    script = """
+import os, signal, threading, time, batchwell
+
+def interrupt():
+    signal.pthread_kill(bystander.ident, signal.SIGINT)
+    time.sleep(0.2)
+
+bystander = threading.Thread(target=time.sleep, args=(600,), daemon=True)
+bystander.start()
+trainer = os.getpid()
+os.register_at_fork(after_in_parent=lambda: os.getpid() == trainer and interrupt())
+try:
+    list(batchwell.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
+except KeyboardInterrupt:
+    print("raised")
+"""
+    assert run_python("-c", script).stdout == "raised\n"
+
+
+def test_random_faults_change_nothing():
+    assert "all as in a calm run" in run_python("-m", "benchmarks.chaos", "--faults=60", cwd=ROOT).stdout
 
 
 def test_an_idle_death_between_epochs_is_free():

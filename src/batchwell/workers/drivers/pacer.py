@@ -29,14 +29,12 @@ class Pacer:
         self._idle_since: float | None = None
         self._reviewed_at = clock()
         self._delivered = 0
-        allowance.review()
 
     def batch_delivered(self) -> None:
         """Now and then, this reviews the window."""
         self._delivered += 1
         if self._delivered >= self._window.review_every:
             now = clock()
-            self._allowance.review()
             pace = (now - self._reviewed_at) / self._delivered
             self._window.review(pace, self._allowance.batch_bytes, self._most_batches())
             self._reviewed_at, self._delivered = now, 0

@@ -16,12 +16,6 @@ class Allowance:
         self._given = max_memory
         self._for_process = 0.0 if max_memory else _SHARE_OF_LIMIT * memory_of_rank()
         self._batch_bytes = 0.0
-        self._bytes = 0.0
-        self.review()
-
-    def review(self) -> None:
-        """Take a new share of the memory, as other loaders start and end."""
-        self._bytes = self._given or self._for_process / max(len(live_pools), 1)
 
     def observe(self, size: int) -> None:
         """Note the bytes of a batch that has arrived."""
@@ -45,3 +39,7 @@ class Allowance:
     def guard(self, window: int) -> int:
         """For tasks sent before any batch was seen: the batch size above which a worker should decline."""
         return 0 if self._batch_bytes else int(self._bytes // window) + 1
+
+    @property
+    def _bytes(self) -> float:
+        return self._given or self._for_process / max(len(live_pools), 1)
