@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 
@@ -40,3 +41,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
+
+
+def pytest_collection_finish():
+    """The frameworks that the tests import hold millions of objects, which each collection would visit."""
+    gc.collect()
+    gc.freeze()

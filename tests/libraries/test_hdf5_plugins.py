@@ -22,6 +22,7 @@ def test_compression_plugins_are_there_whichever_is_imported_first(print_sum, im
     assert int(run_python("-c", f"import {imports}; {print_sum}").stdout) == ROWS.sum()
 
 
-def test_a_missing_plugin_package_is_named(print_sum):
+def test_a_missing_plugin_package_is_named(print_sum, tmp_path):
     code = f"import sys; sys.modules['hdf5plugin'] = None; import batchwell, h5py; {print_sum}"
-    assert "pip install hdf5plugin" in run_python("-c", code, check=False).stderr.splitlines()[-1]
+    done = run_python("-c", code, check=False, HDF5_PLUGIN_PATH=str(tmp_path))  # netCDF4 sets it to its own
+    assert "pip install hdf5plugin" in done.stderr.splitlines()[-1]

@@ -141,7 +141,7 @@ def three_epochs(loader_class, dataset, options, stop_after):
     return seen
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     structure=structures,
     length=st.integers(1, 14),

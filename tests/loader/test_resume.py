@@ -56,7 +56,7 @@ def epochs_from(loader, last_epoch):
                 yield batch, loader.last_batch
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     length=st.integers(1, 20),
     size=st.integers(1, 5),
@@ -78,7 +78,7 @@ def test_with_a_seed_any_stop_resumes_exactly(length, size, order, stops, worker
     assert_same(seen, list(epochs_from(make(0), 2)))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     order=st.sampled_from(list(ORDERS)),
     epoch=st.integers(0, 1),

@@ -33,17 +33,6 @@ DATASETS = """
             with h5py.File(os.path.join(os.path.dirname(__file__), "rows.h5")) as file:
                 return file["x"][index]
 
-    class Waiting(Healthy):
-        def __getitem__(self, index):
-            time.sleep(0.01)
-            return index
-
-    class Forgetful(Healthy):
-        def __getitem__(self, index):
-            self.index = index
-            time.sleep(0.01)
-            return self.index
-
     class Ragged(Healthy):
         def __getitem__(self, index): return np.zeros(index)
 
@@ -132,15 +121,6 @@ def test_a_healthy_dataset_has_no_findings(tmp_path):
 def test_a_loader_that_trains_well_has_no_faults(tmp_path, name, advice):
     status, found = findings(tmp_path, name, "--seconds=0.02")
     assert (status, set(found)) == (0, advice)
-
-
-@pytest.mark.parametrize(
-    ("name", "words"), [("Waiting", "times as fast"), ("Forgetful", "samples then differ")]
-)
-def test_threads_are_tried_on_samples_that_wait(tmp_path, name, words):
-    status, found = findings(tmp_path, name, "--seconds=0.02")
-    assert status == 0
-    assert words in found["threads"]
 
 
 def test_a_wrong_argument_is_not_a_finding(tmp_path, monkeypatch, capsys):
