@@ -32,7 +32,7 @@ docs: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks --save benchmarks/results.json $(ARGS)
-	$(if $(ARGS),,for costs in loader hdf5 image list gpu_host; do $(BIN)/python -m benchmarks.$${costs}_costs || exit; done)
+	$(if $(ARGS),,for costs in loader hdf5 image list shard block gpu_host; do $(BIN)/python -m benchmarks.$${costs}_costs || exit; done)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.waiting)
 	$(BIN)/python -m benchmarks.publish
 

@@ -22,7 +22,8 @@ def test_compression_plugins_are_there_whichever_is_imported_first(print_sum, im
     assert int(run_python("-c", f"import {imports}; {print_sum}").stdout) == ROWS.sum()
 
 
-def test_a_missing_plugin_package_is_named(print_sum, tmp_path):
+def test_a_missing_plugin_package_is_named(print_sum, monkeypatch):
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # importing netCDF4 sets it
     code = f"import sys; sys.modules['hdf5plugin'] = None; import batchwell, h5py; {print_sum}"
-    done = run_python("-c", code, check=False, HDF5_PLUGIN_PATH=str(tmp_path))  # netCDF4 sets it to its own
+    done = run_python("-c", code, check=False)
     assert "pip install hdf5plugin" in done.stderr.splitlines()[-1]
