@@ -124,7 +124,7 @@ def main():
     draw(
         {
             "Your Dataset, one import changed: over torch": own,
-            "batchwell's sources and recipes: over the fastest peer": sources | recipes,
+            "Sources and recipes: over the fastest peer": sources | recipes,
         }
     )
 
