@@ -7,7 +7,6 @@ import multiprocessing.managers
 import multiprocessing.synchronize
 import re
 import sys
-import time
 import warnings
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -167,11 +166,7 @@ def rate(subject: Subject, loader_class: type, count: int) -> float:
     if loader_class is batchwell.DataLoader:
         options.update(subject.tolerance)
     loader = loader_class(subject.dataset, num_workers=count, persistent_workers=count > 0, **options)
-    batches = epochs(loader)
-    next(batches)
-    start = time.perf_counter()
-    made = sum(1 for _ in subject.for_a_while(batches))
-    return made / (time.perf_counter() - start)
+    return subject.rate_of(loader)
 
 
 def _failure(error: Exception) -> Finding:

@@ -59,6 +59,14 @@ class Subject:
         drawn = {name: list(itertools.islice(self.arguments[name], batches)) for name in samplers}
         return replace(self, arguments=self.arguments | drawn)
 
+    def rate_of(self, loader: Iterable[Any], least: int = 2) -> float:
+        """Batches per second after the first."""
+        batches = epochs(loader)
+        next(batches)
+        start = time.perf_counter()
+        made = sum(1 for _ in self.for_a_while(batches, least))
+        return made / (time.perf_counter() - start)
+
     def for_a_while(self, batches: Iterable[Any], least: int = 2) -> Iterator[Any]:
         deadline = time.monotonic() + self.seconds
         for count, batch in enumerate(batches, 1):

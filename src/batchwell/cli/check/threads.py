@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import time
 import warnings
-from typing import Any
 
 import batchwell
 from batchwell.cli.check.batches import are_equal
 from batchwell.cli.check.probes import Finding, headline
-from batchwell.cli.check.subject import Subject, epochs
+from batchwell.cli.check.subject import Subject
 from batchwell.order.own_state import is_stateful
 
 _THREADS = 16
@@ -25,26 +23,19 @@ def threads(subject: Subject) -> list[Finding]:
     if subject.is_stream or is_stateful(subject.dataset):
         return []
     single = subject.loader(1, persistent_workers=True)
-    single_rate, stats = _rate(subject, single), single.stats()
+    single_rate, stats = subject.rate_of(single, _COMPARED_BATCHES), single.stats()
     work = stats.read_seconds + stats.transform_seconds
     if stats.blocked_seconds < max(_WORTH_TRYING * work, _SHORTEST_WAIT * stats.samples):
         return []
     if obstacle := _obstacle(subject):
         message = f"Samples spend their time waiting, but threads={_THREADS} cannot be used. {obstacle}"
         return [Finding("advice", "threads", message, "Mend that, or use more workers than there are cores.")]
-    gain = _rate(subject, subject.loader(1, persistent_workers=True, threads=_THREADS)) / single_rate
+    threaded = subject.loader(1, persistent_workers=True, threads=_THREADS)
+    gain = subject.rate_of(threaded, _COMPARED_BATCHES) / single_rate
     if gain < _WORTH_TELLING:
         return []
     message = f"Samples spend their time waiting: {_THREADS} threads make a worker {gain:.1f} times as fast."
     return [Finding("advice", "threads", message, f"Pass threads={_THREADS}, or more.")]
-
-
-def _rate(subject: Subject, loader: batchwell.DataLoader[Any]) -> float:
-    batches = epochs(loader)
-    next(batches)
-    start = time.perf_counter()
-    made = sum(1 for _ in subject.for_a_while(batches, least=_COMPARED_BATCHES))
-    return made / (time.perf_counter() - start)
 
 
 def _obstacle(subject: Subject) -> str | None:
