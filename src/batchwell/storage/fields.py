@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import default_collate
 
-_TORCH_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"]))
+from batchwell.libraries.dtypes import TORCH_DTYPES
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,4 +91,4 @@ def _stack_as_they_are(values: Sequence[Any]) -> bool:
     if any(type(value) is not np.ndarray for value in values):
         return False
     forms = {(value.shape, value.dtype) for value in values}
-    return len(forms) == 1 and values[0].dtype in _TORCH_DTYPES
+    return len(forms) == 1 and values[0].dtype in TORCH_DTYPES

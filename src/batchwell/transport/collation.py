@@ -13,13 +13,13 @@ import torch
 from torch.utils.data import default_collate
 
 from batchwell.libraries import torch_private
+from batchwell.libraries.dtypes import TORCH_DTYPES
 
 Allocate = Callable[[tuple[int, ...], Any], Any]
 """Called like `np.empty`."""
 
 _WORTH_CHECKING = 1 << 20  # below this, one more copy costs less than looking at every sample
 _FEW = 16  # samples, for which torch's own way is as quick
-_TORCH_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "f2", "f4", "f8", "c8", "c16"]))
 
 
 def collate_into(allocate: Allocate | None, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
@@ -85,7 +85,7 @@ def _stack_ints(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 def _stack_arrays(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     shape, dtype = batch[0].shape, batch[0].dtype
     has_rows = shape != () and 0 not in shape
-    if has_rows and dtype in _TORCH_DTYPES and set(map(type, batch)) == {np.ndarray}:
+    if has_rows and dtype in TORCH_DTYPES and set(map(type, batch)) == {np.ndarray}:
         with contextlib.suppress(TypeError, ValueError):  # the dtypes or the later axes differ
             if set(map(len, batch)) == {shape[0]}:
                 return _concatenated(batch, (len(batch), *shape), dtype)

@@ -18,6 +18,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from batchwell.libraries import torch_private
+from batchwell.libraries.dtypes import TORCH_DTYPES
 
 Sizes = tuple[int, ...]
 PlaceArray = Callable[[Any, int, int], None]
@@ -25,8 +26,7 @@ PlaceArray = Callable[[Any, int, int], None]
 
 _TINY = 4096  # bytes; a tensor up to this size costs least inside the pickle
 _LEFT_OUT = pickle.PickleBuffer(bytearray(1))
-_SHARED_DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
-_DTYPES = {name: getattr(torch, name) for name in _SHARED_DTYPES.split()}
+_DTYPES = {dtype.name: getattr(torch, dtype.name) for dtype in TORCH_DTYPES}
 """Those that NumPy has too. They travel by name, since each global in a pickle costs an import."""
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
