@@ -4,32 +4,38 @@ validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - index.md
-  - moving.md
-  - loader.md
-  - waiting.md
-  - order.md
-  - resuming.md
-  - failures.md
-  - hdf5.md
-  - events.md
-  - images.md
-  - lmdb.md
-  - arrays.md
-  - tar.md
-  - parquet.md
-  - storage.md
-  - changed-files.md
-  - augment.md
-  - targets.md
-  - recipes.md
-  - gpu.md
-  - inspect.md
-  - frameworks.md
-  - performance.md
-  - troubleshooting.md
-  - architecture.md
-  - api.md
+  - Start:
+      - index.md
+      - moving.md
+      - frameworks.md
+  - The loader:
+      - loader.md
+      - order.md
+      - resuming.md
+      - failures.md
+      - waiting.md
+  - Data:
+      - sources.md
+      - images.md
+      - tar.md
+      - parquet.md
+      - hdf5.md
+      - arrays.md
+      - lmdb.md
+      - events.md
+      - storage.md
+      - changed-files.md
+      - inspect.md
+  - Augmentation:
+      - augment.md
+      - targets.md
+      - recipes.md
+      - gpu.md
+  - Reference:
+      - troubleshooting.md
+      - performance.md
+      - architecture.md
+      - api.md
 plugins:
   - search
   - mkdocstrings:

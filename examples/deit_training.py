@@ -2,7 +2,7 @@
 
     python examples/deit_training.py FOLDER
 
-FOLDER has a subfolder of pictures for each class. It needs `pip install "batchwell[images]" timm`.
+FOLDER has a subfolder of pictures for each class. It needs timm and batchwell's `images` extra.
 """
 
 import sys

@@ -2,7 +2,7 @@
 
     python examples/dino_training.py FOLDER
 
-FOLDER has subfolders of pictures. It needs `pip install "batchwell[images]" torchvision`.
+FOLDER has subfolders of pictures. It needs torchvision and batchwell's `images` extra.
 """
 
 import copy

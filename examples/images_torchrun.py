@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/images_torchrun.py
 
-It needs `pip install "batchwell[images,lmdb]"`, and makes its own data.
+It needs batchwell's `images` and `lmdb` extras, and makes its own data.
 """
 
 import io

@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 2 examples/resnet_training.py
 
 Pictures are decoded and augmented on the GPU if there is one, and on the CPU otherwise. It makes its own
-data, and needs `pip install "batchwell[gpu,lmdb]" torchvision`.
+data, and needs torchvision and batchwell's `gpu` and `lmdb` extras.
 """
 
 import argparse

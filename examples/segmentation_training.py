@@ -3,7 +3,7 @@
     python examples/segmentation_training.py IMAGES MASKS CLASSES
 
 IMAGES and MASKS are folders of files with the same names, and CLASSES is the number of classes. It needs
-`pip install "batchwell[images]"`.
+batchwell's `images` extra.
 """
 
 import sys
