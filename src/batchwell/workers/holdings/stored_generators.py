@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from batchwell.order import held_generators
 from batchwell.order.held_generators import Generator
+from batchwell.workers.holdings.user_code import SAMPLE_METHODS
 from batchwell.workers.holdings.walk import walk
 from batchwell.workers.task import Recipe, Result
 
@@ -19,7 +20,6 @@ WHAT_A_COPY_DOES = (
     "batchwell.rng() instead."
 )
 _BATCHES_WATCHED = 4
-_SAMPLE_METHODS = ("__getitem__", "__getitems__", "__call__", "forward")
 
 
 def stored_generators(dataset: Any, collate_fn: Any = None) -> dict[str, Generator]:
@@ -92,6 +92,6 @@ def _globals_used_by(item: Any) -> Iterator[tuple[str, Any]]:
 def _methods_of(kind: type) -> list[types.FunctionType]:
     """If it reads or transforms samples. torch's own base classes have many, and draw nothing."""
     members = [vars(base) for base in kind.__mro__ if not str(base.__module__).startswith("torch.")]
-    if all(each.keys().isdisjoint(_SAMPLE_METHODS) for each in members):
+    if all(each.keys().isdisjoint(SAMPLE_METHODS) for each in members):
         return []
     return [member for each in members for member in each.values() if type(member) is types.FunctionType]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import io
 import itertools
 import logging
@@ -14,6 +15,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
+
+CACHE_TYPE = type(functools.cache(print))
+"""Of a function under `functools.cache` or `lru_cache`."""
 
 _MOST_INSPECTED = 2000
 _FIRST_ENTRIES = 64
@@ -47,21 +51,27 @@ def held_objects(dataset: Any) -> Iterator[tuple[str, Any]]:
     return ((held.place, held.item) for held in walk(dataset))
 
 
-def walk(dataset: Any, stops_at: Callable[[Any], bool] = lambda item: False) -> Iterator[Held]:
-    """Through attributes, containers' first items, bound methods, partials and closures; nearest first.
+def walk(
+    dataset: Any,
+    stops_at: Callable[[Any], bool] = lambda item: False,
+    further: Callable[[Held], Parts] = lambda held: [],
+) -> Iterator[Held]:
+    """Through attributes, containers' and caches' first items, methods, partials and closures; nearest first.
 
-    An object for which `stops_at` is true is given, but not what it holds.
+    An object for which `stops_at` is true is given, but not what it holds. `further` gives other objects
+    that one leads to, with their places.
     """
     pending, seen = [Held("dataset", dataset, None)], {id(dataset)}
-    class_parts = functools.cache(_class_parts)
+    class_parts = functools.cache(class_values)
     for held in pending:  # which grows as we go
         yield held
         if len(pending) >= _MOST_INSPECTED or stops_at(held.item):
             continue
-        for step, part in _parts(held.item, class_parts):
+        parts = [(held.place + step, part) for step, part in _parts(held.item, class_parts)]
+        for place, part in parts + further(held):
             if type(part) not in _PLAIN_TYPES and id(part) not in seen and not _is_proxy(part):
                 seen.add(id(part))
-                pending.append(Held(held.place + step, part, held))
+                pending.append(Held(place, part, held))
 
 
 def _parts(item: Any, class_parts: Callable[[type], Parts]) -> Parts:
@@ -75,6 +85,9 @@ def _parts(item: Any, class_parts: Callable[[type], Parts]) -> Parts:
         return _captured_by(item)
     if kind is functools.partial:
         return [(".func", item.func), (".args", item.args), (".keywords", item.keywords)]
+    if kind is CACHE_TYPE:
+        results = [("(...)", result) for _, result in _first_objects(item)]
+        return [*results, (".__wrapped__", vars(item).get("__wrapped__"))]
     if issubclass(kind, _CLOSED_TYPES) or _is_internal(item):
         return []
     return _first_items(item) + _attributes(item, class_parts(kind))
@@ -91,6 +104,8 @@ def _is_internal(item: Any) -> bool:
 def first_entries(container: Any) -> list[tuple[Any, Any]]:
     """(key or position, value) pairs, read by the built-in type's own methods. Empty for other objects."""
     kind = type(container)
+    if kind is CACHE_TYPE:
+        return _first_cached(container)
     if not issubclass(kind, _CONTAINERS):
         return []
     try:
@@ -102,12 +117,28 @@ def first_entries(container: Any) -> list[tuple[Any, Any]]:
         return []
 
 
+def _first_cached(cache: Any) -> list[tuple[Any, Any]]:
+    """(arguments, result) pairs. A cache shows them to nobody but the garbage collector."""
+    referents = gc.get_referents(cache)
+    table = next(each for each in reversed(referents) if type(each) is dict and each is not vars(cache))
+    entries = first_entries(table)
+    if not entries or type(entries[0][1]).__name__ != "_lru_list_elem":
+        return entries
+    # The table of a bounded cache holds opaque links. Among the referents, each result follows its key.
+    keys = {id(key) for key, _ in entries}
+    return [(key, result) for key, result in itertools.pairwise(referents) if id(key) in keys]
+
+
 def _first_items(item: Any) -> Parts:
+    return [(f"[{key!r}]", part) for key, part in _first_objects(item)]
+
+
+def _first_objects(item: Any) -> list[tuple[Any, Any]]:
     entries = first_entries(item)
     objects = [(key, part) for key, part in entries if type(part) not in _PLAIN_TYPES]
-    if len(entries) == _FIRST_ENTRIES:
+    if len(entries) >= _FIRST_ENTRIES:
         del objects[_EXAMPLES:]
-    return [(f"[{key!r}]", part) for key, part in objects]
+    return objects
 
 
 def _attributes(item: Any, of_class: Parts) -> Parts:
@@ -123,7 +154,7 @@ def _attributes(item: Any, of_class: Parts) -> Parts:
     return [(f".{name}", part) for name, part in attributes.items()]
 
 
-def _class_parts(kind: type) -> Parts:
+def class_values(kind: type) -> Parts:
     """The values and slots that a class and its bases define. MONAI keeps a generator there."""
     parts = {}
     for base in reversed(kind.__mro__):
