@@ -30,6 +30,23 @@ def test_an_unedited_script_and_the_ranks_that_it_spawns_get_our_loader(tmp_path
     assert done.stderr.count("3 batches, 12 samples") == 2
 
 
+def test_the_loaders_of_many_evaluations_are_shown_as_one(tmp_path):
+    code = """
+        from torch.utils.data import DataLoader
+
+        list(DataLoader(range(40), 4))
+        for evaluation in range(12):
+            list(DataLoader(range(8), 4))
+    """
+    lines = run_python("-m", "batchwell", "run", write_script(tmp_path, code)).stderr.splitlines()
+    assert [line for line in lines if line.startswith("batchwell") or line.endswith("workers")] == [
+        "batchwell, loader of range, the worst of 12 alike:",
+        "2 batches, 8 samples, 0 workers",
+        "batchwell, loader of range:",
+        "10 batches, 40 samples, 0 workers",
+    ]
+
+
 def test_it_works_under_torchrun(tmp_path):
     done = torchrun("-m", "batchwell", "run", write_script(tmp_path, SCRIPT))
     assert done.stdout == "batchwell 12 []\n" * 2

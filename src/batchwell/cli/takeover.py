@@ -15,6 +15,7 @@ import torch.utils.data
 from batchwell import DataLoader
 from batchwell.base.errors import warn
 from batchwell.base.scope import derive_seed
+from batchwell.cli.run_summary import RunSummary
 from batchwell.cli.terminal import printable
 from batchwell.device import cuda
 from batchwell.integrations import image_datasets
@@ -24,7 +25,6 @@ from batchwell.loader import hooks
 FLAGS_VARIABLE = "BATCHWELL_RUN_FLAGS"
 """In the environment, which the ranks that a script starts inherit."""
 
-_MOST_SHOWN = 10
 _FRAMEWORKS_THAT_SHARD = ("accelerate", "lightning", "pytorch_lightning", "lightning_fabric")
 
 
@@ -41,11 +41,9 @@ def take_over() -> None:
     if flags.get("fast"):
         image_datasets.install()
         hooks.listeners.append(lambda loader: _say_once(image_datasets.report(loader.dataset)))
-    made: list[tuple[str, int, Any]] = []
-    hooks.listeners.append(
-        lambda loader: made.append((type(loader.dataset).__name__, loader.num_workers, loader._tally))
-    )
-    util.Finalize(None, _print_stats, (made,), exitpriority=0)  # unlike atexit, also in spawned ranks
+    summary = RunSummary()
+    hooks.listeners.append(summary.note)
+    util.Finalize(None, summary.print, exitpriority=0)  # unlike atexit, also in spawned ranks
 
 
 class _DefaultOptions:
@@ -138,12 +136,3 @@ def _say_that_torchdata_is_not_covered() -> None:
         their_init(*arguments, **keywords)
 
     loader_class.__init__ = init
-
-
-def _print_stats(made: list[tuple[str, int, Any]]) -> None:
-    rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-    used = sorted((each for each in made if each[2].batches), key=lambda each: -each[2].batches)
-    for name, workers, tally in used[:_MOST_SHOWN]:
-        print(f"\nbatchwell, loader of {name}{rank}:\n{tally.summary(None, workers)}", file=sys.stderr)
-    if len(used) > _MOST_SHOWN:
-        print(f"\nbatchwell: and {len(used) - _MOST_SHOWN} more loaders{rank}", file=sys.stderr)
