@@ -136,6 +136,33 @@ def test_faults_are_named(tmp_path):
     assert "dataset.rng" in found["generators"]
 
 
+@pytest.mark.parametrize("name", ["Reusing", "reusing_loader"])
+def test_a_sample_that_depends_on_the_one_before_is_a_fault_with_batches_in_step_too(tmp_path, name):
+    code = """
+        from torch.utils.data import DataLoader
+
+        class Reusing:
+            kept = None
+
+            def __len__(self):
+                return 64
+
+            def __getitem__(self, index):
+                if self.kept is None:
+                    self.kept = index
+                    return index
+                sample, self.kept = self.kept, None
+                return sample
+
+        def reusing_loader():
+            return DataLoader(Reusing(), 4)
+    """
+    target = f"{write_script(tmp_path, code)}:{name}"
+    done = run_python("-m", "batchwell", "check", target, "--seconds=0.02", check=False)
+    assert done.returncode == 1
+    assert "FAULT (workers)" in done.stdout
+
+
 def test_a_stream_that_every_worker_reads_whole_is_a_fault(tmp_path):
     status, found = findings(tmp_path, "Unsplit", "--seconds=0.02")
     assert (status, set(found)) == (1, {"workers"})

@@ -76,19 +76,20 @@ def generators(subject: Subject) -> list[Finding]:
 
 
 def workers(subject: Subject) -> list[Finding]:
-    """Whether the number of workers changes the samples."""
+    """Whether the number of workers changes the samples, or what was read before them does."""
     if subject.is_stream:
         return _unsplit_stream(subject)
     subject = subject.with_fixed_order(_COMPARED_BATCHES)
     forked = list(subject.for_a_while(itertools.islice(subject.loader(2), _COMPARED_BATCHES)))
     if subject.may_need_a_worker:
         return []
+    subject.read_one_sample()
     alone = subject.loader(0)
     for theirs, ours in zip(forked, alone, strict=False):
         if not are_equal(theirs, ours):
             assert alone.last_batch is not None
             indices = alone.last_batch.indices
-            message = f"With the same seed, samples {indices} differ between 2 workers and none."
+            message = f"With the same seed, samples {indices} depend on the worker or on what it read before."
             fix = "Keep no state that changes in __getitem__, and draw random numbers from batchwell.rng()."
             return [Finding("fault", "workers", message, fix)]
     return []

@@ -53,6 +53,15 @@ class Subject:
             if not self.may_need_a_worker:
                 raise
 
+    def read_one_sample(self) -> None:
+        """In this process. That puts a dataset which counts its calls out of step with the batches."""
+        changes: dict[str, Any] = {"collate_fn": lambda samples: 0}
+        if "batch_sampler" in self.arguments:
+            changes["batch_sampler"] = [list(batch)[:1] for batch in self.arguments["batch_sampler"]]
+        elif self.arguments["batch_size"] is not None:
+            changes["batch_size"] = 1
+        next(iter(self.loader(0, **changes)), None)
+
     def with_fixed_order(self, batches: int) -> Subject:
         """The same first batches on every pass, whatever state the user's sampler keeps."""
         samplers = self.arguments.keys() & {"sampler", "batch_sampler"}
