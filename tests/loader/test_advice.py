@@ -53,7 +53,8 @@ def test_a_stream_that_sleeps_is_offered_workers():
         def __iter__(self):
             return (sleep(n) or n for n in range(8))
 
-    assert "try num_workers=2" in advice_after(DataLoader(Stream(), 4))
+    advice = advice_after(DataLoader(Stream(), 4))
+    assert "if the stream splits itself by get_worker_info(), try num_workers=2" in advice
 
 
 def test_stragglers_are_named_with_the_argument_that_holds_the_workers_back():

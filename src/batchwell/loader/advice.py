@@ -29,6 +29,7 @@ class Setup(NamedTuple):
     against_stragglers: str | None = None
     against_epoch_gaps: str | None = None
     is_remote: bool = False
+    is_stream: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> Setup:
@@ -40,6 +41,7 @@ class Setup(NamedTuple):
             _against_stragglers(settings),
             _against_epoch_gaps(settings),
             reads_urls(settings.dataset),
+            settings.order is None,
         )
 
 
@@ -99,7 +101,7 @@ def _on_blocking(stats: Stats) -> str | None:
     share, setup = min(stats.blocked_seconds / work, 1.0), stats.setup
     cause = f"Training waits for data, and samples spend {share:.0%} of their time waiting, not computing"
     if not setup.takes_threads or 2 * setup.threads > MOST_THREADS:
-        return f"{cause}: try num_workers={2 * max(stats.num_workers, 1)}, even beyond the cores."
+        return f"{cause}: {_try_workers(stats, 2 * max(stats.num_workers, 1))}, even beyond the cores."
     if setup.threads > 1 and setup.is_prefetch_chosen:
         return f"{cause}: leave prefetch_factor unset, so that all threads get work, or raise threads."
     to_fill_a_core = min(setup.threads / max(1 - share, 0.01), _LARGEST_FIRST_TRY)
@@ -112,7 +114,7 @@ def _on_computing(stats: Stats) -> str:
     stage = max(stages, key=stages.__getitem__)
     spare = cores_of_rank()
     if stats.num_workers < spare and (stats.num_workers or spare > 1) and stage != "hand-over":
-        return f"Training waits for data, mostly for {stage}: try num_workers={spare}."
+        return f"Training waits for data, mostly for {stage}: {_try_workers(stats, spare)}."
     remedies = {
         "reading": "speed up the dataset, starting with the slowest samples",
         "transforming": "use cheaper transforms, or move them to the device with batch_transform=",
@@ -125,6 +127,12 @@ def _on_computing(stats: Stats) -> str:
         remedies["transforming"] = "store pictures as baseline JPEGs, and use only steps with a GPU form"
         remedies["hand-over"] = "the GPU is the limit, so store smaller pictures"
     return f"Training waits for data, mostly for {stage}: {remedies[stage]}."
+
+
+def _try_workers(stats: Stats, count: int) -> str:
+    if stats.setup.is_stream and stats.num_workers < 2:  # or each worker would give every sample
+        return f"if the stream splits itself by get_worker_info(), try num_workers={count}"
+    return f"try num_workers={count}"
 
 
 def _against_stragglers(settings: Settings) -> str | None:
