@@ -42,6 +42,30 @@ def test_each_dataset_is_described_and_the_code_loads_it(tmp_path, capsys):
     assert np.array_equal(sample[0], DATA[5]) and sample[1] == "a"
 
 
+@pytest.mark.parametrize("given", [["."], ["*.h5"], ["0.h5", "1.h5"]])
+def test_the_code_for_several_files_reads_the_rows_of_all(tmp_path, capsys, given):
+    for number, rows in enumerate([DATA[:40], DATA[40:]]):
+        files.write(tmp_path / f"{number}.h5", {"x": rows}, chunks=(16, 8, 8), compression="gzip")
+    assert main(["inspect", *(str(tmp_path / name) for name in given), "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert np.array_equal(list(loaded(facts)), DATA)
+    assert (facts["files"], facts["cache_needed"]) == (2, DATA.nbytes)
+
+
+def test_of_a_folder_with_splits_the_code_reads_the_training_files(tmp_path, capsys):
+    for name, rows in {"train0": DATA[:9], "train1": DATA[9:20], "test0": DATA[20:]}.items():
+        files.write(tmp_path / f"points_{name}.h5", {"x": rows})
+    assert np.array_equal(list(loaded(facts_of(tmp_path, capsys))), DATA[:20])
+
+
+def test_code_that_reads_only_the_first_of_several_files_says_so(tmp_path, capsys):
+    for name in "ab":
+        files.write(tmp_path / f"{name}.h5", {f"clip{number}": DATA[number] for number in range(20)})
+    facts = facts_of(tmp_path, capsys)
+    assert len(loaded(facts)) == 20
+    assert "first of 2 files. The code reads only it" in facts["notes"][0]
+
+
 def test_the_text_offers_a_copy_when_the_cache_is_too_small(tmp_path, capsys):
     path = files.write(tmp_path / "a.h5", {"x\x1b[2J": DATA}, chunks=(32, 8, 8), compression="gzip")
     before = batchwell.hdf5.cache_size()

@@ -1,14 +1,16 @@
-"""What `inspect` says about an HDF5 file."""
+"""What `inspect` says about HDF5 files."""
 
 from __future__ import annotations
 
 import shlex
 from typing import Any
 
-from batchwell.cli.data.hdf5_script import choose_script
+from batchwell.cli.data.hdf5_script import Choice, choose_script
+from batchwell.cli.data.kinds import Data
 from batchwell.cli.data.script import closing_lines, in_bytes, table_lines
 from batchwell.hdf5.reading.waste import WASTEFUL
 from batchwell.hdf5.tools.description import describe_file
+from batchwell.storage.paths import expand_paths
 
 Facts = dict[str, Any]
 
@@ -16,16 +18,20 @@ _MOST_SHOWN = 40
 _LONGEST_TYPE = 24
 
 
-def describe(path: str, axis: int | None) -> Facts:
-    """JSON-able facts, with the code that loads the file. `axis` runs over samples."""
-    facts = describe_file(path, axis)
+def describe(data: Data, axis: int | None) -> Facts:
+    """JSON-able facts of the first file, with the code that loads all. `axis` runs over samples."""
+    files = data.files
+    if data.path.is_dir():  # which may hold several endings
+        files = expand_paths(data.paths)
+    facts = describe_file(files[0], axis)
+    facts.update(paths=data.paths, files=len(files))
     for dataset in facts["datasets"]:
         if dataset["read_path"] == "unreadable":
             dataset["code"] = ""
     choice = choose_script(facts)
     wasteful = (each for each in choice.read_by_rows if each["filters"] and each["read_waste"] >= WASTEFUL)
-    cache_needed = sum(each["bytes"] for each in wasteful)
-    notes = choice.notes + _packing_notes(facts["datasets"])
+    cache_needed = sum(each["bytes"] * choice.samples // each["rows"] for each in wasteful)
+    notes = _notes_on_files(len(files), choice) + choice.notes + _packing_notes(facts["datasets"])
     return facts | choice.code | {"notes": notes, "cache_needed": cache_needed}
 
 
@@ -40,6 +46,14 @@ def render(facts: Facts) -> str:
     lines += _cache_advice(facts)
     lines += [f"Cannot be read: {problem}" for problem in facts["problems"][:_MOST_SHOWN]]
     return "\n".join(lines + closing_lines(facts["notes"], facts["script"]))
+
+
+def _notes_on_files(count: int, choice: Choice) -> list[str]:
+    if count == 1:
+        return []
+    if choice.read_by_rows:
+        return [f"This is the first of {count:,} files. The code reads all of them."]
+    return [f"This is the first of {count:,} files. The code reads only it: ConcatDataset joins several."]
 
 
 def _packing_notes(datasets: list[Facts]) -> list[str]:

@@ -46,6 +46,7 @@ class Choice:
     """As `Script.facts` gives it."""
     read_by_rows: list[Facts]
     notes: list[str]
+    samples: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ class _Guess:
 
 
 def choose_script(facts: Facts) -> Choice:
-    """`facts` are those of `describe_file`."""
+    """`facts` are those of `describe_file`, with the `paths` of all files that are like it."""
     notes = []
     users_own = [each for each in facts["datasets"] if not _BOOKKEEPING.search(each["name"])]
     facts = facts | {"datasets": users_own}
@@ -69,21 +70,21 @@ def choose_script(facts: Facts) -> Choice:
         warnings.simplefilter("ignore", BatchwellWarning)  # the text says what a small cache costs
         for guess in guesses:
             try:
-                script = _tried(guess)
+                script, samples = _tried(guess)
             except (DataError, ValueError, Mishap) as error:
                 notes.append(f"{guess.script.dataset.partition('(')[0]} does not suit: {error}")
                 continue
             notes += guess.notes
             if not script.stacks:
                 notes.append("The samples differ in shape or do not fit in tensors, so a batch is a list.")
-            return Choice(script.facts(), guess.read_by_rows, notes)
+            return Choice(script.facts(), guess.read_by_rows, notes, samples)
     code = f"file = {call('hdf5.File', repr(facts['path']))}"
     notes.append("Nothing in it makes batches as it stands.")
     return Choice({"code": code, "script": f"import batchwell\n{code}"}, [], notes)
 
 
-def _tried(guess: _Guess) -> Script:
-    """The guess's script, with the collation that its first and last samples need. Raises if it fails."""
+def _tried(guess: _Guess) -> tuple[Script, int]:
+    """Its script, with the collation that its first and last samples need, and its length. May raise."""
     if guess.script.sample_bytes > MOST_BATCH_BYTES:
         raise ValueError(f"one sample would take over {MOST_BATCH_BYTES >> 20} MiB")
     dataset = eval(guess.script.dataset, {"batchwell": batchwell})  # names from the file are in it as reprs
@@ -91,7 +92,8 @@ def _tried(guess: _Guess) -> Script:
         raise ValueError("it would have no samples")
     ends_stack = isolated(_TRIAL_SECONDS, _ends_stack, dataset)  # a damaged file can crash or hang HDF5
     all_were_seen = guess.length in (None, len(dataset))
-    return dataclasses.replace(guess.script, stacks=guess.script.stacks and ends_stack and all_were_seen)
+    stacks = guess.script.stacks and ends_stack and all_were_seen
+    return dataclasses.replace(guess.script, stacks=stacks), len(dataset)
 
 
 def _ends_stack(dataset: Source) -> bool:
@@ -187,7 +189,7 @@ def _row_guesses(facts: Facts) -> Iterator[_Guess]:
 
 
 def _row_guess(facts: Facts, datasets: list[Facts], fields: str | list[str]) -> _Guess:
-    arguments = [repr(facts["path"]), repr(fields)]
+    arguments = [repr(facts["paths"]), repr(fields)]
     if facts["axis"]:
         arguments.append(f"axis={facts['axis']}")
     if any(each["packed"] for each in datasets):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 
-from batchwell import DataError
 from batchwell.cli.data import array_facts, field_facts, source_facts
 from batchwell.cli.data.file_splits import training_split
 from batchwell.cli.data.kinds import Kind, add_source_options, chosen_data
@@ -31,20 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Print what the data holds, and the code that loads it."""
     data = chosen_data(arguments)
+    data, notes = training_split(data)
     if data.kind is Kind.HDF5:
         from batchwell.cli.data import hdf5_facts  # loads h5py
 
-        if data.files != [str(data.path)]:
-            many = (
-                "a folder of HDF5 files" if data.path.is_dir() else "one of several HDF5 files, or a pattern"
-            )
-            raise DataError(f"{data.path} is {many}: inspect one, such as {data.files[0]}")
-        facts, render = hdf5_facts.describe(str(data.path), arguments.axis), hdf5_facts.render
+        facts, render = hdf5_facts.describe(data, arguments.axis), hdf5_facts.render
     else:
         module = _DESCRIBED_BY.get(data.kind, source_facts)
-        data, notes = training_split(data)
         facts, render = module.describe(data), module.render
-        facts["notes"] += notes
+    facts["notes"] += notes
     if arguments.json:
         print(json.dumps(facts, indent=1))
     else:

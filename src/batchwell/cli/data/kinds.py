@@ -7,6 +7,7 @@ import codecs
 import enum
 import glob
 import itertools
+import statistics
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -216,7 +217,9 @@ def _data_in(folder: Place, options: dict[str, Any]) -> Data:
     entries = _visible_entries(folder)
     hdf5_files = [each for each in entries if each.suffix.lower() in _HDF5_ENDINGS and each.is_file()]
     if 2 * len(hdf5_files) > len(entries):
-        return Data(Kind.HDF5, folder, options, list(map(str, hdf5_files)))
+        ending = statistics.mode(each.suffix for each in hdf5_files)
+        paths = f"{glob.escape(str(folder))}/*{ending}"
+        return Data(Kind.HDF5, folder, options, list(map(str, hdf5_files)), paths)
     if found := _files_below(folder):
         kind, pattern = found
         paths = f"{glob.escape(str(folder))}/{pattern}"
