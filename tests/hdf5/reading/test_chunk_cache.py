@@ -127,6 +127,31 @@ def test_short_rows_in_heavy_use_move_into_spare_room_and_stay_right(tmp_path, c
         batch_of(rows, [0, 1])
 
 
+@pytest.mark.parametrize("dtype", [None, "f8"])
+def test_rows_stay_right_when_their_bands_have_all_come_and_when_they_go(tmp_path, cache_of, dtype):
+    values, random = files.numbers((1001, 9, 10), ">i2"), np.random.default_rng(0)
+    path = files.write(tmp_path / "a.h5", {"data": values}, chunks=(50, 2, 4), compression="gzip")
+    rows = hdf5.Rows(path, "data", dtype=dtype)
+
+    def read_many():
+        for _ in range(12):
+            order = [0, 1000, *random.integers(0, 1001, 100)]
+            assert_same(batch_of(rows, order).numpy(), values[order].astype(dtype or "i2"))
+        return rows._columns[0]._resident.is_held
+
+    for bound, is_held in [("16M", True), (0, False), ("2M", True)]:
+        cache_of(bound)
+        assert read_many() == is_held
+    for number in range(100):  # several laps of the ring
+        block_cache.shared_cache().put(block_cache.token_of("other"), number, bytes(100_000))
+    assert not read_many()
+    cache_of("16M")
+    assert read_many()
+    os.truncate(path, 5000)
+    with pytest.raises(batchwell.DataError, match="truncated"):
+        batch_of(rows, [0, 1])
+
+
 def halt_half_way(path, signal_number):
     write = os.pwrite
 

@@ -19,6 +19,7 @@ from batchwell.hdf5.index.catalog import Catalog
 from batchwell.hdf5.reading.chunked_reader import ChunkedReader
 from batchwell.hdf5.reading.contiguous_reader import ContiguousReader
 from batchwell.hdf5.reading.reader import Array, Reader, direct_target
+from batchwell.hdf5.reading.resident_bands import ResidentBands
 from batchwell.hdf5.reading.resident_rows import LONGEST_ROW, ResidentRows
 from batchwell.hdf5.reading.selection import Axis, along
 from batchwell.hdf5.reading.waste import row_waste
@@ -61,12 +62,14 @@ class Column:
             offsets.append(self._offset_of_plain_rows(reader))
 
         self._offsets: Numbers | None = None  # of row 0 in each file, if all rows can be gathered as bytes
-        self._resident: ResidentRows | None = None
+        self._resident: ResidentRows | ResidentBands | None = None
         if None not in offsets and not self.mismatch and not self._packings:
             self._offsets = np.array(offsets)
             row_bytes = math.prod(self.row_shape) * self._stored.itemsize
             if len(entries) == 1 and row_bytes <= LONGEST_ROW:
                 self._resident = ResidentRows(self.lengths[0], row_bytes)
+        elif len(entries) == 1 and not self._packings and self._has_bands(first):
+            self._resident = ResidentBands()
 
     @staticmethod
     def joined(columns: Sequence[Column], catalog: Catalog, entries: range) -> Column:
@@ -264,6 +267,12 @@ class Column:
         if not reader.layout.encoding.filters:
             return 1.0  # such rows are read in place
         return row_waste(reader.shape, reader.layout.chunks, self._axis_of(reader))
+
+    def _has_bands(self, reader: Reader) -> bool:
+        """Whether its rows, of plain numbers in the file itself, may come to lie in the cache as bands."""
+        if not isinstance(reader, ChunkedReader) or reader.location.is_linked:
+            return False
+        return self._axis_of(reader) == 0 and reader.dtype.kind in NUMBERS
 
     def _offset_of_plain_rows(self, reader: Reader) -> int | None:
         """Where the rows start, if they follow each other in the file itself and have the first's type."""

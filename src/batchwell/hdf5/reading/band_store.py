@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from batchwell.hdf5.reading.filters import Buffer
 from batchwell.hdf5.reading.reader import Array, Reader
 from batchwell.hdf5.reading.selection import grouped
 from batchwell.hdf5.reading.tiles import untile
-from batchwell.storage.block_cache import BlockCache, Numbers, Token, token_of
+from batchwell.storage.block_cache import BlockCache, Numbers, Token, shared_cache, token_of
 
 _FEWEST_CHUNKS = 8  # in a band; with fewer, gathering a row from them is quick enough
 _LARGEST_BAND = 32 << 20  # one process decodes a band alone, while others may be waiting for it
@@ -62,6 +63,19 @@ class BandStore(ChunkStore):
             places = lacking[members[at]]
             out[places] = np.ndarray(self._shape, dtype, plain)[within[places]]
 
+    def all_in_cache(self) -> AllBands | None:
+        """None if the cache lacks one."""
+        cache = shared_cache()
+        if cache is None or not cache.is_half_empty or not self.suits(cache):
+            return None
+        if self._grid[0] * self.size > cache.bound:
+            return None
+        stamps = cache.find(self.token, np.arange(self._grid[0]))
+        if not stamps.all():
+            return None
+        entries = cache.entries(self._shape, self._reader.dtype)
+        return AllBands(cache, entries, cache.position(stamps), int(stamps.min()))
+
     def decoded(self, numbers: Numbers) -> Iterator[Buffer]:
         """The plain bytes of each band in turn. The last is as long as the others."""
         dtype = self._reader.dtype
@@ -73,3 +87,21 @@ class BandStore(ChunkStore):
             band = np.empty(self._shape, dtype)
             untile(tiles, dtype, (1, *self._grid[1:]), self._layout.chunks, band)
             yield band.reshape(-1).view(np.uint8)
+
+
+class AllBands(NamedTuple):
+    """Where each band of a dataset was found in the cache."""
+
+    cache: BlockCache
+    entries: Array
+    positions: Numbers
+    oldest_stamp: int
+
+    def take(self, rows: Numbers, out: Array) -> bool:
+        """Put these rows into `out`. False once the bands have to be looked for again."""
+        # A cache that is filling up has to be told which blocks are in use, and only `find` does that.
+        if not self.cache.is_half_empty or not self.cache.intact(self.oldest_stamp):
+            return False
+        bands, within = np.divmod(rows, self.entries.shape[1])
+        out[...] = self.entries[self.positions[bands], within]
+        return bool(self.cache.intact(self.oldest_stamp))

@@ -85,8 +85,8 @@ class ChunkedReader(Reader):
             waste_meter.note_decoded(
                 math.prod(map(_count_touched, selection, self._sides)) * self.chunks.size
             )
-        elif partial_axes == [0] and self._bands.suits(cache):
-            self._bands.fill(cache, as_array(selection[0]), out)
+        elif partial_axes == [0] and self.bands.suits(cache):
+            self.bands.fill(cache, as_array(selection[0]), out)
         elif len(partial_axes) == 1:
             axis = partial_axes[0]
             self._fill_cached_rows(cache, axis, as_array(selection[axis]), out)
@@ -95,13 +95,14 @@ class ChunkedReader(Reader):
         waste_meter.note_read(self.location, out.size * self.dtype.itemsize, self.chunks.size, cache)
 
     @functools.cached_property
-    def _bands(self) -> BandStore:
+    def bands(self) -> BandStore:
+        """Its chunks, joined along all axes but the first."""
         return BandStore(self, self.chunks)
 
     def _lacks(self, cache: BlockCache, selection: Selection, numbers: Numbers) -> Array:
         """For each of the selection's chunks, whether it would have to be decoded."""
-        if self._partial_axes(selection) == [0] and self._bands.suits(cache):
-            return self._bands.lacks(cache, numbers)
+        if self._partial_axes(selection) == [0] and self.bands.suits(cache):
+            return self.bands.lacks(cache, numbers)
         return np.asarray(cache.find(self.chunks.token, numbers) == 0)
 
     @property
