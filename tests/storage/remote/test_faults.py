@@ -4,6 +4,7 @@ import pickle
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -406,3 +407,23 @@ def test_ctrl_c_ends_a_wait_and_reading_goes_on(server, url):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert storage.read(url, 3, 3) == CONTENT[3:6]
+
+
+def test_workers_forked_while_another_thread_opens_its_first_url_do_not_hold_it_up(url, monkeypatch):
+    has_pipe, pipe = threading.Event(), os.pipe
+
+    def slow_pipe():
+        """The one through which `subprocess` learns that its child has started."""
+        ends = pipe()
+        if threading.current_thread() is not threading.main_thread():
+            has_pipe.set()
+            time.sleep(0.5)
+        return ends
+
+    monkeypatch.setattr(os, "pipe", slow_pipe)
+    with ThreadPoolExecutor() as threads, DataLoader(range(4), num_workers=1) as loader:
+        opening = threads.submit(batchwell.arrays.Tokens, url, 1000, "uint8")
+        assert has_pipe.wait(60)
+        batches = iter(loader)
+        assert len(opening.result(timeout=30)) == 300
+        assert len(list(batches)) == 4

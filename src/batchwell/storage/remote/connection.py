@@ -214,8 +214,11 @@ def _start_courier(descriptor: int, variables: dict[str, str]) -> subprocess.Pop
     settings = json.dumps(settings_in(variables))
     search_path = [entry for entry in sys.path if isinstance(entry, str) and entry]
     command = [sys.executable, "-S", launch.__file__, str(descriptor), settings, *search_path]
-    # Sessions of their own keep the terminal's signals from couriers.
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], start_new_session=True)
+    with _starting:
+        # Sessions of their own keep the terminal's signals from couriers.
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], start_new_session=True
+        )
 
 
 def _end_courier(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
@@ -225,16 +228,22 @@ def _end_courier(process: subprocess.Popen[bytes], connection: socket.socket) ->
 
 
 def _start_afresh() -> None:
-    global _connection, _lock
+    global _connection, _lock, _starting
     for connection in _all_connections:
         connection.disown()
     _all_connections.clear()
-    _connection, _lock = None, threading.Lock()
+    _connection, _lock, _starting = None, threading.Lock(), threading.RLock()
 
 
 _numbers = itertools.count()
 _connection: Connection | None = None
 _all_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 _lock = threading.Lock()
+# `Popen` waits for a pipe to close. A worker that another thread forked meanwhile would hold it open.
+_starting = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(
+        before=lambda: _starting.acquire(),
+        after_in_parent=lambda: _starting.release(),
+        after_in_child=_start_afresh,
+    )
