@@ -74,6 +74,7 @@ def write_all(folder):
     shards.write_tar(folder / "a.tar", members)
     shards.write_parquet(folder / "a.parquet", {"jpg": pictures, "label": list(range(200))}, 20)
     np.save(folder / "a.npy", VALUES)
+    VALUES.tofile(folder / "tokens.bin")
     for path in folder.rglob("*"):
         os.utime(path, (0, 0))  # or files this new are waited for
     return _kinds(folder)
@@ -84,6 +85,9 @@ def _write_pictures(folder):
     for name, row in zip(names, VALUES, strict=True):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(row.transpose(1, 2, 0) * 6).save(folder / name)
+        mask = folder / name.replace("images", "masks").replace("jpg", "png")
+        mask.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(row[0]).save(mask)
     (folder / "list.txt").write_text("".join(f"{name} 1\n" for name in names))
     return [(folder / name).read_bytes() for name in names]
 
@@ -91,6 +95,7 @@ def _write_pictures(folder):
 def _kinds(folder):
     crop, normalize = augment.RandomResizedCrop(32), augment.Normalize([0.5] * 3, [0.2] * 3)
     steps = augment.Compose([crop, augment.RandAugment(), augment.ColorJitter(0.4, 0.4), normalize])
+    paired_steps = augment.Compose([crop, augment.RandomHorizontalFlip(), normalize])
     grid, copies = batchwell.events.VoxelGrid(3, 24, 32), itertools.count()
 
     def uncached_rows(root):
@@ -116,5 +121,11 @@ def _kinds(folder):
         Kind("lmdb", lambda root: batchwell.lmdb.Records(f"{root}/db", transform=steps)),
         Kind("events", lambda root: batchwell.events.Windows(f"{root}/events.h5", 1000, transform=grid)),
         Kind("arrays.Rows", lambda root: batchwell.arrays.Rows(f"{root}/a.npy")),
+        Kind("arrays.Tokens", lambda root: batchwell.arrays.Tokens(f"{root}/tokens.bin", 3000, "uint16")),
+        Kind(
+            "images.Pairs",
+            lambda root: batchwell.images.Pairs(f"{root}/images", f"{root}/masks", transform=paired_steps),
+            is_served=False,
+        ),
         Kind("time windows", lambda root: batchwell.hdf5.Rows(f"{root}/rows.h5", "x", window=3)),
     ]

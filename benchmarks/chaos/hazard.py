@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import subprocess
 import threading
 
 import psutil
@@ -115,8 +114,9 @@ class Hazard:
     def _suspend_job(self):
         """For longer than `sample_timeout`."""
         pids = " ".join(str(each.pid) for each in (*self._workers(), psutil.Process()))
-        script = f"kill -STOP {pids}; sleep {1.5 * SAMPLE_TIMEOUT}; kill -CONT {pids}"
-        subprocess.run(["sh", "-c", script], stderr=subprocess.DEVNULL, check=False)
+        script = f"exec 2>/dev/null; kill -STOP {pids}; sleep {1.5 * SAMPLE_TIMEOUT}; kill -CONT {pids}"
+        # `subprocess` would wait for a pipe to close, which workers that are forked meanwhile inherit.
+        os.waitpid(os.posix_spawnp("sh", ["sh", "-c", script], os.environ), 0)
         self._faults["job suspended"] += 1
 
     def _cut_cache_entry(self):
