@@ -55,7 +55,15 @@ def test_the_code_for_several_files_reads_the_rows_of_all(tmp_path, capsys, give
 def test_of_a_folder_with_splits_the_code_reads_the_training_files(tmp_path, capsys):
     for name, rows in {"train0": DATA[:9], "train1": DATA[9:20], "test0": DATA[20:]}.items():
         files.write(tmp_path / f"points_{name}.h5", {"x": rows})
+        (tmp_path / f"points_{name}.json").write_text("[]")
+    (tmp_path / "classes.txt").write_text("chair")
     assert np.array_equal(list(loaded(facts_of(tmp_path, capsys))), DATA[:20])
+
+
+def test_a_folder_of_other_files_is_not_taken_for_one_of_pictures(tmp_path, capsys):
+    (tmp_path / "a.wav").write_bytes(b"RIFF")
+    assert main(["inspect", str(tmp_path)]) == 2
+    assert "such as a.wav" in capsys.readouterr().err
 
 
 def test_code_that_reads_only_the_first_of_several_files_says_so(tmp_path, capsys):
@@ -63,7 +71,7 @@ def test_code_that_reads_only_the_first_of_several_files_says_so(tmp_path, capsy
         files.write(tmp_path / f"{name}.h5", {f"clip{number}": DATA[number] for number in range(20)})
     facts = facts_of(tmp_path, capsys)
     assert len(loaded(facts)) == 20
-    assert "first of 2 files. The code reads only it" in facts["notes"][0]
+    assert "first of 2 files. The code reads only that one" in facts["notes"][0]
 
 
 def test_the_text_offers_a_copy_when_the_cache_is_too_small(tmp_path, capsys):

@@ -31,7 +31,8 @@ def describe(data: Data, axis: int | None) -> Facts:
     choice = choose_script(facts)
     wasteful = (each for each in choice.read_by_rows if each["filters"] and each["read_waste"] >= WASTEFUL)
     cache_needed = sum(each["bytes"] * choice.samples // each["rows"] for each in wasteful)
-    notes = _notes_on_files(len(files), choice) + choice.notes + _packing_notes(facts["datasets"])
+    notes = _notes_on_files(len(files), choice) + list(dict.fromkeys(choice.notes))
+    notes += _packing_notes(facts["datasets"])
     return facts | choice.code | {"notes": notes, "cache_needed": cache_needed}
 
 
@@ -53,7 +54,7 @@ def _notes_on_files(count: int, choice: Choice) -> list[str]:
         return []
     if choice.read_by_rows:
         return [f"This is the first of {count:,} files. The code reads all of them."]
-    return [f"This is the first of {count:,} files. The code reads only it: ConcatDataset joins several."]
+    return [f"This is the first of {count:,} files. The code reads only that one."]
 
 
 def _packing_notes(datasets: list[Facts]) -> list[str]:

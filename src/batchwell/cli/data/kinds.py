@@ -217,14 +217,25 @@ def _data_in(folder: Place, options: dict[str, Any]) -> Data:
     entries = _visible_entries(folder)
     hdf5_files = [each for each in entries if each.suffix.lower() in _HDF5_ENDINGS and each.is_file()]
     if 2 * len(hdf5_files) > len(entries):
-        ending = statistics.mode(each.suffix for each in hdf5_files)
-        paths = f"{glob.escape(str(folder))}/*{ending}"
-        return Data(Kind.HDF5, folder, options, list(map(str, hdf5_files)), paths)
+        return _hdf5_data(folder, hdf5_files, options)
     if found := _files_below(folder):
         kind, pattern = found
         paths = f"{glob.escape(str(folder))}/{pattern}"
         return Data(kind, folder, options, expand_paths(paths), paths)
-    return Data(Kind.FOLDER, folder, options)
+    if not entries or any(is_image(each.name) or each.is_dir() for each in entries):
+        return Data(Kind.FOLDER, folder, options)
+    if hdf5_files:  # among more files that only describe them
+        return _hdf5_data(folder, hdf5_files, options)
+    raise DataError(
+        f"{folder}: no images, and no HDF5, tar, Parquet, .npy or .bin files. If files such as "
+        f"{entries[0].name} are of those kinds, give a pattern. Otherwise they need a Dataset of your own."
+    )
+
+
+def _hdf5_data(folder: Place, files: list[Place], options: dict[str, Any]) -> Data:
+    ending = statistics.mode(each.suffix for each in files)
+    paths = f"{glob.escape(str(folder))}/*{ending}"
+    return Data(Kind.HDF5, folder, options, list(map(str, files)), paths)
 
 
 def _files_below(folder: Place) -> tuple[Kind, str] | None:
