@@ -1,11 +1,13 @@
 import gc
 import multiprocessing
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.fork_costs import prepare_for_forks
 from tests.stand_in_gpu import RealGpu, StandInGpu
 
 # Triton reads this when it is imported. Counting devices does not start CUDA.
@@ -21,6 +23,18 @@ multiprocessing.set_start_method("fork", force=True)  # tests of the other metho
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["BATCHWELL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_interpreters():
+    """Through the environment, which also reaches spawned workers and the ranks of a launcher."""
+    paths = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_forks():
+    prepare_for_forks()
 
 
 @pytest.fixture
@@ -43,7 +57,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
 
 
-def pytest_collection_finish():
-    """The frameworks that the tests import hold millions of objects, which each collection would visit."""
-    gc.collect()
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Finding the tests imports the frameworks, which takes half as long without the garbage collector."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()

@@ -97,7 +97,24 @@ def interpreted_kernels(monkeypatch):
     except ModuleNotFoundError:
         return None
     monkeypatch.setattr(triton_kernels, "BLOCK", 1 << 13)  # the interpreter's cost is for each block
+    shorten_interpreted_calls()
     return triton_kernels.run
+
+
+@functools.cache
+def shorten_interpreted_calls():
+    """The interpreter swaps its builtins in at a launch, and again at each call within. Once is enough."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    swap_and_call = InterpretedFunction.__call__
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__.startswith("batchwell."):  # Triton's own functions use other builtins
+            return function.rewrite()(*arguments, **options)
+        return swap_and_call(function, *arguments, **options)
+
+    if hasattr(InterpretedFunction, "rewrite"):
+        InterpretedFunction.__call__ = call
 
 
 class Stream:

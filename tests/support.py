@@ -145,6 +145,10 @@ def environment(**extra):
     }
 
 
+ORDINARY_PATH = environment()["PYTHONPATH"]
+"""For tests of an interpreter's start or exit: it lacks `startup`, which is added once the tests begin."""
+
+
 def run_python(*arguments, check=True, prefix=(), cwd=None, input=None, **variables):
     command = [*prefix, sys.executable, *map(str, arguments)]
     done = subprocess.run(

@@ -5,7 +5,7 @@ import pytest
 from batchwell import DataLoader
 from batchwell.cli.main import main
 from testdata.images import write_folder
-from tests.support import run_python, torchrun, write_script
+from tests.support import ORDINARY_PATH, run_python, torchrun, write_script
 
 SCRIPT = """
     import sys
@@ -25,7 +25,8 @@ SCRIPT = """
 
 
 def test_an_unedited_script_and_the_ranks_that_it_spawns_get_our_loader(tmp_path):
-    done = run_python("-m", "batchwell", "run", write_script(tmp_path, SCRIPT), "--spawn", "-h", check=False)
+    command = ["-m", "batchwell", "run", write_script(tmp_path, SCRIPT), "--spawn", "-h"]
+    done = run_python(*command, check=False, PYTHONPATH=ORDINARY_PATH)
     assert (done.returncode, done.stdout) == (7, "batchwell 12 ['--spawn', '-h']\n" * 2)
     assert done.stderr.count("3 batches, 12 samples") == 2
 

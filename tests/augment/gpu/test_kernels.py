@@ -17,6 +17,7 @@ from batchwell.augment.policies import POLICIES
 from batchwell.augment.timm_augment import TimmOperation
 from testdata.images import MEAN, STD, photo
 from tests.augment.drawing import difference, planned
+from tests.stand_in_gpu import shorten_interpreted_calls
 from tests.support import run_python
 
 pytestmark = pytest.mark.gpu
@@ -29,6 +30,8 @@ def kernels(request):
     if request.param == "torch":
         return torch_kernels.run
     pytest.importorskip("triton")
+    if DEVICE.type == "cpu":
+        shorten_interpreted_calls()
     return execution.tried_triton(DEVICE)
 
 

@@ -20,7 +20,15 @@ from batchwell.storage import meter
 from batchwell.storage.url import as_url, options_text
 from batchwell.workers.failures.small_pickles import small_pickle
 from tests.storage.remote.test_read_ahead import await_all_fetches
-from tests.support import assert_same, first_time, is_running, run_python, wait_until, write_script
+from tests.support import (
+    ORDINARY_PATH,
+    assert_same,
+    first_time,
+    is_running,
+    run_python,
+    wait_until,
+    write_script,
+)
 
 CONTENT = np.random.default_rng(0).bytes(300_000)
 ROWS = np.arange(40 * 20_000, dtype=np.int32).reshape(40, -1)
@@ -377,7 +385,7 @@ def test_workers_read_although_the_script_has_used_the_client_and_exit_is_clean(
                 loader = make(file["x"], 40, num_workers=1, multiprocessing_context="fork")
                 print(int(next(iter(loader)).sum()))
     """
-    done = run_python(write_script(tmp_path, script))
+    done = run_python(write_script(tmp_path, script), PYTHONPATH=ORDINARY_PATH)
     assert done.stdout.split() == [str(ROWS.sum(dtype=np.int64))] * 2 and not done.stderr
 
 

@@ -16,6 +16,7 @@ import torch
 
 from batchwell import DataLoader
 from tests.support import (
+    ORDINARY_PATH,
     Noise,
     assert_same,
     descendants,
@@ -84,7 +85,7 @@ def test_workers_die_with_a_killed_trainer(start_trainer, method, how, no_memfd)
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_workers_outlive_a_sigterm_to_the_whole_job(start_trainer, method):
-    trainer, children = start_trainer(method, "calm")
+    trainer, children = start_trainer(method, "calm", PYTHONPATH=ORDINARY_PATH)
     os.killpg(trainer.pid, signal.SIGTERM)
     assert trainer.communicate(timeout=60)[0] == "restarts 0\n"
     wait_until(lambda: not any(map(is_running, children)))
@@ -92,7 +93,7 @@ def test_workers_outlive_a_sigterm_to_the_whole_job(start_trainer, method):
 
 @pytest.mark.parametrize("no_memfd", [0, 1])
 def test_ctrl_c_prints_one_traceback(start_trainer, no_memfd):
-    trainer, children = start_trainer("fork", "calm", BATCHWELL_NO_MEMFD=no_memfd)
+    trainer, children = start_trainer("fork", "calm", BATCHWELL_NO_MEMFD=no_memfd, PYTHONPATH=ORDINARY_PATH)
     os.killpg(trainer.pid, signal.SIGINT)
     stderr = trainer.communicate(timeout=60)[1]
     assert (stderr.count("Traceback"), stderr.splitlines()[-1]) == (1, "KeyboardInterrupt")
