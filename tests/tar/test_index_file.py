@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+import zlib
 
 import pytest
 
@@ -60,12 +61,21 @@ def test_a_shard_that_it_does_not_list_is_refused(tmp_path, index):
         Samples(write_tar(tmp_path / "0.tar", members("train")), index=index)
 
 
+def within_checksum(change):
+    return lambda data: data[:12] + zlib.compress(change(zlib.decompress(data[12:])))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda data: data[:-3], "damaged or cut short"),
         (lambda data: data[:60] + bytes([data[60] ^ 1]) + data[61:], "damaged or cut short"),
         (lambda data: data[:8] + struct.pack("<I", 2) + data[12:], "version 2 needs a newer release"),
+        (within_checksum(lambda body: body.replace(b'"size"', b'"seize"')), "damaged"),
+        (within_checksum(lambda body: b'{"shards": []}\n'), "damaged"),
+        (within_checksum(lambda body: body[:-1]), "damaged"),
+        (within_checksum(lambda body: body.replace(b"txt/", b"txt.")), "damaged"),
+        (within_checksum(lambda body: body.replace(struct.pack("<I", 512), b"\xff" * 4)), "damaged"),
         (lambda data: b"{}", "not an index of tar shards"),
     ],
 )

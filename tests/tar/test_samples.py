@@ -252,3 +252,12 @@ def test_a_member_of_more_than_8_gib_is_passed_over(shard, format):
     assert Samples(shard, "cls")[0] == 4
     with pytest.raises(DataError, match=r"a\.mp4: it is over the limit"):
         Samples(shard, "mp4")[0]
+
+
+@pytest.mark.parametrize("shape", [(2,), (2**70,)])
+def test_an_array_whose_header_tells_of_other_bytes_is_refused(tmp_path, shape):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "u1", "fortran_order": False, "shape": shape})
+    samples = Samples(write_tar(tmp_path / "a.tar", {"x.npy": header.getvalue() + b"123"}))
+    with pytest.raises(DataError, match=r"a\.tar: x\.npy: "):
+        samples[0]

@@ -6,11 +6,12 @@ followed by the `ShardTable` of each.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import posixpath
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from urllib.parse import unquote
@@ -32,6 +33,7 @@ REMEDY = "Write the index again with `batchwell index`."
 
 _VERSION = 1
 _PREFACE = struct.Struct("<8sI")  # magic and version
+_DAMAGE = (zlib.error, struct.error, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +67,10 @@ class IndexFile:
     def __init__(self, path: str) -> None:
         self._path = path
         self._by_name: dict[str, list[tuple[_Listed, bytes]]] = {}
-        body = self._body(contents.read(path))
-        at = body.index(b"\n") + 1
-        for entry in json.loads(body[:at])["shards"]:
-            listed = _Listed(**entry)
-            self._by_name.setdefault(listed.name, []).append((listed, body[at : at + listed.table_size]))
-            at += listed.table_size
+        stream = self._stream_in(contents.read(path))
+        with self._parsing():
+            for listed, table in _shards_in(zlib.decompress(stream)):
+                self._by_name.setdefault(listed.name, []).append((listed, table))
 
     def shards_at(self, paths: Sequence[str]) -> list[FileIndex]:
         """The table of each of these shards, which may be any of those that were indexed, in any order."""
@@ -87,20 +87,38 @@ class IndexFile:
             )
         file = FileVersion.of(path, A_SHARD)
         for listed, table in self._by_name[name]:  # several where URLs differ only in their queries
-            if _describes(listed, ShardTable.from_bytes(table), file):
+            with self._parsing():
+                parsed = ShardTable.from_bytes(table)
+                parsed.check(listed.size)
+            if _describes(listed, parsed, file):
                 return FileIndex(file, table)
         raise DataError(f"{path}: it is not the shard that the index {self._path} was made of. {REMEDY}")
 
-    def _body(self, content: bytes) -> bytes:
+    def _stream_in(self, content: bytes) -> memoryview:
         if len(content) < _PREFACE.size or not content.startswith(MAGIC):
             raise DataError(f"{self._path}: not an index of tar shards, as `batchwell index` writes one")
         _, version = _PREFACE.unpack_from(content)
         if version != _VERSION:
             raise DataError(f"{self._path}: an index of version {version} needs a newer release of batchwell")
+        return memoryview(content)[_PREFACE.size :]
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
         try:
-            return zlib.decompress(memoryview(content)[_PREFACE.size :])
-        except zlib.error:
+            yield
+        except _DAMAGE:
             raise DataError(f"{self._path}: the index is damaged or cut short. {REMEDY}") from None
+
+
+def _shards_in(body: bytes) -> Iterator[tuple[_Listed, bytes]]:
+    """Each with its table."""
+    at = body.index(b"\n") + 1
+    shards = [_Listed(**entry) for entry in json.loads(body[:at])["shards"]]
+    if not shards or at + sum(listed.table_size for listed in shards) != len(body):
+        raise ValueError("the tables are not those of the list")
+    for listed in shards:
+        yield listed, body[at : at + listed.table_size]
+        at += listed.table_size
 
 
 def _describes(listed: _Listed, table: ShardTable, file: FileVersion) -> bool:

@@ -69,6 +69,18 @@ class ShardTable:
         member_counts, key_lengths, members, keys, endings = arrays
         return cls(end, member_counts, key_lengths, members, keys, shown(endings.tobytes()).split("/")[:-1])
 
+    def check(self, shard_size: int) -> None:
+        """For a table from another machine. Raises ValueError unless it fits itself and the shard."""
+        counts = len(self.members), len(self.keys)
+        if (self.member_counts.sum(), self.key_lengths.sum()) != counts:
+            raise ValueError("its counts do not add up")
+        if (self.members["ending"] >= len(self.endings)).any():
+            raise ValueError("an ending is missing")
+        # As floats, whose sums cannot wrap around.
+        spans = np.array([self.members[part] for part in ("offset", "header_size", "size")], np.float64)
+        if not 0 <= self.end < shard_size or (spans < 0).any() or (spans.sum(0) > self.end).any():
+            raise ValueError("a member lies outside the shard")
+
 
 def scanned(file: FileVersion) -> bytes:
     """Read all headers of a shard, and give its table as bytes."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import tarfile
-import tokenize
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,7 @@ def value_of(ending: str, data: bytes) -> Any:
         return data
     try:
         return decode(data)
-    except (RecursionError, MemoryError, EOFError, SyntaxError, TypeError, tokenize.TokenError) as error:
+    except Exception as error:  # NumPy alone raises many types for a damaged header
         raise ValueError(str(error)) from None
 
 
@@ -49,7 +48,10 @@ def _class_number(data: bytes) -> int:
 
 
 def _array(data: bytes) -> Any:
-    array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    stream = io.BytesIO(data)
+    array = np.lib.format.read_array(stream, allow_pickle=False)
+    if rest := len(data) - stream.tell():
+        raise ValueError(f"{rest:,} bytes follow the {array.dtype} {array.shape} that its header tells of")
     return array.astype(array.dtype.newbyteorder("="), copy=False)  # torch takes no other byte order
 
 
