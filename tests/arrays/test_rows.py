@@ -180,3 +180,22 @@ def test_a_file_that_shrinks_while_it_is_mapped_gives_an_error_and_no_sigbus(tmp
     os.truncate(paths[-1], 4096)
     with pytest.raises(DataError, match=f"{files - 1}.npy: .*truncated"):
         batch_of(rows, indices)
+
+
+@pytest.mark.parametrize(
+    ("descr", "shape"),
+    [
+        ("S0", (2,)),
+        ("(2,)i2", (2,)),
+        ((), (2,)),
+        ("i2", (2, True)),
+        ("i2", (2**70, 0)),
+        ("i2", (2, 0, 2**62)),
+    ],
+)
+def test_a_header_that_no_array_has_is_refused(tmp_path, descr, shape):
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+        file.write(bytes(8))
+    with pytest.raises(DataError, match=r"a\.npy: its header is damaged"):
+        arrays.Rows(tmp_path / "a.npy")

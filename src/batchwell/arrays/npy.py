@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import math
-import tokenize
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +20,8 @@ ZIP_MAGIC = b"PK\3\4"
 _HEAD_BYTES = 1024  # enough for any header but that of a record with many fields
 _FILES_AT_ONCE = 256
 _LONGEST_HEADER = 1 << 20
+_MOST_AXES = 64
 _LENGTH_BYTES = {1: 2, 2: 4, 3: 4}  # by the format's version
-_NUMPY_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError)
 
 
 class Header(NamedTuple):
@@ -52,7 +52,9 @@ def header_of(version: FileVersion, head: bytes | None = None) -> Header:
         raise DataError(f"{path}: not an .npy file: it does not start as numpy.save writes one")
     try:
         header = _parsed(version, head)
-    except _NUMPY_ERRORS as error:
+    except OSError:
+        raise
+    except Exception as error:  # NumPy raises many types for text that is no header
         raise DataError(f"{path}: its header is damaged: {error}") from None
     if header.dtype.hasobject:
         raise DataError(
@@ -85,9 +87,9 @@ def _first_bytes(version: FileVersion, count: int) -> bytes:
 
 
 def _parsed(version: FileVersion, head: bytes) -> Header:
-    major, _ = npy_format.read_magic(io.BytesIO(head))
-    if major not in _LENGTH_BYTES:
-        raise ValueError(f"the format has no version {major}")
+    major, minor = npy_format.read_magic(io.BytesIO(head))
+    if major not in _LENGTH_BYTES or minor:
+        raise ValueError(f"the format has no version {major}.{minor}")
     start = npy_format.MAGIC_LEN + _LENGTH_BYTES[major]
     offset = start + int.from_bytes(head[npy_format.MAGIC_LEN : start], "little")
     if offset > min(version.size, _LONGEST_HEADER):
@@ -99,6 +101,15 @@ def _parsed(version: FileVersion, head: bytes) -> Header:
         text = text.decode().encode("ascii", "backslashreplace")
     as_version_2 = io.BytesIO(len(text).to_bytes(4, "little") + text)
     shape, is_fortran, dtype = npy_format.read_array_header_2_0(as_version_2, _LONGEST_HEADER)
-    if min(shape, default=0) < 0:
-        raise ValueError(f"its shape is {shape}")
+    if not _is_possible(shape, dtype):
+        raise ValueError(f"no array is of {dtype} with the shape {shape}")
     return Header(dtype, shape, is_fortran, offset)
+
+
+def _is_possible(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    """Whether NumPy could have saved this. Its limits also hold for an array that has no values."""
+    if np.empty(0, dtype).dtype != dtype:  # it widens empty text, and moves a type's axes into the shape
+        return False
+    if len(shape) > _MOST_AXES or any(type(length) is not int or length < 0 for length in shape):
+        return False
+    return math.prod(filter(None, [*shape, dtype.itemsize])) <= sys.maxsize
