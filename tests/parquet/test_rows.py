@@ -354,3 +354,21 @@ def test_a_missing_column_and_a_folder_are_explained(path):
         Rows(write_parquet(path, {"x": [1], "y": [2]}), "z")
     with pytest.raises(DataError, match=r"a folder\. Give a pattern"):
         Rows(path.parent, "x")
+
+
+def test_a_footer_whose_parts_disagree_is_refused_and_does_not_abort_the_process(path):
+    content = write_parquet(path, {"x": range(20)}, 10, store_schema=False).read_bytes()
+    optional, required = b"\x25\x02\x18\x01x", b"\x25\x00\x18\x01x"
+    assert content.count(optional) == 1
+    path.write_bytes(content.replace(optional, required))  # while each chunk still counts its nulls
+    with pytest.raises(DataError, match=r"a\.parquet: the footer cannot be read: .*histogram"):
+        Rows(path, "x")
+
+
+def test_a_row_group_that_is_said_to_be_shorter_does_not_lose_rows_in_silence(path):
+    content = bytearray(write_parquet(path, {"x": range(20)}, 10, store_schema=False).read_bytes())
+    content[content.rindex(b"\x16\x14\x26") + 1] = 0x12
+    path.write_bytes(content)
+    assert pq.read_metadata(path).row_group(1).num_rows == 9
+    with pytest.raises(DataError, match=r"a\.parquet: the footer .* 20 rows, but 19"):
+        Rows(path, "x")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwell.base.errors import DataError
-from batchwell.parquet.library import Metadata, blaming, pa, pq
+from batchwell.parquet.library import Metadata, blaming, pa, pq, require_sound_chunks
 from batchwell.parquet.values import outline_of
 from batchwell.storage.file_version import FileVersion
 from batchwell.storage.signatures import explanation_of
@@ -23,8 +22,7 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT96": 12}  # all others take
 _COLUMNS_SHOWN = 30
 
 
-@dataclass(frozen=True, slots=True)
-class Footer:
+class Footer(NamedTuple):
     """All that `Rows` needs to know of one file, for its chosen columns."""
 
     start: int
@@ -37,8 +35,8 @@ class Footer:
     """Of each row group."""
     decoded_sizes: list[int]
     """Of each row group. Text that repeats is counted once, since the footer tells no more."""
-    ranges: list[list[tuple[int, int]]]
-    """For each row group, the (offset, length) of each chunk of the columns."""
+    ranges: list[int]
+    """An offset and a length for each chunk of the columns, row group after row group. All have as many."""
 
     @classmethod
     def of(cls, file: FileVersion, names: Sequence[str]) -> Footer:
@@ -47,28 +45,31 @@ class Footer:
         with blaming(file, "the footer"):
             schema = metadata.schema.to_arrow_schema()
             _require_columns(file, schema.names, names)
+            require_sound_chunks(file, metadata, names)
             leaves = _leaves_of(metadata, names)
-            groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-            chunks = [[group.column(leaf) for leaf in leaves] for group in groups]
-        if any(chunk.file_path for own in chunks for chunk in own):
-            raise DataError(f"{file.path}: it only lists other Parquet files. Give those instead.")
-        return cls(
-            start,
-            dict(part for name in names for part in outline_of(schema.field(name).type, name).items()),
-            [classes for name in names if (classes := _classes_of(schema, name))],
-            [group.num_rows for group in groups],
-            [sum(map(_decoded_size, own)) for own in chunks],
-            [list(map(_range_of, own)) for own in chunks],
-        )
+            rows, decoded_sizes = [], []
+            ranges: list[int] = []
+            for group in map(metadata.row_group, range(metadata.num_row_groups)):
+                chunks = list(map(group.column, leaves))
+                if any(chunk.file_path for chunk in chunks):
+                    raise DataError(f"{file.path}: it only lists other Parquet files. Give those instead.")
+                rows.append(group.num_rows)
+                decoded_sizes.append(sum(map(_decoded_size, chunks)))
+                for chunk in chunks:
+                    ranges += _range_of(chunk, file)
+            _require_row_count(rows, metadata.num_rows)
+        outline = dict(part for name in names for part in outline_of(schema.field(name).type, name).items())
+        classes = [labels for name in names if (labels := _classes_of(schema, name))]
+        return cls(start, outline, classes, rows, decoded_sizes, ranges)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Footer:
         """The inverse of `as_bytes`."""
-        return cls(**json.loads(data))
+        return cls(*json.loads(data))
 
     def as_bytes(self) -> bytes:
         """For the cache of indexes."""
-        return json.dumps(asdict(self)).encode()
+        return json.dumps(self).encode()
 
 
 def column_names(file: FileVersion) -> list[str]:
@@ -125,11 +126,20 @@ def _leaves_of(metadata: Metadata, names: Sequence[str]) -> list[int]:
     return [leaf for leaf, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
 
 
-def _range_of(chunk: Any) -> tuple[int, int]:
+def _require_row_count(rows: list[int], stated: int) -> None:
+    """Some writers leave the count for the whole file at 0."""
+    if min(rows, default=0) < 0 or stated not in (0, sum(rows)):
+        raise ValueError(f"it counts {stated:,} rows, but {sum(rows):,} in its row groups")
+
+
+def _range_of(chunk: Any, file: FileVersion) -> tuple[int, int]:
     start = chunk.data_page_offset
     if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
         start = chunk.dictionary_page_offset
-    return start, chunk.total_compressed_size
+    length = chunk.total_compressed_size
+    if not 0 <= start <= start + length <= file.size:
+        raise ValueError(f"a part of the column {chunk.path_in_schema} lies outside the file")
+    return start, length
 
 
 def _decoded_size(chunk: Any) -> int:

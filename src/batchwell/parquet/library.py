@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from batchwell.base.errors import DataError
@@ -30,6 +30,18 @@ def parquet_file(file: FileVersion, metadata: Metadata) -> Any:
     return pq.ParquetFile(_Stream(file), metadata=metadata, pre_buffer=False, page_checksum_verification=True)
 
 
+def require_sound_chunks(file: FileVersion, metadata: Metadata, names: Sequence[str]) -> None:
+    """Call it before `RowGroupMetaData.column`, which aborts the process if it rejects a chunk's entry.
+
+    pyarrow's reader rejects the same entries with an exception. Given no bytes, it visits just those.
+    """
+    try:
+        pq.ParquetFile(_Blank(), metadata=metadata, pre_buffer=False, buffer_size=1).scan_contents(names)
+    except (pa.ArrowException, OSError):
+        # Only the file itself can show that it is at fault, and not the lack of bytes.
+        parquet_file(file, metadata).scan_contents(names)
+
+
 @contextlib.contextmanager
 def blaming(file: FileVersion, subject: str) -> Iterator[None]:
     """Turns what pyarrow raises into a DataError that names the file and `subject`."""
@@ -41,6 +53,19 @@ def blaming(file: FileVersion, subject: str) -> Iterator[None]:
         file.check(subject)  # a change explains any other error
         cause = " ".join(str(error).split())
         raise DataError(f"{file.path}: {subject} cannot be read: {cause}") from None
+
+
+class _Blank(io.RawIOBase):
+    """A file that seems long enough for any chunk, and has nothing to read."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return 1 << 62
+
+    def read(self, size: int = -1) -> bytes:
+        return b""
 
 
 class _Stream(io.RawIOBase):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -32,9 +31,8 @@ class RowGroups:
         self._first_groups = np.cumsum([0, *(len(footer.rows) for footer in footers)])
         self._starts = _running_sum(footer.rows for footer in footers)
         self._sizes = FlatArray([footer.decoded_sizes for footer in footers], np.int64)
-        ranges = [own for footer in footers for own in footer.ranges]
-        self._range_starts = _running_sum([list(map(len, ranges))])
-        self._ranges = FlatArray([np.ravel(list(itertools.chain.from_iterable(ranges)))], np.int64)
+        self._range_starts = _running_sum(map(_chunk_counts, footers))
+        self._ranges = FlatArray([footer.ranges for footer in footers], np.int64)
         self._metadata: Recent[Metadata] = Recent(_FOOTERS_KEPT)
 
     @property
@@ -107,6 +105,11 @@ class RowGroups:
 def _require_room(size: int) -> None:
     if size > _SURELY_FITS and size > memory_limit() // 2:
         raise ValueError("decoded, it takes more than half of the memory. Write smaller row groups")
+
+
+def _chunk_counts(footer: Footer) -> list[int]:
+    """Of each row group."""
+    return [len(footer.ranges) // (2 * len(footer.rows)) for _ in footer.rows]
 
 
 def _running_sum(counts: Iterable[Sequence[int]]) -> FlatArray:

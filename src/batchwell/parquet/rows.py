@@ -59,7 +59,7 @@ class Rows(FieldSource):
         indexes = file_indexes(
             self.paths,
             A_PARQUET_FILE,
-            [pa.__version__, names],
+            [pa.__version__, Footer._fields, names],
             lambda file: Footer.of(file, names).as_bytes(),
         )
         footers = [Footer.from_bytes(index) for _, index in indexes]
