@@ -292,3 +292,20 @@ def test_a_mutated_file_is_read_or_refused_clearly(tmp_path, major_version):
             except DataError:
                 outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize("major_version", FORMATS)
+@pytest.mark.parametrize("keys", [None, [b"long", b"tiny"]])
+@pytest.mark.parametrize(
+    ("key", "at", "change"),
+    [(b"tiny", -8, -2), (b"tiny", -8, 2), (b"long", -7, 16), (b"long", 4, 1)],
+    ids=["shorter", "longer", "longer than its pages", "in another page"],
+)
+def test_a_value_of_the_wrong_size_or_place_is_refused(tmp_path, major_version, keys, key, at, change):
+    records = {b"long": b"x" * 9000, b"tiny": b"y" * 10, b"zzzz": b"z" * 9000}
+    path = write_lmdb(tmp_path / "db", records, subdir=False, major_version=major_version)
+    content = bytearray(path.read_bytes())
+    content[content.index(key) + at] += change  # a node is a size, four more bytes, the key and the value
+    path.write_bytes(content)
+    with pytest.raises(DataError, match="db: truncated or damaged LMDB"):
+        list(Records(path, keys))

@@ -11,15 +11,20 @@ import struct
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from batchwell.base.errors import DataError
+from batchwell.storage.byte_ranges import Offsets
 from batchwell.storage.contents import is_file, read
 from batchwell.storage.file_version import FileVersion, Stamp
 from batchwell.storage.url import Url
 
+Offset = TypeVar("Offset", int, Offsets)
+
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 _META = struct.Struct("<II16xIH42x48sQQ")
+_END_OF_HEADER = struct.Struct("<HI")  # on a large value's first page: flags, and the count of its pages
+_HOLDS_A_VALUE = 0x04
 _ENCRYPTED = 0x2000
 _DAMAGED = ": truncated or damaged LMDB: "
 
@@ -93,6 +98,29 @@ class DataFile:
             self.identity.release()
             raise DataError(f"{self.path}: truncated since it was opened")
         return data
+
+    def read_value(self, offset: int, size: int) -> bytes:
+        """As `read`. A large value has pages of its own, whose header must show that it starts there."""
+        header = self.header_before(offset)
+        if not header:
+            return self.read(offset, size)
+        if self.identity.is_remote:  # where one more request would cost more than a copy
+            both = self.read(offset - header, header + size)
+            start, value = both[:header], both[header:]
+        else:
+            start, value = self.read(offset - header, header), self.read(offset, size)
+        number = offset // self.page_size
+        flags, pages = _END_OF_HEADER.unpack(start[-_END_OF_HEADER.size :])
+        is_start = int.from_bytes(start[:8], "little") == number and flags & _HOLDS_A_VALUE
+        if not is_start or header + size > pages * self.page_size:
+            raise self.damaged(f"no value of {size:,} bytes starts in page {number}")
+        return value
+
+    def header_before(self, offset: Offset) -> Offset:
+        """The bytes that `read_value` reads before a value. Only one with its own pages follows a header."""
+        header = self.format.header
+        before: Offset = header * (offset % self.page_size == header)
+        return before
 
     def confirm_unchanged(self) -> None:
         """Call after reading. A writer leaves our pages alone until it has committed twice."""

@@ -104,7 +104,7 @@ class Records(EncodedSource):
         if place is None:
             self._tree.file.confirm_unchanged()  # a writer may be why it was not found
             raise KeyError(key)
-        value = self._tree.file.read(*place)
+        value = self._tree.file.read_value(*place)
         self._tree.file.confirm_unchanged()
         return value
 
@@ -124,7 +124,8 @@ class Records(EncodedSource):
             return []
         indices = indices[self._index.offsets.values[indices] != MISSING]
         offsets, sizes = self._index.offsets.values[indices], self._index.sizes.values[indices]
-        return [Ranges(self._tree.file.identity, offsets, sizes.astype(np.int64))]
+        headers = self._tree.file.header_before(offsets)
+        return [Ranges(self._tree.file.identity, offsets - headers, headers + sizes)]
 
     @property
     def is_remote(self) -> bool:
@@ -175,7 +176,7 @@ class Records(EncodedSource):
             offset = self._index.offsets.values.item(index)
             if offset == MISSING:
                 raise KeyError(index)
-            value = self._tree.file.read(offset, self._index.sizes.values.item(index))
+            value = self._tree.file.read_value(offset, self._index.sizes.values.item(index))
             self._tree.file.confirm_unchanged()
         except KeyError:
             raise DataError(f"{self.sample_name(index)}: there is no such record") from None

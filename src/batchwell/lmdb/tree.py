@@ -26,6 +26,10 @@ _REVERSE_KEYS, _DUPLICATE_KEYS, _INTEGER_KEYS = 0x02, 0x04, 0x08
 _MAX_DEPTH = 32
 _SCANNED_AT_ONCE = 4 << 20  # bytes
 _OUTSIDE = "a record lies outside its page"
+_GAP = "the records of a page overlap or leave a gap"
+# In place of a large value, its node holds so many bytes, by the file's version. The first eight are the
+# number of the page where it starts.
+_REFERENCE_BYTES = {1: 8, 3: 24}
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,11 +126,16 @@ class Tree:
         if page[key_start : key_start + key_size] != key:
             return None
         start = key_start + key_size + key_size % layout.key_alignment
+        end = start + (_REFERENCE_BYTES[self.file.version] if flags & _ON_OWN_PAGES else size)
+        end += end % 2
+        pointers = struct.unpack_from(f"<{count}H", page, layout.header)
+        if end > len(page):
+            raise self.file.damaged(_OUTSIDE)
+        if end < len(page) and end - layout.base not in pointers:
+            raise self.file.damaged(_GAP)
         if flags & _ON_OWN_PAGES:
             (first_page,) = struct.unpack_from("<Q", page, start)
             return _Value(first_page * len(page) + layout.header, size, is_subtree=False)
-        if start + size > len(page):
-            raise self.file.damaged(_OUTSIDE)
         return _Value(number * len(page) + start, size, is_subtree=bool(flags & _SUBTREE))
 
     def _nearest_node(self, page: bytes, count: int, key: bytes) -> int:
@@ -196,12 +205,13 @@ class Tree:
         flags = _little_endian(data, nodes + 4, 2)
         key_sizes = _little_endian(data, nodes + 6, 2)
         starts = nodes + _NODE.size + key_sizes + key_sizes % layout.key_alignment
-        # In place of a large value, its node holds the eight-byte number of the page where it starts.
         is_apart = flags & _ON_OWN_PAGES > 0
-        ends = starts + np.where(is_apart, 8, sizes)
+        ends = starts + np.where(is_apart, _REFERENCE_BYTES[self.file.version], sizes)
         pages = nodes // size
-        if (ends > (pages + 1) * size).any() or key_sizes.sum() > len(data):
+        if (ends > (pages + 1) * size).any():
             raise self.file.damaged(_OUTSIDE)
+        if not _are_packed(nodes, ends + ends % 2, size):
+            raise self.file.damaged(_GAP)
         offsets = starts + (numbers[pages] - pages) * size
         offsets[is_apart] = _little_endian(data, starts[is_apart], 5) * size + layout.header
         last_byte = (offsets + sizes).max()
@@ -215,6 +225,14 @@ def gathered(data: npt.NDArray[np.uint8], starts: Integers, sizes: Integers) -> 
     """The runs of `data` at `starts`, joined."""
     positions: Integers = np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
     return data[positions]
+
+
+def _are_packed(starts: Integers, ends: Integers, page_size: int) -> bool:
+    """LMDB keeps a page's nodes end to end, up to its last byte. Nothing else vouches for their sizes."""
+    starts, ends = np.sort(starts), np.sort(ends)
+    page_ends = (starts // page_size + 1) * page_size
+    following = np.append(starts[1:], page_ends[-1])
+    return np.array_equal(ends, np.minimum(following, page_ends))
 
 
 def _little_endian(data: npt.NDArray[np.uint8], starts: Integers, width: int) -> Integers:
