@@ -34,3 +34,11 @@ def test_damage_to_any_byte_is_noticed(data, tmp_path):
         for damaged in (content[:at], content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]):
             saved.write_bytes(damaged)
             assert SavedIndex("test", ["rows", 1]).load() is None
+
+
+def test_an_index_under_the_name_of_another_is_not_used(data, tmp_path):
+    (first,) = (tmp_path / "cache/test").iterdir()
+    SavedIndex("test", ["rows", 2]).save(b"another", [FileVersion.of(data)])
+    (second,) = set(first.parent.iterdir()) - {first}
+    second.replace(first)
+    assert SavedIndex("test", ["rows", 1]).load() is None

@@ -19,7 +19,7 @@ from batchwell.storage.file_version import FileVersion, are_untouched
 from batchwell.storage.url import Url
 
 # A saved index is this preface, the versions of its files as JSON, and the index.
-_PREFACE = struct.Struct("<8sQQ")  # magic, CRC-32 of all that follows it, length of the JSON
+_PREFACE = struct.Struct("<8sQQ")  # magic, CRC-32 of the file's name and all that follows, length of the JSON
 _MAGIC = b"BWINDEX1"  # the last byte is the version of the format
 _KEPT_SECONDS = 30 * 86400
 
@@ -41,7 +41,7 @@ class SavedIndex:
             content = path.read_bytes()
         except OSError:
             return None
-        if not _is_intact(content):
+        if not _is_intact(self._name, content):
             return None
         _, _, length = _PREFACE.unpack_from(content)
         index_start = _PREFACE.size + length
@@ -58,23 +58,23 @@ class SavedIndex:
             return
         rows = json.dumps([version.as_row() for version in files]).encode()
         body = rows + index
-        preface = _PREFACE.pack(_MAGIC, _checksum(len(rows), body), len(rows))
+        preface = _PREFACE.pack(_MAGIC, _checksum(self._name, len(rows), body), len(rows))
         with contextlib.suppress(OSError):
             folder = cache_folder(self._purpose)
             write_private(folder / self._name, preface + body)
             _prune(folder)
 
 
-def _is_intact(content: bytes) -> bool:
+def _is_intact(name: str, content: bytes) -> bool:
     if len(content) < _PREFACE.size:
         return False
     magic, checksum, length = _PREFACE.unpack_from(content)
     body = memoryview(content)[_PREFACE.size :]
-    return bool(magic == _MAGIC and checksum == _checksum(length, body))
+    return bool(magic == _MAGIC and checksum == _checksum(name, length, body))
 
 
-def _checksum(length: int, body: bytes | memoryview) -> int:
-    return zlib.crc32(body, zlib.crc32(length.to_bytes(8, "little")))
+def _checksum(name: str, length: int, body: bytes | memoryview) -> int:
+    return zlib.crc32(body, zlib.crc32(f"{name}{length}".encode()))
 
 
 @functools.cache  # once in each process

@@ -6,6 +6,7 @@ import os
 import random
 import struct
 import time
+import zlib
 from pathlib import Path
 
 import h5py
@@ -136,8 +137,9 @@ def test_half_the_room_gives_half_the_hits_and_the_next_dataset_gets_its_turn(tm
     def let_time_pass(seconds):
         for path in [*entries_in(tmp_path), *tmp_path.glob("*/reused-*")]:
             os.utime(path, (path.stat().st_mtime - seconds,) * 2)
-        used, next_sweep = struct.unpack("<qd", ledger.read_bytes())
-        ledger.write_bytes(struct.pack("<qd", used, next_sweep - seconds))
+        used, next_sweep = struct.unpack_from("<qd", ledger.read_bytes())
+        values = struct.pack("<qd", used, next_sweep - seconds)
+        ledger.write_bytes(values + struct.pack("<I", zlib.crc32(values)))
 
     def hits_of_an_epoch(dataset):
         hits = 0
@@ -182,3 +184,16 @@ def test_writers_that_are_killed_at_any_moment_leave_it_right_and_bounded(tmp_pa
         assert bytes_in(tmp_path) <= 1 << 20
         hits += len(kept)
     assert hits
+
+
+def test_a_damaged_ledger_neither_closes_the_cache_nor_lifts_its_limit(tmp_path):
+    for at in range(20):
+        cache = DiskCache(str(tmp_path / str(at)), 3 * 4096)
+        cache.put("first", Entry("", b"x"))
+        ledger = next(tmp_path.glob(f"{at}/*/ledger"))
+        content = bytearray(ledger.read_bytes())
+        content[at] ^= 0x90
+        ledger.write_bytes(content)
+        for number in range(5):
+            cache.put(str(number), Entry("", b"x"))
+        assert len(entries_in(tmp_path / str(at))) == 3

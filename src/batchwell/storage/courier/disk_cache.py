@@ -20,6 +20,7 @@ from typing import NamedTuple
 _SUBFOLDER = "batchwell-objects-1"  # ends in the version of the format. Nothing outside it is ever deleted
 _HEAD = struct.Struct("<IH")  # CRC-32 of the entry's name and all that follows, length of the ETag
 _LEDGER = struct.Struct("<qd")  # bytes in use, and the time before which no sweep is due
+_LEDGER_BYTES = _LEDGER.size + 4  # with its CRC-32
 _UNCOUNTED = 1 << 62
 _DISK_BLOCK = 4096
 # Seconds of idleness after which an entry makes room for another: from about an hour to about a week.
@@ -71,7 +72,7 @@ class DiskCache:
         if time.monotonic() < self._is_failing_until:
             return False
         try:
-            used, next_sweep = _parsed(self._ledger.read_bytes())
+            used, next_sweep = _parsed(self._ledger.read_bytes()[:_LEDGER_BYTES])
         except OSError:
             return True
         return used + _on_disk(size) <= self._size or time.time() >= next_sweep
@@ -114,7 +115,7 @@ class DiskCache:
     def _reserve(self, path: Path, size: int) -> bool:
         """Book the room and make the file at its full size, at which a sweep will count it."""
         with self._locked_ledger() as ledger:
-            used, next_sweep = _parsed(os.pread(ledger, _LEDGER.size, 0))
+            used, next_sweep = _parsed(os.pread(ledger, _LEDGER_BYTES, 0))
             if used + _on_disk(size) > self._size and time.time() >= next_sweep:
                 used, next_sweep = self._sweep(ledger, used)
             with contextlib.suppress(FileNotFoundError):
@@ -124,7 +125,7 @@ class DiskCache:
             fits = used + _on_disk(size) <= self._size
             if fits:
                 used += _on_disk(size)
-            os.pwrite(ledger, _LEDGER.pack(used, next_sweep), 0)
+            os.pwrite(ledger, _packed(used, next_sweep), 0)
             if fits:
                 path.parent.mkdir(exist_ok=True)
                 with path.open("xb") as file:
@@ -135,9 +136,7 @@ class DiskCache:
         """Count all entries and delete idle ones. Gives the ledger's new values."""
         start = time.time()
         if used != _UNCOUNTED:
-            os.pwrite(
-                ledger, _LEDGER.pack(used, start + 60), 0
-            )  # so that nobody waits for the lock meanwhile
+            os.pwrite(ledger, _packed(used, start + 60), 0)  # so that nobody waits for the lock meanwhile
         entries = sorted(self._entries())
         idle_before = start - self._idle_limit()
         used = sum(size for _, size, _ in entries)
@@ -176,9 +175,14 @@ class DiskCache:
 
 def _parsed(ledger: bytes) -> tuple[int, float]:
     """A new or damaged ledger says that the cache is full, and so brings on a sweep that counts."""
-    if len(ledger) != _LEDGER.size:
+    if len(ledger) != _LEDGER_BYTES or ledger != _packed(*_LEDGER.unpack_from(ledger)):
         return _UNCOUNTED, 0.0
-    return _LEDGER.unpack(ledger)
+    return _LEDGER.unpack_from(ledger)
+
+
+def _packed(used: int, next_sweep: float) -> bytes:
+    values = _LEDGER.pack(used, next_sweep)
+    return values + zlib.crc32(values).to_bytes(4, "little")
 
 
 def _checksum(path: Path, etag_length: int, rest: bytes | memoryview) -> int:
