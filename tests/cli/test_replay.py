@@ -109,3 +109,12 @@ def read_damaged_reports(folder, choices, rounds):
 
 def test_a_damaged_report_gives_only_clear_errors(tmp_path):
     assert read_damaged_reports(tmp_path, random.Random(0), 300) > 150
+
+
+@pytest.mark.parametrize("change", [{"base_seed": 2**70}, {"num_workers": -1}, {"sample_timeout": "x"}])
+def test_a_report_with_settings_that_no_loader_has_is_refused(tmp_path, change):
+    report = json.loads((FORMATS / "report-v1.json").read_text())
+    report["loader"] |= change
+    (tmp_path / "report").write_text(json.dumps(report))
+    with pytest.raises(DataError, match="report's 'loader' is damaged"):
+        read_report(str(tmp_path / "report"))

@@ -9,6 +9,7 @@ import os
 import pdb
 import pickle
 import sys
+import threading
 import traceback
 from typing import Any
 
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Draws from {', '.join(unseeded)} cannot be repeated; with seed= they can.", flush=True)
     faulthandler.enable()
     if failure["kind"] == "hang" and not arguments.pdb:
-        faulthandler.dump_traceback_later(settings.get("sample_timeout") or 30, exit=True)
+        faulthandler.dump_traceback_later(_patience(settings["sample_timeout"]), exit=True)
     reader = BatchReader(recipe, Status(), ours_to_seed)
     if arguments.pdb and failure["kind"] != "exception":
         _stop_at_sample(reader, row)
@@ -122,6 +123,13 @@ def _rebuild(report: dict[str, Any], arguments: argparse.Namespace) -> tuple[Rec
     )
     on_error = "skip" if settings.get("on_error") == "skip" and row is None else "raise"
     return recipe, Task(tuple(report["key"]), report["positions"], indices, on_error)
+
+
+def _patience(sample_timeout: float | None) -> float:
+    """Seconds until a replay counts as hung. A loader's may be endless, which no timer takes."""
+    if sample_timeout is not None and 0 < sample_timeout < threading.TIMEOUT_MAX:
+        return sample_timeout
+    return 30
 
 
 def _how_to_give(part: str) -> str:

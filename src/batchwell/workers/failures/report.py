@@ -31,16 +31,23 @@ MOST_REPORTS = 50
 _MOST_REPORT_BYTES = 64 << 20
 _MOST_TEXT = 20_000
 _PICKLED_PARTS = ("dataset", "collate_fn", "worker_init_fn", "indices")
-_INT_OR_NONE = (int, type(None))
-# The types that `replay` relies on. A list of one type stands for any number of such items.
+_NONE = type(None)
+_COUNT, _SEED = range(1 << 31), range(1 << 63)
+# What `replay` relies on. A list of one item stands for any number of such, and a tuple for any one of its.
 _SHAPE: dict[str, Any] = {
-    "failure": {"kind": str, "cause": str, "row": _INT_OR_NONE, "worker": _INT_OR_NONE},
-    "loader": {"num_workers": int, "batched": bool, "base_seed": int, "seed": _INT_OR_NONE},
+    "failure": {"kind": str, "cause": str, "row": (_COUNT, _NONE), "worker": (_COUNT, _NONE)},
+    "loader": {
+        "num_workers": _COUNT,
+        "batched": bool,
+        "base_seed": _SEED,
+        "seed": (int, _NONE),
+        "sample_timeout": (int, float, _NONE),
+    },
     "key": [int],
     "positions": [int],
-    "indices": (list, type(None)),
+    "indices": (list, _NONE),
     "rebuild": {"folder": str, "sys_path": [str], "problems": [str]},
-    "pickles": dict.fromkeys(_PICKLED_PARTS, (str, type(None))),
+    "pickles": dict.fromkeys(_PICKLED_PARTS, (str, _NONE)),
 }
 
 
@@ -107,6 +114,10 @@ def _matches(value: Any, expected: Any) -> bool:
         return all(_matches(value.get(key, ...), part) for key, part in expected.items())
     if isinstance(expected, list):
         return isinstance(value, list) and all(_matches(item, expected[0]) for item in value)
+    if isinstance(expected, tuple):
+        return any(_matches(value, each) for each in expected)
+    if isinstance(expected, range):
+        return isinstance(value, int) and value in expected
     return isinstance(value, expected)
 
 
