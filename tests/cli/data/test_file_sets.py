@@ -103,7 +103,7 @@ def test_every_kind_of_damage_in_parquet_is_listed(tmp_path, command):
     (tmp_path / "2.parquet").write_bytes(content[:-1])
     verdict = command("verify", tmp_path, "--workers=1", status=1)
     rows = ["0.parquet, row 1", "0.parquet, row 2", "0.parquet, row 4 and those after it"]
-    assert (damaged(verdict), verdict["checked"]) == (["2.parquet", *rows], 12)
+    assert (damaged(verdict), verdict["checked"]) == (["2.parquet", *rows], 10)
 
 
 def test_arrays_are_described_and_a_cut_one_is_listed(tmp_path, command):

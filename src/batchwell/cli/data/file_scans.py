@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,8 @@ class Scan(NamedTuple):
     pieces: Source | None
     checked: int
     unit: str
+    sizes: Mapping[str, int] = MappingProxyType({})
+    """By their names, the pieces that fail as a whole, and how many of `checked` then go unread."""
 
 
 def scan_of(data: Data) -> Scan:
@@ -56,8 +59,11 @@ def scan_of(data: Data) -> Scan:
         return Scan(damage, _Bytes(sound), len(sound), "files")
     if not sound:
         return Scan(damage, None, 0, "samples")
-    pieces = _Members(sound, data.options) if data.kind is Kind.TAR else _RowRuns(sound, data.options)
-    return Scan(damage, pieces, len(pieces.source), "samples")
+    if data.kind is Kind.TAR:
+        members = _Members(sound, data.options)
+        return Scan(damage, members, len(members), "samples")
+    runs = _RowRuns(sound, data.options)
+    return Scan(damage, runs, len(runs.source), "samples", runs.sizes_by_name())
 
 
 def _opener_for(data: Data) -> Callable[[str], object]:
@@ -153,6 +159,9 @@ class _RowRuns(Source):
 
     def sample_name(self, index: int) -> str:
         return self._name_of(self._runs[index])
+
+    def sizes_by_name(self) -> dict[str, int]:
+        return {self._name_of(run): len(run) for run in self._runs}
 
     def _name_of(self, run: range) -> str:
         return f"{self.source.sample_name(run.start)} and those after it"

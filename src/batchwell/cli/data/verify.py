@@ -97,10 +97,11 @@ def _verify_samples(data: Data, arguments: argparse.Namespace) -> _Verdict:
 
 
 def _verify_files(data: Data, arguments: argparse.Namespace) -> _Verdict:
-    damage, pieces, checked, unit = scan_of(data)
+    damage, pieces, checked, unit, sizes = scan_of(data)
     if pieces is not None:
         damage += _damage_in(pieces, arguments, "piece")
-    return _Verdict(damage, checked, unit)
+    unread = sum(sizes.get(name, 0) for name, _ in damage)
+    return _Verdict(damage, checked - unread, unit)
 
 
 def _damage_in(source: Source, arguments: argparse.Namespace, unit: str) -> list[Damage]:
