@@ -8,9 +8,9 @@ import glob
 from batchwell.base.errors import DataError
 from batchwell.storage.courier.messages import ListFolder, Listing
 from batchwell.storage.remote import connection
+from batchwell.storage.remote.answers import answer_to, ask_of_each
 from batchwell.storage.remote.connection import Delivery
 from batchwell.storage.remote.objects import exists
-from batchwell.storage.remote.orders import answer_to, ask_of_each
 from batchwell.storage.url import Url
 
 

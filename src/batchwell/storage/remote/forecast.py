@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from batchwell.base.errors import DataError
 from batchwell.storage.courier.messages import Facts, Read
 from batchwell.storage.remote import connection, shared_spans, spans
+from batchwell.storage.remote.answers import answer_to, present_answer_to
 from batchwell.storage.remote.connection import Delivery
-from batchwell.storage.remote.orders import answer_to, present_answer_to
 from batchwell.storage.remote.spans import Span
 from batchwell.storage.url import Url
 

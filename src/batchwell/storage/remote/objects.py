@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from batchwell.base.errors import AccessRefused, DataError, StorageUnavailable
 from batchwell.storage.courier.messages import Describe, Facts, Read
+from batchwell.storage.remote.answers import NoRanges, PastTheEnd, answer_to, ask_of_each
 from batchwell.storage.remote.connection import Delivery, cancel
 from batchwell.storage.remote.forecast import LARGEST_OBJECT, WHOLE, fetched
-from batchwell.storage.remote.orders import NoRanges, PastTheEnd, answer_to, ask_of_each
 from batchwell.storage.url import Url
 
 

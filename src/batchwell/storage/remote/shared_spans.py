@@ -24,8 +24,8 @@ from batchwell.storage.block_cache import BlockCache, Token, shared_cache, token
 from batchwell.storage.courier.messages import Facts, Read
 from batchwell.storage.meter import StorageCounts
 from batchwell.storage.remote import connection
+from batchwell.storage.remote.answers import answer_to
 from batchwell.storage.remote.connection import Delivery
-from batchwell.storage.remote.orders import answer_to
 from batchwell.storage.remote.spans import LONGEST_SPAN, Span
 from batchwell.storage.url import Url
 

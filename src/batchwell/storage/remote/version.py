@@ -19,8 +19,8 @@ from batchwell.storage.file_version import FileVersion, Stamp
 from batchwell.storage.open_files import OpenFile
 from batchwell.storage.read_ahead import Ranges
 from batchwell.storage.remote import shared_spans, spans
+from batchwell.storage.remote.answers import ask_of_each
 from batchwell.storage.remote.forecast import Forecast, fetched
-from batchwell.storage.remote.orders import ask_of_each
 from batchwell.storage.remote.stream import BlockStream
 from batchwell.storage.url import Url
 

@@ -1,4 +1,4 @@
-"""Having requests carried out, with their faults as the errors that users see."""
+"""The answers to requests, with their faults as the errors that users see."""
 
 from __future__ import annotations
 
