@@ -17,8 +17,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.__main__ import prepared_folder
-from benchmarks.harness import all_workloads, in_fresh_process
+from benchmarks.harness import in_fresh_process
 from benchmarks.workloads import own_dataset
 
 
@@ -147,21 +146,6 @@ def peak_shared_memory(loaders, batch_bytes, max_memory):
     return max(peaks) - before
 
 
-def trainer_cpu(row):
-    """Seconds per batch in the training process, and in the workers."""
-    workload = all_workloads()[row]
-    loader = workload.contenders["batchwell/2 workers"](prepared_folder(workload), True)
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    sum(1 for _ in itertools.islice(batches, 20))
-    workers = [psutil.Process(pid) for pid in loader.stats().worker_memory]
-    own, theirs = -time.process_time(), -sum(sum(each.cpu_times()[:2]) for each in workers)
-    deadline = time.perf_counter() + 3
-    count = sum(1 for _ in itertools.takewhile(lambda _: time.perf_counter() < deadline, batches)) + 1
-    return (own + time.process_time()) / count, (
-        theirs + sum(sum(each.cpu_times()[:2]) for each in workers)
-    ) / count
-
-
 def import_seconds():
     compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)  # as installing a wheel does
     code = "import torch, time; t = time.perf_counter(); import batchwell; print(time.perf_counter() - t)"
@@ -196,14 +180,6 @@ def main():
         print(
             f"{loaders} loaders, batches of {size / 1e6:.0f} MB, "
             f"max_memory {limit / 1e6:.0f} MB each: peak {peak / 1e6:.0f} MB"
-        )
-    for row in ("big", "many", "tiny-tensors", "rows-gzip", "images"):
-        if all_workloads()[row].missing():
-            continue
-        own, theirs = in_fresh_process(trainer_cpu, row)
-        print(
-            f"CPU per batch, {row}: trainer {own * 1e6:.0f} µs, "
-            f"workers {theirs * 1e6:.0f} µs, ratio {theirs / own:.0f}"
         )
 
 

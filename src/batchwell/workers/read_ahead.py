@@ -65,10 +65,11 @@ class ReadAheadReader(Reader):
         return result
 
     def batches_wanted(self, task: Task) -> int:
-        """How many like `task` it should now know of."""
+        """Enough to hide the waits, and as many as the other reader wants."""
+        wanted = self._reader.batches_wanted(task)
         if self._is_remote or self._coldness.is_cold:
-            return batches_to_hide_waits(task)
-        return 1
+            return max(wanted, batches_to_hide_waits(task))
+        return wanted
 
     def _choose_whether_to_look_ahead(self) -> None:
         self.looks_ahead = self._is_remote or self._coldness.is_cold or self._reader.looks_ahead

@@ -189,6 +189,10 @@ class Reader:
 
     looks_ahead = False
 
+    def batches_wanted(self, task: Any) -> int:
+        """How many like `task` it should now know of, with the one that is being read."""
+        return 1
+
     def expect(self, task: Any, serial: int) -> None:
         """This very task will be given to `read` or to `forget` later. Any thread may call it."""
 

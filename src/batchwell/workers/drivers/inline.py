@@ -14,8 +14,8 @@ from batchwell.storage import meter
 from batchwell.workers.drivers.driver import OneJobAtATime
 from batchwell.workers.holdings.stored_generators import GeneratorWatch
 from batchwell.workers.processes.status import Status
-from batchwell.workers.read_ahead import ReadAheadReader, with_read_ahead
-from batchwell.workers.reading import BatchReader, batches_to_keep_busy
+from batchwell.workers.read_ahead import with_read_ahead
+from batchwell.workers.reading import BatchReader
 from batchwell.workers.scheduling.jobs import Job
 from batchwell.workers.streams.dataset_copy import StreamCopy
 from batchwell.workers.streams.reader import StreamReader
@@ -30,7 +30,6 @@ class InlineDriver(OneJobAtATime):
     def __init__(self, recipe: Recipe, jobs: Iterator[Job], may_draw_ahead: bool) -> None:
         super().__init__()
         ours_to_seed = generators.ALL if recipe.seeded else ()
-        self._recipe = recipe
         self._reader: Reader
         if recipe.threads > 1 or recipe.are_workers_threads:
             from batchwell.workers.threads.reader import ThreadedReader  # `import batchwell` is timed
@@ -79,9 +78,7 @@ class InlineDriver(OneJobAtATime):
             self._upcoming.extend(itertools.islice(self._jobs, 1))
         if not self._upcoming:
             return None
-        wanted = batches_to_keep_busy(self._recipe, self._upcoming[0].task)
-        if isinstance(self._reader, ReadAheadReader):
-            wanted = max(wanted, self._reader.batches_wanted(self._upcoming[0].task))
+        wanted = self._reader.batches_wanted(self._upcoming[0].task)
         self._upcoming.extend(itertools.islice(self._jobs, max(wanted - len(self._upcoming), 0)))
         for job in itertools.islice(self._upcoming, known, None):  # only now, as the sampler may make draws
             self._reader.expect(job.task, 0)

@@ -14,7 +14,14 @@ from batchwell.libraries import torch_private
 from batchwell.libraries.generators import generators_put_back, seed_generators
 from batchwell.transport.collation import Allocate
 from batchwell.workers.processes.status import Status, clock
-from batchwell.workers.reading import BatchReader, batch_seed, collate, needs_the_cpu, seal
+from batchwell.workers.reading import (
+    BatchReader,
+    batch_seed,
+    batches_to_keep_busy,
+    collate,
+    needs_the_cpu,
+    seal,
+)
 from batchwell.workers.task import AMONG_THREADS, READING_BATCH, Failure, Reader, Recipe, Result, Task
 from batchwell.workers.threads.hazards import DrawWatch, OffsetWatch
 from batchwell.workers.threads.pending import PendingBatch
@@ -40,6 +47,10 @@ class ThreadedReader(Reader):
         self._team = Team(self._lanes, stand_in_for_worker if in_trainer else lambda number: None)
         if not in_trainer:
             self._draws.begin_stretch()
+
+    def batches_wanted(self, task: Task) -> int:
+        """Enough for all its threads."""
+        return batches_to_keep_busy(self._recipe, task)
 
     def expect(self, task: Task, serial: int) -> None:
         """Begin on its samples, as soon as threads are free."""
