@@ -70,7 +70,7 @@ def test_a_part_has_pillows_values_with_or_without_its_libjpeg(has_libjpeg, monk
 @pytest.mark.skipif(pillows_libjpeg() is None, reason="Pillow's JPEG library cannot decode a part")
 def test_a_part_is_decoded_without_the_rest():
     memory = opened(encoded(photo(400, 400))).part(Box(200, 200, 8, 8)).base
-    assert memory.size < 3 * 40 * 10
+    assert memory.size < 3 * 50 * 10
 
 
 @pytest.mark.parametrize("kind", ["420", "restarts"])

@@ -12,7 +12,8 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable
-from ctypes import c_char, c_double, c_int, c_long, c_uint, c_void_p
+from ctypes import c_char, c_int, c_long, c_void_p
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +22,6 @@ from batchwell.images.pixels import Box, Pixels
 from batchwell.libraries.extras import require
 
 _OLDEST_TURBO = (2, 1, 4)  # earlier ones have faults in skipping and cropping
-_FUNCTIONS = (
-    "std_error", "CreateDecompress", "mem_src", "read_header", "start_decompress", "crop_scanline",
-    "skip_scanlines", "read_scanlines", "finish_decompress", "destroy_decompress",
-)  # fmt: skip
-_MARGIN = 4  # columns decoded on each side of a rectangle, because chroma is interpolated from them
-_RGB = 2
 _DECODER_BYTES = 2048  # about three times what any version's structure takes
 
 
@@ -41,10 +36,10 @@ class Region(NamedTuple):
 class Libjpeg:
     """The addresses of the library's functions, and a decoder for each thread."""
 
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self.calls = importlib.import_module("batchwell.images.libjpeg_calls")
+    def __init__(self, library: ctypes.CDLL, calls: ModuleType) -> None:
+        self.calls = calls
         self.functions: dict[str, Any] = {
-            name: ctypes.cast(getattr(library, f"jpeg_{name}"), c_void_p).value for name in _FUNCTIONS
+            name: ctypes.cast(getattr(library, f"jpeg_{name}"), c_void_p).value for name in calls.FUNCTIONS
         }
         self._decoders = threading.local()
 
@@ -56,16 +51,10 @@ class Libjpeg:
         With `to_end`, the rest of the file is checked. `empty(size)` gives the bytes to decode into.
         """
         try:
-            decoder = self._decoders.own
+            decoder: _Decoder = self._decoders.own
         except AttributeError:
             decoder = self._decoders.own = _Decoder(self)
-        try:
-            decoder.start(data, shrink)
-            return Region(decoder.read(box, to_end, empty), decoder.errors.num_warnings)
-        except _Failed:
-            return None
-        finally:
-            decoder.call("destroy_decompress")  # or the next file could borrow this one's tables
+        return decoder.region(data, box, shrink, to_end, empty)
 
 
 @functools.cache
@@ -78,13 +67,10 @@ def pillows_libjpeg() -> Libjpeg | None:
         return None
     # A library's handle also finds the functions of those that it is linked to.
     library = ctypes.CDLL(importlib.import_module("PIL._imaging").__file__)
-    if not all(hasattr(library, f"jpeg_{name}") for name in _FUNCTIONS):
+    calls = importlib.import_module("batchwell.images.libjpeg_calls")
+    if not all(hasattr(library, f"jpeg_{name}") for name in calls.FUNCTIONS):
         return None
-    return Libjpeg(library)
-
-
-class _Failed(Exception):
-    """libjpeg gave up on a file."""
+    return Libjpeg(library, calls)
 
 
 class _Errors(ctypes.Structure):
@@ -103,94 +89,41 @@ class _Errors(ctypes.Structure):
     )
 
 
-class _State(ctypes.Structure):
-    """The start of `jpeg_decompress_struct`, which is the same in versions 6b, 7 and 8."""
-
-    _fields_ = (
-        ("err", c_void_p),
-        ("_managers", c_void_p * 3),
-        ("_phase", c_int * 2),
-        ("_source", c_void_p),
-        ("_stored_form", c_int * 4),
-        ("out_color_space", c_int),
-        ("scale_num", c_uint),
-        ("scale_denom", c_uint),
-        ("_gamma", c_double),
-        ("_options", c_int * 12),
-        ("output_width", c_uint),
-        ("output_height", c_uint),
-        ("_color_components", c_int),
-        ("output_components", c_int),
-    )
-
-
 class _Decoder:
     """One thread's structures."""
 
     def __init__(self, libjpeg: Libjpeg) -> None:
-        self._calls, self._functions = libjpeg.calls, libjpeg.functions
-        self._memory = (c_char * (self._calls.JUMP_BUFFER_BYTES + _DECODER_BYTES))()
-        self._state = _State.from_buffer(self._memory, self._calls.JUMP_BUFFER_BYTES)
-        self._address = ctypes.addressof(self._state)
-        self._columns = (c_uint * 2)()  # the first that is wanted, and how many
-        self.errors = _Errors()
-        self._state.err = ctypes.addressof(self.errors)
-        ctypes.CFUNCTYPE(c_void_p, c_void_p)(self._functions["std_error"])(self._state.err)
-        self.errors.error_exit = self._calls.jump_back.address
-        self.errors.output_message = self._calls.stay_silent.address
+        calls = self._calls = libjpeg.calls
+        self._memory = (c_char * (calls.JUMP_BUFFER_BYTES + _DECODER_BYTES))()
+        self._address = ctypes.addressof(self._memory) + calls.JUMP_BUFFER_BYTES
+        self._errors = _Errors()
+        errors_address = calls.State.from_address(self._address).err = ctypes.addressof(self._errors)
+        ctypes.CFUNCTYPE(c_void_p, c_void_p)(libjpeg.functions["std_error"])(errors_address)
+        self._errors.error_exit = calls.jump_back.address
+        self._errors.output_message = calls.stay_silent.address
         # libjpeg insists on its own version and structure size, and names each when it refuses a wrong one.
-        self._version = self._refusal(0, 0)
-        self._size = self._refusal(self._version, 0)
-        if not ctypes.sizeof(_State) < self._size <= _DECODER_BYTES:
-            raise RuntimeError(
-                f"libjpeg {self._version} has a decoder of an unknown size, {self._size} bytes"
-            )
+        create = libjpeg.functions["CreateDecompress"]
+        version = self._refusal(create, 0, 0)
+        size = self._refusal(create, version, 0)
+        if not ctypes.sizeof(calls.State) < size <= _DECODER_BYTES:
+            raise RuntimeError(f"libjpeg {version} has a decoder of an unknown size, {size} bytes")
+        self._library = np.array([(*libjpeg.functions.values(), version, size)], calls.LIBRARY)
 
-    def call(self, name: str, second: int = 0, third: int = 0) -> None:
-        """`jpeg_<name>(decoder, second, third)`."""
-        if self._calls.call(self._functions[name], self._address, second, third) == self._calls.FAILED:
-            raise _Failed
+    def region(
+        self, data: bytes, box: Box, shrink: int, to_end: bool, empty: Callable[[int], Pixels]
+    ) -> Region | None:
+        """As `Libjpeg.region`."""
+        rows = box.height + 1  # a spare one takes the picture's last, which is only checked
+        columns = box.width + self._calls.SPARE_COLUMNS
+        pixels = np.ndarray((rows, columns, 3), np.uint8, empty(rows * columns * 3))
+        self._errors.num_warnings = 0
+        coded = np.frombuffer(data, np.uint8)
+        left = self._calls.decode(self._library, self._address, coded, tuple(box), shrink, to_end, pixels)
+        if left == self._calls.FAILED:
+            return None
+        return Region(pixels[:-1, left : left + box.width], self._errors.num_warnings)
 
-    def start(self, data: bytes, shrink: int) -> None:
-        """Read the header, and choose RGB at 1/`shrink` of the size."""
-        self.call("CreateDecompress", self._version, self._size)
-        self.errors.num_warnings = 0
-        address = c_void_p.from_buffer(ctypes.c_char_p(data)).value
-        self.call("mem_src", address or 0, len(data))
-        self.call("read_header", 1)
-        self._state.out_color_space = _RGB
-        self._state.scale_num, self._state.scale_denom = 1, shrink
-        self.call("start_decompress")
-
-    def read(self, box: Box, to_end: bool, empty: Callable[[int], Pixels]) -> Pixels:
-        """Decode `box`, after `start`."""
-        state, columns = self._state, self._columns
-        right, bottom = box.left + box.width, box.top + box.height
-        if right > state.output_width or bottom > state.output_height or state.output_components != 3:
-            raise _Failed
-        columns[0] = max(box.left - _MARGIN, 0)
-        columns[1] = min(right + _MARGIN, state.output_width) - columns[0]
-        self.call("crop_scanline", ctypes.addressof(columns), ctypes.addressof(columns) + 4)  # widens them
-        row_bytes = 3 * state.output_width
-        size = row_bytes * (box.height + 1)  # a spare row takes the picture's last, which is only checked
-        pixels = empty(size)[:size].reshape(-1, state.output_width, 3)
-        start = pixels.__array_interface__["data"][0]
-        rows = np.arange(start, start + size, row_bytes)  # the address of each
-        self.call("skip_scanlines", box.top)
-        self._read_rows(rows[:-1])
-        if to_end:
-            if bottom < state.output_height:  # skipping the very last row would skip the decoding too
-                self.call("skip_scanlines", state.output_height - bottom - 1)
-                self._read_rows(rows[-1:])
-            self.call("finish_decompress")
-        return pixels[:-1, box.left - columns[0] : right - columns[0]]
-
-    def _read_rows(self, rows: Pixels) -> None:
-        function, pointers = self._functions["read_scanlines"], rows.__array_interface__["data"][0]
-        if self._calls.call_for_all_rows(function, self._address, pointers, len(rows)) != len(rows):
-            raise _Failed
-
-    def _refusal(self, version: int, size: int) -> int:
+    def _refusal(self, create: int, version: int, size: int) -> int:
         """The value that libjpeg says it expected, in the place of the first wrong one."""
-        self._calls.call(self._functions["CreateDecompress"], self._address, version, size)
-        return int(self.errors.msg_parm[0])
+        self._calls.call(create, self._address, version, size)
+        return int(self._errors.msg_parm[0])
