@@ -10,7 +10,7 @@ import numpy as np
 from batchwell.libraries.compiled import compiled, helper, intrinsic, ir, numba
 
 _ONE = np.float32(1)
-_AHEAD = 16  # events; the loop is bound by cache misses, so it asks for their cells early
+_AHEAD = 48  # events; the loops are bound by cache misses, so they ask for memory early
 _RUN = 1024  # events whose weights are computed together, in vector registers
 _OUTSIDE = -1
 
@@ -20,8 +20,10 @@ def rectify(table: Any, x: Any, y: Any, new_x: Any, new_y: Any) -> bool:
     """Look each pixel up in `table`. False if one lies outside."""
     height, width, _ = table.shape
     for event in range(len(x)):
+        soon = np.uintp(min(event + _AHEAD, len(x) - 1))
+        _prefetch(np.intp(table.ctypes.data) + 8 * (np.intp(y[soon]) * width + np.intp(x[soon])))
         row, column = np.uintp(y[event]), np.uintp(x[event])  # a negative one becomes huge
-        if row >= height or column >= width:
+        if row >= np.uintp(height) or column >= np.uintp(width):  # Numba compares mixed signs as floats
             return False
         new_x[event], new_y[event] = table[row, column, 0], table[row, column, 1]
     return True

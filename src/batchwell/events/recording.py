@@ -85,7 +85,8 @@ class Recording:
             )
         low, high = (bisect.bisect_left(times, edge, key=int) for edge in (start, end))
         events = {name: _native(self._columns[name][first + low : first + high]) for name in "xyp"}
-        events["t"] = np.add(times[low:high], self.start_us, dtype=np.int64, casting="unsafe")
+        events["t"] = times[low:high].astype(np.int64)
+        events["t"] += self.start_us
         return events
 
     def expect(self, start_us: int, end_us: int) -> list[Ranges]:
