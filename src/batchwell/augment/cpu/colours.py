@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.augment.cpu import loops
+from batchwell.augment.cpu import histograms, loops
 from batchwell.augment.cpu.adjustments import GREY_WEIGHTS, Adjustment, Rule, adjusted
 from batchwell.augment.plan import Recolour
 from batchwell.images.pixels import Pixels
-
-_LEVELS = np.arange(256, dtype=np.float32)
 
 
 def recoloured(planes: Pixels, recolours: Iterable[Recolour]) -> Pixels:
@@ -66,49 +64,10 @@ def _sharpen(planes: Pixels, amount: float, rounding: float) -> Pixels:
 
 def _sharpen_inside(planes: Pixels, amount: float, rounding: float) -> Pixels:
     result = _sharpen(planes, amount, rounding)
-    result[:, [0, -1]] = planes[:, [0, -1]]  # the outermost rows and columns stay as they were
-    result[..., [0, -1]] = planes[..., [0, -1]]
+    for edge in (0, -1):  # the outermost rows and columns stay as they were
+        result[:, edge] = planes[:, edge]
+        result[..., edge] = planes[..., edge]
     return result
-
-
-def _auto_contrast(planes: Pixels, amount: float, rounding: float) -> Pixels:
-    def table(plane: Pixels) -> Pixels:
-        low, high = int(plane.min()), int(plane.max())
-        if high - low in (0, 255):
-            return _LEVELS
-        return (_LEVELS - low) * 255 / (high - low) + rounding
-
-    return _looked_up(planes, [table(plane) for plane in planes])
-
-
-def _equalize(table_for: Callable[[Pixels], Pixels]) -> Callable[[Pixels, float, float], Pixels]:
-    def equalized(planes: Pixels, amount: float, rounding: float) -> Pixels:
-        counts = np.zeros((len(planes), 256), np.int64)
-        loops.count_levels(planes, counts)
-        return _looked_up(planes, [table_for(each) for each in counts])
-
-    return equalized
-
-
-def _looked_up(planes: Pixels, tables: list[Pixels]) -> Pixels:
-    if all(table is _LEVELS for table in tables):
-        return planes
-    return _made_by(loops.look_up, planes, np.array(tables).clip(0, 255).astype(np.uint8))
-
-
-def _pillow_table(counts: Pixels) -> Pixels:
-    step = (counts.sum() - counts[counts > 0][-1]) // 255
-    if not step:
-        return _LEVELS
-    return np.asarray((counts.cumsum() - counts + step // 2) // step)
-
-
-def _opencv_table(counts: Pixels) -> Pixels:
-    darkest = counts[counts > 0][0]
-    others = counts.sum() - darkest
-    if not others:
-        return _LEVELS
-    return np.asarray(((counts.cumsum() - darkest) * 255 + others // 2) // others)
 
 
 def _made_by(loop: Callable[..., None], planes: Pixels, *arguments: Any) -> Pixels:
@@ -129,7 +88,7 @@ _ADJUSTMENTS: dict[str, Callable[[float, float], Adjustment]] = {
 _WHOLE_PICTURE: dict[str, Callable[[Pixels, float, float], Pixels]] = {
     "sharpen": _sharpen,
     "sharpen_inside": _sharpen_inside,
-    "auto_contrast": _auto_contrast,
-    "equalize_as_pillow": _equalize(_pillow_table),
-    "equalize_as_opencv": _equalize(_opencv_table),
+    "auto_contrast": lambda planes, amount, rounding: _made_by(histograms.auto_contrast, planes, rounding),
+    "equalize_as_pillow": lambda planes, amount, rounding: _made_by(histograms.equalize, planes, False),
+    "equalize_as_opencv": lambda planes, amount, rounding: _made_by(histograms.equalize, planes, True),
 }

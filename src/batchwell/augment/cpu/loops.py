@@ -10,7 +10,14 @@ from batchwell.augment.cpu.adjustments import to_byte
 from batchwell.libraries.compiled import compiled, helper, numba, pointer_at, read_only
 
 _Planes, _Out, _Float = read_only(numba.uint8, 3), numba.uint8[:, :, ::1], numba.float32
-_BLACK, _HALF = np.float32(0), np.float32(0.5)
+
+
+@helper
+def unpack(words: Any, number: int, row: Any) -> None:
+    """Fill `row` with one byte of each word."""
+    shift = np.uint32(8 * number)
+    for x in range(len(row)):
+        row[x] = np.uint32(words[x] >> shift)
 
 
 @helper
@@ -65,44 +72,3 @@ def sharpen(planes: Any, thirteenth: float, rounding: float, out: Any) -> None:
             for x in range(width):
                 detail = np.int32(9 * np.int32(row[x]) - lefts[x] - middles[x] - rights[x])
                 target[x] = to_byte(np.float32(detail) * thirteenth + np.float32(row[x]) + rounding)
-
-
-@compiled(numba.void(_Planes, numba.int64[:, ::1]))
-def count_levels(planes: Any, counts: Any) -> None:
-    """Adds to channels x 256 `counts`."""
-    for channel in range(len(planes)):
-        source = planes[channel].ravel()
-        banks = np.zeros((4, 256), np.int64)  # equal neighbours would wait for each other in one
-        for at in range(len(source)):
-            banks[at & 3, source[at]] += 1
-        for level in range(256):
-            counts[channel, level] += banks[0, level] + banks[1, level] + banks[2, level] + banks[3, level]
-
-
-@compiled(numba.void(_Planes, read_only(numba.uint8, 2), _Out))
-def look_up(planes: Any, tables: Any, out: Any) -> None:
-    """Each value through its row of channels x 256 `tables`."""
-    for channel in range(len(planes)):
-        source, table, target = planes[channel].ravel(), tables[channel], out[channel].ravel()
-        for at in range(len(source)):
-            target[at] = table[source[at]]
-
-
-@compiled(numba.void(_Planes, numba.types.UniTuple(_Float, 6), read_only(numba.uint8, 1), _Out))
-def warp_nearest(planes: Any, matrix: Any, fill: Any, out: Any) -> None:
-    """With the arithmetic of the batched form, so that both choose the same pixels."""
-    channels, height, width = planes.shape
-    a, b, c, d, e, f = matrix
-    places = np.empty(width, np.intp)
-    for y in range(height):
-        centre = np.float32(y) + _HALF
-        start_x, start_y = b * centre + c, e * centre + f
-        for x in range(width):
-            centre = np.float32(np.int32(x)) + _HALF
-            from_x, from_y = a * centre + start_x, d * centre + start_y
-            inside = (from_x >= _BLACK) & (from_x < width) & (from_y >= _BLACK) & (from_y < height)
-            places[x] = np.intp(np.int32(from_y)) * width + np.int32(from_x) if inside else -1
-        for channel in range(channels):
-            source, target = planes[channel].ravel(), out[channel, y]
-            for x in range(width):
-                target[x] = source[np.uintp(places[x])] if places[x] >= 0 else fill[channel]

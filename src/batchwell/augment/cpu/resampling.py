@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from batchwell.augment.cpu.resize_kernel import antialiased_taps, plain_taps, resize
+from batchwell.augment.cpu.resize_kernel import LANES, antialiased_taps, plain_taps, resize
 from batchwell.augment.picture import JpegPart, Picture, cropped, pixels_of
 from batchwell.augment.plan import Scale
 from batchwell.images.pixels import Box, Pixels, contiguous_copy
@@ -66,6 +66,8 @@ def _filtered(pixels: Pixels, row_taps: Taps, column_taps: Taps) -> Pixels:
     if pixels.ndim == 2:
         return _filtered(pixels[..., None], row_taps, column_taps)[..., 0]
     channels = pixels.shape[2]
+    if pixels.shape[1] * channels < LANES:  # the kernel reads whole vectors
+        pixels = np.pad(pixels, [(0, 0), (0, LANES), (0, 0)])
     if pixels.strides[1:] != (channels, 1):
         pixels = contiguous_copy(pixels)
     planes = np.empty((channels, len(row_taps[0]), len(column_taps[0])), np.uint8)

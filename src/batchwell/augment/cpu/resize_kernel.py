@@ -1,25 +1,26 @@
-"""The compiled separable resize: down the columns, then along the rows, in float32 with one rounding."""
+"""The compiled separable resize: down the columns, then along the rows, in float32 with one rounding.
+
+Four new rows are made at a time, and lie side by side between the passes. So a pixel of all four is one
+vector. Numba does not find such vectors by itself, and the two passes are written in LLVM's instructions.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from batchwell.libraries.compiled import (
-    cgutils,
-    compiled,
-    helper,
-    intrinsic,
-    ir,
-    numba,
-    pointer_at,
-    read_only,
-)
+from batchwell.augment.cpu.loops import unpack
+from batchwell.libraries.compiled import cgutils, compiled, helper, intrinsic, ir, numba, read_only
 
-_LANES = 4  # a pixel's channels are summed as one vector
-_ROWS = 4  # rows that go through the horizontal pass together, sharing each weight
+LANES = 16
+"""The values in a vector: as many as a pixel of four channels has in four rows."""
+_BYTES, _INTEGERS = ir.VectorType(ir.IntType(8), LANES), ir.VectorType(ir.IntType(32), LANES)
+_FLOATS, _ONE_FLOAT = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.FloatType(), 1)
+_WORDS = ir.VectorType(ir.IntType(32), 4)
+_Four = numba.types.UniTuple(numba.intp, 4)
 _Window = numba.types.UniTuple(numba.float64, 2)
 _Taps = numba.types.Tuple([numba.intp[::1], numba.float32[:, ::1]])
 
@@ -76,91 +77,124 @@ def plain_taps(length: int, count: int, cubic: bool) -> Any:
     return firsts, weights
 
 
-@intrinsic
-def _weigh_pixels(
-    typing_context: Any, source: Any, line: Any, step: Any, weights: Any, taps: Any, target: Any, gap: Any
-) -> Any:
-    """One output pixel in each of `_ROWS` rows, as four bytes. Arguments are addresses and byte distances.
+def _pointer(builder: Any, kind: Any, address: Any, count: Any, distance: Any) -> Any:
+    """To the `kind` of value that lies `count` times `distance` bytes after `address`."""
+    return builder.inttoptr(builder.add(address, builder.mul(count, distance)), kind.as_pointer())
 
-    Numba does not turn a loop over three channels into vector instructions, so this is written in them.
+
+def _shuffled(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    """These lanes of two vectors that are laid end to end."""
+    chosen = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(chosen))(chosen))
+
+
+def _weighted_sums(builder: Any, kind: Any, start: float, arguments: Any) -> list[Any]:
+    """Four vectors: each is `start` plus, for each tap, a weight times a vector of `kind`."""
+    sources, step, weights, taps = arguments[:4]
+    sums = [cgutils.alloca_once_value(builder, _FLOATS([start] * LANES)) for _ in range(4)]
+    with cgutils.for_range(builder, taps) as tap:
+        for number, total in enumerate(sums):
+            source, own_weights = (builder.extract_value(each, number) for each in (sources, weights))
+            values = builder.load(_pointer(builder, kind, source, tap.index, step), align=1)
+            if kind is _BYTES:
+                values = builder.uitofp(values, _FLOATS)
+            weight = builder.load(_pointer(builder, _ONE_FLOAT, own_weights, tap.index, step.type(4)))
+            weighted = builder.fmul(values, _shuffled(builder, weight, weight, [0] * LANES))
+            builder.store(builder.fadd(builder.load(total), weighted), total)
+    return [builder.load(total) for total in sums]
+
+
+def _interleaved(builder: Any, vectors: list[Any]) -> Any:
+    """One vector of four: the first lane of each, then the second of each, and so on."""
+    count = vectors[0].type.count
+    front = _shuffled(builder, vectors[0], vectors[1], range(2 * count))
+    back = _shuffled(builder, vectors[2], vectors[3], range(2 * count))
+    lanes = [count * vector + lane for lane in range(count) for vector in range(4)]
+    return _shuffled(builder, front, back, lanes)
+
+
+@intrinsic
+def _weigh_down(typing_context: Any, sources: Any, step: Any, weights: Any, taps: Any, target: Any) -> Any:
+    """`LANES` values of four new rows, interleaved. Arguments are addresses, and `step` is in bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = _interleaved(builder, _weighted_sums(builder, _BYTES, -0.0, arguments))
+        builder.store(values, builder.inttoptr(arguments[4], values.type.as_pointer()), align=4)
+        return context.get_dummy_value()
+
+    return numba.void(_Four, numba.intp, _Four, numba.intp, numba.intp), generate
+
+
+@intrinsic
+def _weigh_across(
+    typing_context: Any, sources: Any, step: Any, weights: Any, taps: Any, target: Any, gap: Any
+) -> Any:
+    """Four new pixels of those rows. Each channel gets four words, `gap` bytes after the last channel's.
+
+    A word holds the levels of one pixel in the four rows.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        source, line, step, weights, taps, target, gap = arguments
-        floats, integers, octets = (
-            ir.VectorType(kind, _LANES) for kind in (ir.FloatType(), ir.IntType(32), ir.IntType(8))
-        )
-
-        def pointer(kind: Any, base: Any, count: Any, distance: Any) -> Any:
-            return builder.inttoptr(builder.add(base, builder.mul(count, distance)), kind.as_pointer())
-
-        def all_lanes(value: float) -> Any:
-            return floats([value] * _LANES)
-
-        number = taps.type
-        sums = [cgutils.alloca_once_value(builder, all_lanes(0.5)) for _ in range(_ROWS)]
-        with cgutils.for_range(builder, taps) as loop:
-            weight = builder.load(pointer(ir.FloatType(), weights, loop.index, number(4)))
-            weight = builder.insert_element(all_lanes(0), weight, ir.IntType(32)(0))
-            weight = builder.shuffle_vector(weight, weight, integers([0] * _LANES))
-            pixel = builder.add(source, builder.mul(loop.index, step))
-            for row, total in enumerate(sums):
-                values = builder.load(pointer(floats, pixel, number(row), line), align=4)
-                builder.store(builder.fadd(builder.load(total), builder.fmul(values, weight)), total)
-        for row, total in enumerate(sums):
-            value = builder.fptosi(builder.load(total), integers)
-            for comparison, limit in ((">", integers([0] * _LANES)), ("<", integers([255] * _LANES))):
-                value = builder.select(builder.icmp_signed(comparison, value, limit), value, limit)
-            builder.store(builder.trunc(value, octets), pointer(octets, target, number(row), gap), align=1)
+        target, gap = arguments[4:]
+        pixels = []
+        for total in _weighted_sums(builder, _FLOATS, 0.5, arguments):
+            levels = builder.fptosi(total, _INTEGERS)
+            for comparison, limit in ((">", _INTEGERS([0] * LANES)), ("<", _INTEGERS([255] * LANES))):
+                levels = builder.select(builder.icmp_signed(comparison, levels, limit), levels, limit)
+            pixels.append(builder.bitcast(builder.trunc(levels, _BYTES), _WORDS))
+        words = _interleaved(builder, pixels)
+        for channel in range(4):
+            own = _shuffled(builder, words, words, range(4 * channel, 4 * channel + 4))
+            builder.store(own, _pointer(builder, _WORDS, target, gap.type(channel), gap), align=4)
         return context.get_dummy_value()
 
-    return numba.void(*[numba.intp] * 7), generate
+    return numba.void(_Four, numba.intp, _Four, *[numba.intp] * 3), generate
 
 
 @helper
-def _weigh_rows(address: int, line: int, weights: Any, target: Any, length: int) -> None:
-    first, share = pointer_at(address), weights[0]
-    if len(weights) % 2:
-        for at in range(length):
-            target[at] = share * np.float32(first[at])
-    else:
-        second, other = pointer_at(address + line), weights[1]
-        for at in range(length):
-            target[at] = share * np.float32(first[at]) + other * np.float32(second[at])
-    for tap in range(2 - len(weights) % 2, len(weights), 2):
-        first, second = pointer_at(address + tap * line), pointer_at(address + (tap + 1) * line)
-        share, other = weights[tap], weights[tap + 1]
-        for at in range(length):
-            target[at] += share * np.float32(first[at]) + other * np.float32(second[at])
+def _addresses(start: int, step: int, taps: Any) -> Any:
+    """For each output, that of its first input and that of its weights. The last fills up to a whole four."""
+    firsts, weights = taps
+    addresses = np.empty((2, 4 * math.ceil(len(firsts) / 4)), np.intp)
+    for at in range(addresses.shape[1]):
+        output = min(at, len(firsts) - 1)
+        addresses[0, at] = start + firsts[output] * step
+        addresses[1, at] = np.intp(weights.ctypes.data) + output * weights.strides[0]
+    return addresses[0], addresses[1]
+
+
+@helper
+def _four(addresses: Any, first: int, offset: int) -> Any:
+    at = np.uintp(first)
+    return (
+        addresses[at] + offset,
+        addresses[at + np.uintp(1)] + offset,
+        addresses[at + np.uintp(2)] + offset,
+        addresses[at + np.uintp(3)] + offset,
+    )
 
 
 @compiled(numba.void(read_only(numba.uint8, 3, "A"), _Taps, _Taps, numba.uint8[:, :, ::1]))
 def resize(pixels: Any, row_taps: Any, column_taps: Any, planes: Any) -> None:
-    """Fill `planes`, an output for each of the taps. Each row of `pixels` is contiguous."""
+    """Fill `planes`, an output for each of the taps. Each row of `pixels` is `LANES` or more bytes on end."""
     _, width, channels = pixels.shape
     _, new_height, new_width = planes.shape
-    tops, row_weights = row_taps
-    lefts, column_weights = column_taps
-    tall = np.zeros((_ROWS, width * channels + _LANES), np.float32)
-    packed = np.empty((_ROWS, new_width), np.uint32)
-    start, line, taps = np.intp(pixels.ctypes.data), pixels.strides[0], column_weights.shape[1]
-    for top in range(0, new_height, _ROWS):
-        rows = min(_ROWS, new_height - top)
-        for row in range(rows):
-            source = start + tops[top + row] * line
-            _weigh_rows(source, line, row_weights[top + row], tall[row], width * channels)
-        for x in range(new_width):
-            _weigh_pixels(
-                np.intp(tall.ctypes.data) + 4 * channels * lefts[x],
-                tall.strides[0],
-                4 * channels,
-                np.intp(column_weights.ctypes.data) + 4 * taps * x,
-                taps,
-                np.intp(packed.ctypes.data) + 4 * x,
-                packed.strides[0],
-            )
+    length, line = width * channels, pixels.strides[0]
+    strip = np.zeros((length + 4, 4), np.float32)  # four rows side by side, and room for a last vector
+    value_bytes, pixel_bytes = strip.strides[0], channels * strip.strides[0]
+    tops, row_weights = _addresses(np.intp(pixels.ctypes.data), line, row_taps)
+    lefts, column_weights = _addresses(0, pixel_bytes, column_taps)
+    taps_down, taps_across = row_taps[1].shape[1], column_taps[1].shape[1]
+    words = np.empty((4, len(lefts)), np.uint32)
+    for top in range(0, new_height, 4):
+        strip_start, weights = np.intp(strip.ctypes.data), _four(row_weights, top, 0)
+        for start in range(0, length, LANES):
+            at = min(start, length - LANES)  # the last vector overlaps, so as not to read past the row
+            _weigh_down(_four(tops, top, at), line, weights, taps_down, strip_start + at * value_bytes)
+        for x in range(0, new_width, 4):
+            sources, target = _four(lefts, x, strip_start), np.intp(words.ctypes.data) + 4 * x
+            weights = _four(column_weights, x, 0)
+            _weigh_across(sources, pixel_bytes, weights, taps_across, target, words.strides[0])
         for channel in range(channels):
-            shift = np.uint32(8 * channel)
-            for row in range(rows):
-                for x in range(new_width):
-                    planes[channel, top + row, x] = np.uint32(packed[row, x] >> shift)
+            for row in range(min(4, new_height - top)):
+                unpack(words[channel], row, planes[channel, top + row])

@@ -1,4 +1,4 @@
-"""The compiled bilinear and bicubic warps.
+"""The compiled warps.
 
 Each row of the result is made in separate loops, so that most can use vector instructions: where its points
 lie, the pixels around them, and the arithmetic. Four neighbours in a line are fetched as one word.
@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from batchwell.augment.cpu.adjustments import to_byte
+from batchwell.augment.cpu.loops import unpack
 from batchwell.libraries.compiled import compiled, helper, intrinsic, ir, numba, read_only
 
 MARGIN = 3
 """Pixels that the planes must have added on every side."""
 _ZERO, _HALF = np.float32(0), np.float32(0.5)
 _Float = numba.float32
+_Planes, _Out = read_only(numba.uint8, 3), numba.uint8[:, :, ::1]
+_Matrix, _Fill = numba.types.UniTuple(_Float, 6), read_only(numba.uint8, 1)
 
 
 @intrinsic
@@ -101,17 +104,57 @@ def _four_lines(plane: int, line: int, places: Any, words: Any) -> Any:
     return above, upper, lower, below
 
 
-@compiled(
-    numba.void(
-        read_only(numba.uint8, 3),
-        numba.types.UniTuple(_Float, 6),
-        numba.boolean,
-        _Float,
-        _Float,
-        read_only(numba.uint8, 1),
-        numba.uint8[:, :, ::1],
-    )
-)
+@helper
+def _origin(matrix: Any, x: int, y: int, size: Any, reach: Any) -> Any:
+    """The point that a pixel comes from, and whether it is within `reach` of the picture.
+
+    It has the arithmetic of the batched form, so that both choose the same pixels.
+    """
+    a, b, c, d, e, f = matrix
+    height, width = size
+    centre_x, centre_y = np.float32(np.int32(x)) + _HALF, np.float32(y) + _HALF
+    from_x, from_y = a * centre_x + (b * centre_y + c), d * centre_x + (e * centre_y + f)
+    fits_across = (from_x >= -reach) & (from_x < np.float32(width) + reach)
+    fits_down = (from_y >= -reach) & (from_y < np.float32(height) + reach)
+    return from_x, from_y, fits_across & fits_down
+
+
+@helper
+def _packed(planes: Any, fill: Any) -> Any:
+    """A word for each pixel, with a byte for each channel, and a last one for the fill."""
+    words = np.zeros(planes[0].size + 1, np.uint32)
+    for channel in range(len(planes)):
+        levels, shift = planes[channel].ravel(), np.uint32(8 * channel)
+        for at in range(len(levels)):
+            words[at] |= np.uint32(np.uint32(levels[at]) << shift)
+        words[-1] |= np.uint32(np.uint32(fill[channel]) << shift)
+    return words
+
+
+@helper
+def _warp_words(pixels: Any, matrix: Any, out: Any) -> None:
+    """From what `_packed` gives, so that one fetch serves up to four channels."""
+    channels, height, width = out.shape
+    places, words = np.empty(width, np.uint32), np.empty(width, np.uint32)
+    for y in range(height):
+        for x in range(width):
+            from_x, from_y, inside = _origin(matrix, x, y, (height, width), _ZERO)
+            places[x] = np.int32(from_y) * width + np.int32(from_x) if inside else len(pixels) - 1
+        for x in range(width):
+            words[x] = pixels[places[x]]
+        for channel in range(channels):
+            unpack(words, channel, out[channel, y])
+
+
+@compiled(numba.void(_Planes, _Matrix, _Fill, _Out))
+def warp_nearest(planes: Any, matrix: Any, fill: Any, out: Any) -> None:
+    """The planes have no margin. A mask can have any number of them."""
+    for first in range(0, len(planes), 4):
+        four = slice(first, first + 4)
+        _warp_words(_packed(planes[four], fill[four]), matrix, out[four])
+
+
+@compiled(numba.void(_Planes, _Matrix, numba.boolean, _Float, _Float, _Fill, _Out))
 def warp(
     padded: Any, matrix: Any, is_cubic: bool, reach: float, rounding: float, fill: Any, out: Any
 ) -> None:
@@ -119,7 +162,6 @@ def warp(
     channels, height, width = out.shape
     a, b, c, d, e, f = matrix
     line = padded.shape[2]
-    right, bottom = np.float32(width) + reach, np.float32(height) + reach
     places, is_inside = np.empty(width, np.intp), np.empty(width, np.bool_)
     across, down = np.empty(width, np.float32), np.empty(width, np.float32)
     words, values = np.empty((4, width), np.uint32), np.empty(width, np.float32)
@@ -127,12 +169,8 @@ def warp(
     keeps_rows = d == 0 and e == 1 and f == 0
     keeps_columns = a == 1 and b == 0 and c == 0
     for y in range(height):
-        centre = np.float32(y) + _HALF
-        start_x, start_y = b * centre + c, e * centre + f
         for x in range(width):
-            centre = np.float32(np.int32(x)) + _HALF
-            from_x, from_y = a * centre + start_x, d * centre + start_y
-            inside = (from_x >= -reach) & (from_x < right) & (from_y >= -reach) & (from_y < bottom)
+            from_x, from_y, inside = _origin(matrix, x, y, (height, width), reach)
             from_x = from_x - _HALF if inside else _ZERO
             from_y = from_y - _HALF if inside else _ZERO
             left, top = np.floor(from_x), np.floor(from_y)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from batchwell.augment.cpu import loops, warp_kernel
+from batchwell.augment.cpu import warp_kernel
 from batchwell.augment.cpu.warp_kernel import MARGIN
 from batchwell.augment.plan import Warp, is_whole_shift
 from batchwell.images.pixels import Pixels
@@ -17,7 +17,7 @@ def warped(planes: Pixels, warp: Warp) -> Pixels:
     result = np.empty(planes.shape, np.uint8)
     matrix, fill = tuple(map(np.float32, warp.matrix)), np.array(warp.fill, np.uint8)
     if warp.interpolation == "nearest":
-        loops.warp_nearest(planes, matrix, fill, result)
+        warp_kernel.warp_nearest(planes, matrix, fill, result)
     elif warp.interpolation == "bilinear":  # the fill is blended in up to half a pixel outside
         warp_kernel.warp(_framed(planes, fill), matrix, False, 0.5, 0.5, fill, result)
     else:  # Pillow's repeat the outermost pixels, and round down
