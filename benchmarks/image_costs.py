@@ -40,9 +40,9 @@ def stage_times():
     from PIL import Image
 
     from batchwell import augment as A
-    from batchwell.augment.cpu.execution import result_of
+    from batchwell.augment.cpu.normalization import write_normalized
     from batchwell.augment.cpu.resampling import resized
-    from batchwell.augment.picture import as_picture, cropped, pixels_of
+    from batchwell.augment.picture import as_picture, cropped, pixels_of, planes_of
     from batchwell.augment.plan import Plan, Scale
     from batchwell.base.scope import WHOLE_BATCH, BatchScope
     from batchwell.base.source import BatchRequest
@@ -64,6 +64,7 @@ def stage_times():
         )
         crops = [pixels_of(part) for part in first]
         small = [resized(crop, Scale((224, 224), "bilinear")) for crop in crops]
+        output = normalize._extend(Plan.of(small[0])).output
         dataset = our_photos(Path(folder), our_steps(False))
         augmented = our_photos(Path(folder), our_steps(True))
         request = BatchRequest(np.arange(len(paths)), lambda shape, dtype: slot)
@@ -78,7 +79,7 @@ def stage_times():
             "resize": (lambda crop: resized(crop, Scale((224, 224), "bilinear")), crops),
             "RandAugment(2, 9)": (rand_augment, small),
             "normalize into the batch": (
-                lambda image: result_of(normalize._extend(Plan.of(image)), lambda *_: next(rows)),
+                lambda image: write_normalized(planes_of(image), output, next(rows)),
                 small,
             ),
             "all of images, later": (dataset.read_batch, [request]),

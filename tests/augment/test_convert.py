@@ -256,6 +256,17 @@ def test_under_the_loader_it_gives_the_batches_of_the_original(tmp_path, first):
     assert_same(list(DataLoader(images.Folder(root, transform=A.convert(theirs)), 5)), expected)
 
 
+@pytest.mark.parametrize("within", [lambda step: step, lambda step: A.Compose([step])])
+def test_our_erasing_may_follow_it_under_the_loader(tmp_path, within):
+    theirs, root = v1.Compose([v1.CenterCrop(40), v1.ToTensor()]), write_folder(tmp_path)
+    expected, _ = next(iter(torch.utils.data.DataLoader(torchvision.datasets.ImageFolder(root, theirs), 5)))
+    steps = A.Compose([within(A.convert(theirs)), A.RandomErasing(1, value=-1)])
+    batch, _ = next(iter(DataLoader(images.Folder(root, transform=steps), 5)))
+    is_erased = batch == -1
+    assert is_erased.flatten(1).any(1).all()
+    torch.testing.assert_close(batch[~is_erased], expected[~is_erased])
+
+
 def test_it_is_a_step_like_any_other():
     ours = A.convert(v1.Compose([v1.RandomResizedCrop(16), v1.ToTensor(), v1.Normalize(MEAN, STD)]))
     written = A.Compose([A.RandomResizedCrop(16), A.Normalize(MEAN, STD)])

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,41 @@ def test_a_batch_filled_in_place_is_the_collated_samples(kind, transform, root):
     while isinstance(batch, list):
         batch = batch[0]
     assert np.shares_memory(batch.numpy(), given[0]) and not source.runs_user_code
+
+
+def filled_and_collated(source, indices):
+    cursor = [WHOLE_BATCH]
+    request = BatchRequest(np.array(indices), np.empty, cursor)
+    with BatchScope((1,), range(len(indices)), cursor):
+        batch = source.read_batch(request)
+    with BatchScope((1,), range(len(indices)), cursor):
+        return batch, default_collate([source[index] for _, index in request.samples()])
+
+
+@pytest.mark.parametrize("transform", [TRAIN, A.Views([TRAIN, SMALL])])
+def test_a_batch_of_large_files_holds_few_of_them_at_once(transform, root):
+    for path in root.glob("*/*"):
+        os.truncate(path, 1_500_000)  # zeros behind the picture's end
+    source = images.Folder(root, transform=transform)
+    tracemalloc.start()
+    try:
+        batches = filled_and_collated(source, [*range(12), *range(11)])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_same(*batches)
+    assert peak < 8 * 1_500_000
+
+
+def test_a_step_of_the_users_may_return_the_same_array_each_time(root):
+    reused = np.empty((16, 16, 3), np.uint8)
+
+    def into_reused(image):
+        reused[...] = image
+        return reused
+
+    steps = A.Compose([A.RandomResizedCrop(16), into_reused, A.Normalize(MEAN, STD)])
+    assert_same(*filled_and_collated(images.Folder(root, transform=steps), range(5)))
 
 
 @pytest.mark.parametrize("kind", ["Folder", "List", "Records"])

@@ -94,6 +94,15 @@ def private_pixels(picture: Picture) -> Pixels:
     return contiguous_copy(pixels_of(picture, borrow=True))
 
 
+def bytes_held(picture: Picture) -> int:
+    """How much memory it keeps alive: the whole file, or the array that it is a view of."""
+    if isinstance(picture, JpegPart):
+        return len(picture.jpeg.data)
+    if isinstance(picture.base, np.ndarray):
+        return picture.base.nbytes
+    return picture.nbytes
+
+
 def planes_of(pixels: Pixels) -> Pixels:
     """A view as channels x height x width."""
     if pixels.ndim == 2:

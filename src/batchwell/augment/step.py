@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,14 +16,15 @@ from batchwell.augment.gpu.array_placeholder import unwrapped
 from batchwell.augment.gpu.deferral import GpuDeferral, running_deferral
 from batchwell.augment.gpu.misuse import misuse
 from batchwell.augment.gpu.placeholder import Placeholder
-from batchwell.augment.picture import private_pixels
-from batchwell.augment.plan import Operation, Plan, different_shapes
+from batchwell.augment.picture import bytes_held, private_pixels
+from batchwell.augment.plan import Operation, Plan, Shared, different_shapes
 from batchwell.augment.targets.sample import Sample, with_targets
 from batchwell.base.scope import rng, running_scope, transforming
 from batchwell.base.source import BatchRequest
 
 Ending = Callable[[Plan], Any]
 """What becomes of a complete plan: pixels, a tensor or a placeholder."""
+_GROUP_BYTES = 4 << 20
 
 
 class Step:
@@ -64,11 +66,17 @@ class Step:
             return None
         deferral = self._checked_deferral()
         if deferral is not None and not self.runs_user_code:
-            return default_collate(self._each(request, read, lambda row: deferral.placeholder_for))
+            placeholders = self._each(request, read, lambda row: deferral.placeholder_for)
+            _require_one_size(placeholders, request, read)
+            return default_collate(placeholders)
         if deferral is not None or not self._ends_in_tensors():
             return None
         arrays = BatchArrays(request)
-        samples = self._each(request, read, arrays.ending_in)
+        if self.runs_user_code:  # which may reuse the array that a waiting plan would begin with
+            samples = self._each(request, read, arrays.ending_in)
+        else:
+            samples = self._each_in_groups(request, read, arrays.ending_in)
+        _require_one_size(samples, request, read)
         return arrays.collated(samples[0])
 
     def _extend(self, plan: Plan) -> Plan:
@@ -81,6 +89,10 @@ class Step:
 
     def _ends_in_tensors(self) -> bool:
         """Whether every result is that of a `Normalize`."""
+        return False
+
+    def _calls_ending(self) -> bool:
+        """Whether `_apply` gives finished results, and not a plan."""
         return False
 
     def _keeps_tensors(self) -> bool:
@@ -99,14 +111,34 @@ class Step:
         self, request: BatchRequest, read: Callable[[int], Any], ending_in: Callable[[int], Ending]
     ) -> list[Any]:
         """The result for each sample. `ending_in(row)` is the ending for that row of the batch."""
+        return [self._result(read(index), ending_in(row)) for row, index in request.samples()]
 
-        def name_of_row(row: int) -> str:
-            return getattr(read(int(request.indices[row])), "name", f"row {row} of the batch")
+    def _each_in_groups(
+        self, request: BatchRequest, read: Callable[[int], Any], ending_in: Callable[[int], Ending]
+    ) -> list[Any]:
+        """As `_each`, but several samples are planned before any is carried out.
 
-        results = [self._result(read(index), ending_in(row)) for row, index in request.samples()]
-        # Only now that no sample is running: each is sound, so `on_error` must not drop any for its size.
-        _require_one_size(results, name_of_row)
+        A picture's pixels push the interpreter out of the processor's caches, so planning is several times
+        slower right after one.
+        """
+        results: list[Any] = []
+        while len(results) < len(request.indices):
+            plans = self._next_group(request, read, len(results))
+            for row, _ in request.samples(len(results), len(results) + len(plans)):
+                with transforming():
+                    results.append(_carried_out(plans.popleft(), ending_in(row)))
         return results
+
+    def _next_group(self, request: BatchRequest, read: Callable[[int], Any], start: int) -> deque[Any]:
+        """The plans of the rows from `start` on, until their files and pixels fill `_GROUP_BYTES`."""
+        plans: deque[Any] = deque()
+        held = 0
+        for _, index in request.samples(start):
+            plans.append(self._result(read(index), lambda plan: plan))
+            held += _bytes_held(plans[-1])
+            if held >= _GROUP_BYTES:
+                break
+        return plans
 
     def _result(self, image: Any, ending: Ending) -> Any:
         """One sample's finished result, counted among the batch's pictures."""
@@ -162,7 +194,28 @@ def finished(result: Any, ending: Ending) -> Any:
     return result
 
 
-def _require_one_size(results: list[Any], name_of_row: Callable[[int], str]) -> None:
+def _carried_out(planned: Any, ending: Ending) -> Any:
+    """For a plan, or for views of them."""
+    if isinstance(planned, Plan):
+        return ending(planned)
+    return tuple(_carried_out(view, ending) for view in planned)
+
+
+def _bytes_held(planned: Any) -> int:
+    """By the picture that a plan begins with. Views all begin with the same."""
+    if not isinstance(planned, Plan):
+        return _bytes_held(planned[0])
+    if isinstance(planned.source, Shared):
+        return _bytes_held(planned.source.plan)
+    return bytes_held(planned.source)
+
+
+def _require_one_size(results: list[Any], request: BatchRequest, read: Callable[[int], Any]) -> None:
+    """Called when no sample is running: each is sound, so `on_error` must not drop any for its size."""
+
+    def name_of_row(row: int) -> str:
+        return getattr(read(int(request.indices[row])), "name", f"row {row} of the batch")
+
     first_shapes = _shapes_in(results[0])
     for row, result in enumerate(results):
         for first_shape, shape in zip(first_shapes, _shapes_in(result), strict=True):

@@ -31,10 +31,13 @@ class BatchRequest:
     cursor: Cursor | None = None
     """Where the loader sees which sample is running."""
 
-    def samples(self) -> Iterator[tuple[int, int]]:
-        """(row, index) pairs. Each is the running sample (for `rng()`, timeouts, crashes) in turn."""
+    def samples(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
+        """(row, index) pairs of all rows, or of those from `start` to before `stop`.
+
+        Each is the running sample (for `rng()`, timeouts, crashes) in turn.
+        """
         cursor = [WHOLE_BATCH] if self.cursor is None else self.cursor
-        for row, index in enumerate(self.indices.tolist()):
+        for row, index in enumerate(self.indices[start:stop].tolist(), start):
             cursor[0] = row
             yield row, index
         cursor[0] = WHOLE_BATCH

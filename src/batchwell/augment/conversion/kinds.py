@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwell.augment.gpu.placeholder import Placeholder
 from batchwell.augment.plan import Plan
 from batchwell.images.pillow_formats import Image
 
@@ -50,7 +49,7 @@ def as_kind(result: Any, kind: Kind) -> Any:
     """What our steps gave, pixels or a tensor, as theirs would have given it."""
     if kind is Kind.PIL:
         return Image.fromarray(result)
-    if kind is Kind.TV_IMAGE and not isinstance(result, Placeholder):  # collation drops the class anyway
+    if kind is Kind.TV_IMAGE and type(result) is torch.Tensor:  # in a batch, collation would drop the class
         return result.as_subclass(sys.modules[_TV_TENSORS].Image)
     return result
 

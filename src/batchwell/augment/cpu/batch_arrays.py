@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from batchwell.augment.cpu.execution import result_of
-from batchwell.augment.cpu.normalization import as_tensor
+from batchwell.augment.cpu.execution import final_planes
+from batchwell.augment.cpu.normalization import STORED_AS, as_tensor, stored_shape, write_normalized
 from batchwell.augment.plan import Plan
 from batchwell.base.source import BatchRequest
 from batchwell.images.pixels import Pixels
+
+
+@dataclass(slots=True)
+class Written:
+    """Stands for a tensor that lies in the batch."""
+
+    shape: tuple[int, ...]
 
 
 class BatchArrays:
@@ -25,26 +31,29 @@ class BatchArrays:
         self._arrays: list[Pixels] = []
         self._tensors: list[torch.Tensor] = []
 
-    def ending_in(self, row: int) -> Callable[[Plan], Any]:
+    def ending_in(self, row: int) -> Callable[[Plan], Written]:
         """What finishes the plans of one sample."""
         numbers = itertools.count()
-        return lambda plan: result_of(plan, functools.partial(self._cell, row, next(numbers), plan))
+        return lambda plan: self._write(row, next(numbers), plan)
 
     def collated(self, sample: Any) -> Any:
         """The columns, nested as the tensors of any one `sample` are."""
         return _nested_like(sample, iter(self._tensors))
 
-    def _cell(self, row: int, number: int, plan: Plan, shape: tuple[int, ...], dtype: Any) -> Pixels:
+    def _write(self, row: int, number: int, plan: Plan) -> Written:
+        output = plan.output
+        assert output is not None
+        planes = final_planes(plan)
+        shape = stored_shape(plan.size, output)
         if number == len(self._arrays):
-            assert plan.output is not None
-            self._arrays.append(self._request.empty((len(self._request.indices), *shape), dtype))
-            self._tensors.append(as_tensor(self._arrays[-1], plan.output))
+            rows = len(self._request.indices)
+            self._arrays.append(self._request.empty((rows, *shape), STORED_AS[output.dtype]))
+            self._tensors.append(as_tensor(self._arrays[-1], output))
         column = self._arrays[number]
-        if column.shape[1:] != shape:
-            # An error here would blame this sample, so the caller compares the shapes afterwards.
-            return np.empty(shape, dtype)
-        cell: Pixels = column[row]
-        return cell
+        # An error here would blame this sample, so the caller compares the shapes afterwards.
+        if column.shape[1:] == shape:
+            write_normalized(planes, output, column[row])
+        return Written((len(output.scale), *plan.size))
 
 
 def _nested_like(sample: Any, columns: Iterator[torch.Tensor]) -> Any:

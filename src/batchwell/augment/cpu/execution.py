@@ -13,7 +13,7 @@ from batchwell.augment.cpu import loops
 from batchwell.augment.cpu.blurring import blurred
 from batchwell.augment.cpu.colours import recoloured
 from batchwell.augment.cpu.erasures import erase_planes
-from batchwell.augment.cpu.normalization import Empty, normalized
+from batchwell.augment.cpu.normalization import normalized
 from batchwell.augment.cpu.resampling import resized, resized_part
 from batchwell.augment.cpu.warps import warped
 from batchwell.augment.picture import JpegPart, Picture, cropped, pixels_of, planes_of, private_pixels
@@ -33,12 +33,16 @@ from batchwell.augment.plan import (
 from batchwell.images.pixels import Pixels
 
 
-def result_of(plan: Plan, empty: Empty = np.empty) -> Pixels | torch.Tensor:
-    """An array of its own, or a tensor in memory from `empty`."""
-    picture = picture_after(plan, len(plan.operations))
+def result_of(plan: Plan) -> Pixels | torch.Tensor:
+    """An array or a tensor of its own."""
     if plan.output is None:
-        return private_pixels(picture)
-    return normalized(planes_of(pixels_of(picture, borrow=True)), plan.output, empty)
+        return private_pixels(picture_after(plan, len(plan.operations)))
+    return normalized(final_planes(plan), plan.output)
+
+
+def final_planes(plan: Plan) -> Pixels:
+    """After all operations, as channels x height x width. They are borrowed, as by `Jpeg.whole`."""
+    return planes_of(pixels_of(picture_after(plan, len(plan.operations)), borrow=True))
 
 
 def picture_after(plan: Plan, count: int) -> Picture:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,6 @@ from batchwell.augment.plan import Output
 from batchwell.images.pixels import Pixels
 from batchwell.libraries.compiled import compiled, helper, numba, pointer_at, read_only
 
-Empty = Callable[[tuple[int, ...], Any], Pixels]
-"""Like `np.empty`."""
 STORED_AS = {
     torch.float32: np.float32,
     torch.float16: np.float16,
@@ -25,30 +22,40 @@ STORED_AS = {
 """NumPy has no bfloat16, so its bits are held as integers."""
 
 
-def normalized(planes: Pixels, output: Output, empty: Empty) -> torch.Tensor:
-    """A grey plane is repeated to as many channels as `output` has."""
-    channels, height, width = shape = (len(output.scale), *planes.shape[1:])
-    if output.channels_last:
-        memory = empty((height, width, channels), STORED_AS[output.dtype])
-    else:
-        memory = empty(shape, STORED_AS[output.dtype])
-    if output.dtype is torch.float32 and not output.channels_last:
-        _write(planes, output, memory)
-        return torch.from_numpy(memory)
-    if output.dtype is torch.uint8 and not output.channels_last:
-        _copy_levels(planes, output, memory)
-        return torch.from_numpy(memory)
-    values = np.empty(shape, np.float32)
-    _write(planes, output, values)
-    result = as_tensor(memory, output).copy_(torch.from_numpy(values))
+def normalized(planes: Pixels, output: Output) -> torch.Tensor:
+    """A tensor of its own."""
+    memory = np.empty(stored_shape(planes.shape[1:], output), STORED_AS[output.dtype])
+    write_normalized(planes, output, memory)
+    result = as_tensor(memory, output)
     if output.channels_last:
         result.stacks_channels_last = True  # type: ignore[attr-defined]  # collation would undo the layout
     return result
 
 
+def stored_shape(size: tuple[int, ...], output: Output) -> tuple[int, ...]:
+    """That of the memory for one picture. A grey one is repeated to as many channels as `output` has."""
+    if output.channels_last:
+        return (*size, len(output.scale))
+    return (len(output.scale), *size)
+
+
+def write_normalized(planes: Pixels, output: Output, memory: Pixels) -> None:
+    """Into contiguous memory of `stored_shape`, and of the type in `STORED_AS`."""
+    if output.dtype is torch.float32 and not output.channels_last:
+        _write(planes, output, memory)
+    elif output.dtype is torch.uint8 and not output.channels_last:
+        _copy_levels(planes, output, memory)
+    else:
+        values = np.empty((len(output.scale), *planes.shape[1:]), np.float32)
+        _write(planes, output, values)
+        as_tensor(memory, output).copy_(torch.from_numpy(values))
+
+
 def as_tensor(memory: Pixels, output: Output) -> torch.Tensor:
-    """What `normalized` has written, for one picture or for a batch of them."""
-    tensor = torch.from_numpy(memory).view(output.dtype)
+    """What `write_normalized` has written, for one picture or for a batch of them."""
+    tensor = torch.from_numpy(memory)
+    if tensor.dtype is not output.dtype:
+        tensor = tensor.view(output.dtype)
     if output.channels_last:
         return tensor.movedim(-1, -3)
     return tensor

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwell.augment.cpu.execution import picture_after, result_of
-from batchwell.augment.cpu.normalization import Empty
 from batchwell.augment.gpu.array_placeholder import ArrayPlaceholder, unwrapped
 from batchwell.augment.gpu.form import Form
 from batchwell.augment.gpu.misuse import batch_deferral, out_of_reach, rejects_placeholder, used_as_picture
 from batchwell.augment.gpu.placeholder import Placeholder, is_placeholder
 from batchwell.augment.gpu.program import Program
 from batchwell.augment.gpu.strays import strays_in
-from batchwell.augment.gpu.translation import translate
+from batchwell.augment.gpu.translation import Empty, translate
 from batchwell.augment.picture import JpegPart, private_pixels
 from batchwell.augment.plan import Crop, Plan, Scale, Shared
 from batchwell.base.offload import PictureCounts, Refusal

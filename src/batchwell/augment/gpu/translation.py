@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from batchwell.augment.cpu.colours import changes_nothing
-from batchwell.augment.cpu.normalization import Empty
 from batchwell.augment.gpu import program as layout
 from batchwell.augment.gpu.form import Form
 from batchwell.augment.gpu.program import ArenaView, Kind, Launch, Program, Round
@@ -35,6 +34,8 @@ from batchwell.augment.plan import (
 from batchwell.images.jpeg import Jpeg
 from batchwell.images.pixels import Box
 
+Empty = Callable[[tuple[int, ...], Any], Any]
+"""Like `np.empty`."""
 ROUND_BYTES = 256 << 20
 """A round takes no further picture once it needs this much of the arena."""
 ROUND_JPEG_PIXELS = 1 << 26
