@@ -1,5 +1,6 @@
 """The advice of `stats()` names the cause of the wait, and an argument that would help."""
 
+import os
 import time
 
 import pytest
@@ -44,6 +45,22 @@ def test_samples_that_sleep_are_offered_threads(workers):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_samples_that_compute_are_not(workers):
     loader = DataLoader(Working(24, compute), 4, num_workers=workers)
+    assert "threads" not in advice_after(loader)
+    assert loader.stats().blocked_seconds < loader.stats().read_seconds / 2
+
+
+@pytest.mark.skipif(
+    not os.path.exists("/proc/self/schedstat"), reason="only Linux tells the time in its queue"
+)
+def test_waiting_for_a_crowded_core_is_not_taken_for_waiting_on_a_disk():
+    def compute_and_blink(index):
+        compute(index)
+        time.sleep(0.00001)
+
+    def crowd_together(worker):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+    loader = DataLoader(Working(96, compute_and_blink), 8, num_workers=4, worker_init_fn=crowd_together)
     assert "threads" not in advice_after(loader)
     assert loader.stats().blocked_seconds < loader.stats().read_seconds / 2
 
