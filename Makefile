@@ -12,14 +12,14 @@ demo: $(VENV)/.demo
 	$(BIN)/batchwell demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # Orders, sources and the loader's core, without frameworks, commands, servers or GPU kernels.
 QUICK := $(addprefix tests/,arrays base events lmdb memory order parquet progress tar hdf5/api test_promises.py \
 	augment/targets loader/test_like_torch.py loader/test_retries.py workers/test_scheduler.py workers/test_bad_samples.py)
 
 test-quick: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 $(QUICK) $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK) $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
