@@ -26,7 +26,7 @@ def main(argv=()):
         if reason := missing_photos():
             print(f"stages: skipped, {reason}")
         else:
-            print("milliseconds per photograph, on one core")
+            print("milliseconds of CPU per photograph, on one core")
             for stage, milliseconds in in_fresh_process(stage_times).items():
                 print(f"  {stage:48} {milliseconds:6.3f}")
     if "libjpeg" in (arguments.parts or ["libjpeg"]):
@@ -40,6 +40,7 @@ def stage_times():
     from PIL import Image
 
     from batchwell import augment as A
+    from batchwell.augment.cpu.execution import final_planes
     from batchwell.augment.cpu.normalization import write_normalized
     from batchwell.augment.cpu.resampling import resized
     from batchwell.augment.picture import as_picture, cropped, pixels_of, planes_of
@@ -56,7 +57,8 @@ def stage_times():
     slot = np.zeros((len(paths), 3, 224, 224), np.float32)
     rows = itertools.cycle(slot)
     normalize, rand_augment = A.Normalize(MEAN, STD), A.RandAugment(2, 9)
-    with BatchScope((0,), [0], [WHOLE_BATCH]), tempfile.TemporaryDirectory() as folder:
+    cursor = [WHOLE_BATCH]
+    with BatchScope((0,), range(len(paths)), cursor) as scope, tempfile.TemporaryDirectory() as folder:
         boxes = [A.RandomResizedCrop(224)._draw(*as_picture(data).shape[:2]) for data in files]
         first, later = (
             [cropped(as_picture(data), box) for data, box in zip(each, boxes, strict=True)]
@@ -67,17 +69,24 @@ def stage_times():
         output = normalize._extend(Plan.of(small[0])).output
         dataset = our_photos(Path(folder), our_steps(False))
         augmented = our_photos(Path(folder), our_steps(True))
-        request = BatchRequest(np.arange(len(paths)), lambda shape, dtype: slot)
+        request = BatchRequest(np.arange(len(paths)), lambda shape, dtype: slot, cursor)
+        opened = [Plan.of(data) for data in files]
+
+        def plan_all(steps):
+            return [steps._extend(opened[row]) for row, _ in request.samples()]
+
         stages = {
             "read the file": (read_file, paths),
             "read the header": (as_picture, files),
+            "draw and plan, images": (plan_all, [dataset.transform]),
+            "draw and plan, images-ra": (plan_all, [augmented.transform]),
             "decode the crop, first time (check to the end)": (
                 lambda part: pixels_of(part, borrow=True),
                 first,
             ),
             "decode the crop, later": (lambda part: pixels_of(part, borrow=True), later),
             "resize": (lambda crop: resized(crop, Scale((224, 224), "bilinear")), crops),
-            "RandAugment(2, 9)": (rand_augment, small),
+            "RandAugment(2, 9)": (lambda image: final_planes(rand_augment._extend(Plan.of(image))), small),
             "normalize into the batch": (
                 lambda image: write_normalized(planes_of(image), output, next(rows)),
                 small,
@@ -95,14 +104,18 @@ def stage_times():
                 [Image.fromarray(crop) for crop in crops],
             ),
         }
-        return {name: _least_seconds(*stage) / len(paths) * 1e3 for name, stage in stages.items()}
+        seconds = {name: [] for name in stages}
+        for _, name in itertools.product(range(5), stages):  # in turns, so that a slow spell strikes all
+            scope.rewind()
+            seconds[name].append(_cpu_seconds(*stages[name]))
+        return {name: min(rounds) / len(paths) * 1e3 for name, rounds in seconds.items()}
 
 
 def print_libjpeg_gain():
     if reason := missing_photos():
         print(f"libjpeg: skipped, {reason}")
         return
-    print("milliseconds per photograph from file to batch, on one core")
+    print("milliseconds of CPU per photograph from file to batch, on one core")
     print(f"  {'':24} {'crop by libjpeg':>16} {'whole by simplejpeg':>20} {'gain':>6}")
     for case, (part, whole) in in_fresh_process(libjpeg_times).items():
         print(f"  {case:24} {part:16.3f} {whole:20.3f} {whole / part:5.2f}x")
@@ -126,21 +139,16 @@ def libjpeg_times(rounds=7):
             with mock.patch.object(jpeg, "pillows_libjpeg", lambda libjpeg=libjpeg: libjpeg):
                 for epoch in range(2):
                     with BatchScope((turn, epoch), range(count), [WHOLE_BATCH]):
-                        start = time.perf_counter()
-                        dataset.read_batch(request)
-                        times[turn, epoch, way] = time.perf_counter() - start
+                        times[turn, epoch, way] = _cpu_seconds(dataset.read_batch, [request])
     first, later = (np.median(times, axis=0) / count * 1e3).tolist()
     return {"first epoch": first, "later epochs": later}
 
 
-def _least_seconds(function, inputs):
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        for each in inputs:
-            function(each)
-        times.append(time.perf_counter() - start)
-    return min(times)
+def _cpu_seconds(function, inputs):
+    start = time.process_time()
+    for each in inputs:
+        function(each)
+    return time.process_time() - start
 
 
 def print_memory(entries):

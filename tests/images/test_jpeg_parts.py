@@ -1,4 +1,5 @@
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -95,6 +96,14 @@ def test_damage_raises_for_a_part_exactly_when_it_does_for_the_whole(kind):
             outcomes.add(expected := raises(header.whole))
             assert raises(lambda data=data, box=box: opened(data).part(box)) == expected
     assert outcomes == {True, False}
+
+
+@pytest.mark.skipif(pillows_libjpeg() is None, reason="Pillow's JPEG library cannot decode a part")
+def test_a_file_that_libjpeg_gives_up_on_is_not_kept_alive():
+    data = Encoded(encoded(photo())[:-2] + b"\xff\xc4\x00\x03\xff\xff\xd9")  # a broken table at its end
+    references = sys.getrefcount(data)
+    assert pillows_libjpeg().region(data, Box(9, 9, 20, 20), 1, True, bytearray) is None
+    assert sys.getrefcount(data) == references
 
 
 def test_libjpeg_writes_only_into_its_own_memory(tmp_path):

@@ -176,7 +176,10 @@ def _four(addresses: Any, first: int, offset: int) -> Any:
 
 @compiled(numba.void(read_only(numba.uint8, 3, "A"), _Taps, _Taps, numba.uint8[:, :, ::1]))
 def resize(pixels: Any, row_taps: Any, column_taps: Any, planes: Any) -> None:
-    """Fill `planes`, an output for each of the taps. Each row of `pixels` is `LANES` or more bytes on end."""
+    """Fill `planes`, an output for each of the taps.
+
+    Each row of `pixels` must be contiguous, and have at least `LANES` bytes.
+    """
     _, width, channels = pixels.shape
     _, new_height, new_width = planes.shape
     length, line = width * channels, pixels.strides[0]
