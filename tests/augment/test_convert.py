@@ -11,6 +11,7 @@ from PIL import Image, ImageFilter
 
 from batchwell import DataLoader, images
 from batchwell import augment as A
+from batchwell.base.source import BatchRequest
 from testdata.images import MEAN, STD, encoded, photo, write_folder
 from tests.augment.drawing import difference, run
 from tests.support import assert_same
@@ -265,6 +266,18 @@ def test_our_erasing_may_follow_it_under_the_loader(tmp_path, within):
     is_erased = batch == -1
     assert is_erased.flatten(1).any(1).all()
     torch.testing.assert_close(batch[~is_erased], expected[~is_erased])
+
+
+@pytest.mark.parametrize("shapes", [[(9, 9)] * 3, [(9, 9, 3), (9, 9), (9, 9, 3)], [(9, 9), (9, 9, 3)]])
+def test_a_batch_holds_the_pictures_that_their_steps_had_to_make(shapes):
+    theirs = v1.Compose([v1.CenterCrop(4), v1.Grayscale(3), v1.ToTensor()])
+    pictures = [np.full(shape, 50 * row + 9, np.uint8) for row, shape in enumerate(shapes)]
+    expected = torch.stack([theirs(Image.fromarray(picture)) for picture in pictures])
+    ours, request = A.convert(theirs), BatchRequest(np.arange(len(pictures)))
+    for steps in (ours, A.Compose([np.copy, ours])):
+        torch.testing.assert_close(
+            steps.fill_batch(request, pictures.__getitem__), expected, rtol=0, atol=0.005
+        )
 
 
 def test_it_is_a_step_like_any_other():

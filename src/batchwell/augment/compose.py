@@ -86,14 +86,8 @@ class Compose(Step):
         return plan
 
     def _ends_in_tensors(self) -> bool:
-        deciding: list[Any] = [step for step in self.steps if not _keeps_tensors(step)]
-        if not deciding or not _all_end_in_tensors(deciding[-1:]):
-            return False
-        # A tensor that is made before the last step does not lie in the batch.
-        return deciding[-1] is self.steps[-1] or not deciding[-1]._calls_ending()
-
-    def _calls_ending(self) -> bool:
-        return any(isinstance(step, Step) and step._calls_ending() for step in self.steps[-1:])
+        deciding = [step for step in self.steps if not _keeps_tensors(step)]
+        return bool(deciding) and _all_end_in_tensors(deciding[-1:])
 
     def _keeps_tensors(self) -> bool:
         return all(map(_keeps_tensors, self.steps))
@@ -125,9 +119,6 @@ class Views(Step):
 
     def _ends_in_tensors(self) -> bool:
         return _all_end_in_tensors(self.transforms)
-
-    def _calls_ending(self) -> bool:
-        return True
 
     def _foreign_steps(self) -> Iterator[Any]:
         return _foreign_among(self.transforms)

@@ -77,7 +77,7 @@ class Step:
         else:
             samples = self._each_in_groups(request, read, arrays.ending_in)
         _require_one_size(samples, request, read)
-        return arrays.collated(samples[0])
+        return arrays.collated(samples)
 
     def _extend(self, plan: Plan) -> Plan:
         """`plan` with this step's operations added. All draws are made here, from `rng()`."""
@@ -89,10 +89,6 @@ class Step:
 
     def _ends_in_tensors(self) -> bool:
         """Whether every result is that of a `Normalize`."""
-        return False
-
-    def _calls_ending(self) -> bool:
-        """Whether `_apply` gives finished results, and not a plan."""
         return False
 
     def _keeps_tensors(self) -> bool:
@@ -195,19 +191,21 @@ def finished(result: Any, ending: Ending) -> Any:
 
 
 def _carried_out(planned: Any, ending: Ending) -> Any:
-    """For a plan, or for views of them."""
-    if isinstance(planned, Plan):
-        return ending(planned)
-    return tuple(_carried_out(view, ending) for view in planned)
+    """For a plan, for views, or for a tensor that a converted pipeline had to make by itself."""
+    if isinstance(planned, tuple) and not isinstance(planned, Plan):
+        return tuple(_carried_out(view, ending) for view in planned)
+    return finished(planned, ending)
 
 
 def _bytes_held(planned: Any) -> int:
-    """By the picture that a plan begins with. Views all begin with the same."""
-    if not isinstance(planned, Plan):
-        return _bytes_held(planned[0])
-    if isinstance(planned.source, Shared):
-        return _bytes_held(planned.source.plan)
-    return bytes_held(planned.source)
+    """By the picture that a plan begins with."""
+    if isinstance(planned, Plan):
+        if isinstance(planned.source, Shared):
+            return _bytes_held(planned.source.plan)
+        return bytes_held(planned.source)
+    if isinstance(planned, tuple):
+        return max(map(_bytes_held, planned))  # views share their picture
+    return 0
 
 
 def _require_one_size(results: list[Any], request: BatchRequest, read: Callable[[int], Any]) -> None:

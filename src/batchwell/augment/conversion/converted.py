@@ -161,9 +161,6 @@ class Converted(Step):
         whole = self._stretch_at(0, Kind.PIL)
         return whole.length == len(self._theirs) and whole.gives_tensor
 
-    def _calls_ending(self) -> bool:
-        return True
-
     def _foreign_steps(self) -> Iterator[Any]:
         return iter(self.left)
 

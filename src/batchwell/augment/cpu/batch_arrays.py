@@ -7,20 +7,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from batchwell.augment.cpu.execution import final_planes
 from batchwell.augment.cpu.normalization import STORED_AS, as_tensor, stored_shape, write_normalized
-from batchwell.augment.plan import Plan
+from batchwell.augment.plan import Output, Plan
 from batchwell.base.source import BatchRequest
 from batchwell.images.pixels import Pixels
 
 
 @dataclass(slots=True)
 class Written:
-    """Stands for a tensor that lies in the batch."""
+    """Stands for a tensor that lies in the batch. It is much cheaper to make."""
 
     shape: tuple[int, ...]
+    memory: Pixels
+    output: Output
 
 
 class BatchArrays:
@@ -36,9 +40,12 @@ class BatchArrays:
         numbers = itertools.count()
         return lambda plan: self._write(row, next(numbers), plan)
 
-    def collated(self, sample: Any) -> Any:
-        """The columns, nested as the tensors of any one `sample` are."""
-        return _nested_like(sample, iter(self._tensors))
+    def collated(self, samples: list[Any]) -> Any:
+        """The columns, nested as the tensors of each sample are."""
+        if all(map(_is_written, samples)):
+            return _nested_like(samples[0], iter(self._tensors))
+        # A converted pipeline has made a tensor by itself, as it does of a grey picture.
+        return default_collate([_tensors_of(sample) for sample in samples])
 
     def _write(self, row: int, number: int, plan: Plan) -> Written:
         output = plan.output
@@ -49,11 +56,26 @@ class BatchArrays:
             rows = len(self._request.indices)
             self._arrays.append(self._request.empty((rows, *shape), STORED_AS[output.dtype]))
             self._tensors.append(as_tensor(self._arrays[-1], output))
-        column = self._arrays[number]
+        memory = self._arrays[number][row]
         # An error here would blame this sample, so the caller compares the shapes afterwards.
-        if column.shape[1:] == shape:
-            write_normalized(planes, output, column[row])
-        return Written((len(output.scale), *plan.size))
+        if memory.shape != shape or memory.dtype != STORED_AS[output.dtype]:
+            memory = np.empty(shape, STORED_AS[output.dtype])
+        write_normalized(planes, output, memory)
+        return Written((len(output.scale), *plan.size), memory, output)
+
+
+def _is_written(sample: Any) -> bool:
+    if isinstance(sample, tuple):
+        return all(map(_is_written, sample))
+    return isinstance(sample, Written)
+
+
+def _tensors_of(sample: Any) -> Any:
+    if isinstance(sample, tuple):
+        return tuple(map(_tensors_of, sample))
+    if isinstance(sample, Written):
+        return as_tensor(sample.memory, sample.output)
+    return sample
 
 
 def _nested_like(sample: Any, columns: Iterator[torch.Tensor]) -> Any:

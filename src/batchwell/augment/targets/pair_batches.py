@@ -26,7 +26,14 @@ def filled_pairs(step: Step, request: BatchRequest, read: ReadPair) -> Any:
         image = targets.pop("image")
         results.append(step._result(with_targets(image, targets), arrays.ending_in(row)))
         names.append(image.name)
-    return _with_masks(arrays.collated(results[0]), results, names, request)
+    images = arrays.collated([_images_in(result) for result in results])
+    return _with_masks(images, results, names, request)
+
+
+def _images_in(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(map(_images_in, result))
+    return result["image"]
 
 
 def _with_masks(images: Any, results: Sequence[Any], names: list[str], request: BatchRequest) -> Any:
