@@ -20,6 +20,7 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 
 import batchwell
 from batchwell import DataError, DataLoader, Indexed
+from batchwell.cli.main import main
 from testdata.events import write_recording
 from testdata.hdf5 import write as write_hdf5
 from testdata.images import encoded
@@ -71,12 +72,39 @@ def bytes_by_key(values, key):
     return {name: row.tobytes() for name, row in by_key(values, key).items()}
 
 
+def write_shard(path, values):
+    write_tar(path, bytes_by_key(values, "%d.bin"))
+
+
+def write_shard_and_index(path, values):
+    write_shard(path, values)
+    assert main(["index", str(path), "-o", f"{path}.index"]) == 0
+
+
+def open_shards(paths, index=None):
+    return batchwell.tar.Samples(paths, ["bin", "__key__"], {"bin": as_array}, index)
+
+
 class Format(NamedTuple):
     write: Callable
     open: Callable
     is_indexed: bool = True
     """Whether it is one file whose offsets are kept. Pictures in a folder may change."""
     needs_listing: bool = False
+
+
+def in_three_files(format):
+    """The first has the samples that the tests of changes read, and the usual name."""
+
+    def paths(path):
+        return [str(path), f"{path}.1", f"{path}.2"]
+
+    def write(path, values):
+        for part, own in zip(paths(path), np.split(values, [41, 42]), strict=True):
+            format.write(Path(part), own)
+            os.utime(part, (0, 0))
+
+    return Format(write, lambda path: format.open(paths(path)))
 
 
 FORMATS = {
@@ -112,9 +140,9 @@ FORMATS = {
         lambda path: batchwell.images.List(f"{path}/list.txt", mode="unchanged"),
         is_indexed=False,
     ),
-    "tar.Samples": Format(
-        lambda path, values: write_tar(path, bytes_by_key(values, "%d.bin")),
-        lambda path: batchwell.tar.Samples(path, ["bin", "__key__"], {"bin": as_array}),
+    "tar.Samples": Format(write_shard, open_shards),
+    "tar.Samples with an index": Format(
+        write_shard_and_index, lambda path: open_shards(path, f"{path}.index")
     ),
     "parquet.Rows": Format(
         lambda path, values: write_parquet(path, {"x": list(values)}, 8),
@@ -129,6 +157,10 @@ FORMATS = {
         lambda path, values: values.astype("<u2").tofile(path),
         lambda path: batchwell.arrays.Tokens(path, WIDTH, "uint16"),
     ),
+}
+FORMATS |= {
+    f"{name} in three files": in_three_files(FORMATS[name])
+    for name in ("hdf5.Rows", "tar.Samples", "parquet.Rows", "arrays.Rows", "arrays.Tokens")
 }
 INDEXED = [name for name, format in FORMATS.items() if format.is_indexed]
 
