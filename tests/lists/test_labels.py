@@ -95,3 +95,11 @@ def test_class_names_between_spaces_may_have_several_words(read):
     assert read("x.jpg 747 jet\ny.jpg glider\n") == expected
     assert read("image class name\nx.jpg sea lion\ny.jpg seal\n") == expected
     assert read("x.jpg 5 euro\ny.jpg 10 euro\n", classes=["5 euro", "10 euro"]) == expected
+
+
+@pytest.mark.filterwarnings("error::batchwell.BatchwellWarning")
+def test_a_point_that_may_group_thousands_warns_only_among_integers(read):
+    assert read("x.jpg\t1.200\n" * 600 + "y.jpg\t2.500\n")[-1] == ("y.jpg", 2.5)
+    assert read("x.jpg\t7\t1.200\n", columns=(0, 1, 2)) == [("x.jpg", [7, 1.2])]
+    with pytest.warns(BatchwellWarning, match="line 1.*thousands separator"):
+        assert read("x.jpg\t1.200\n" * 600 + "y.jpg\t7\n")[-2:] == [("x.jpg", 1.2), ("y.jpg", 7)]

@@ -6,7 +6,7 @@ import array
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 from unicodedata import normalize
 
 import numpy as np
@@ -30,6 +30,9 @@ _LIMITS = {"integer": 2**63, "grouped": math.inf, "fraction": math.inf}  # for e
 # Cells that need no second look, each followed by a NUL. None of them is too large.
 _PLAIN_INTEGERS = re.compile(r"(?:-?\d{1,18}\0)*", re.ASCII)
 _PLAIN_NUMBERS = re.compile(r"(?:-?\d{1,18}(?:\.\d{1,40})?(?:[eE][-+]?\d\d?)?\0)*", re.ASCII)
+_PLAIN_FLOATS = {"fraction": _PLAIN_NUMBERS, "grouped": re.compile(rf"(?:{_GROUPED.pattern}\0)*", re.ASCII)}
+
+Reaction = Literal["raise", "warn", "ignore"]
 
 
 def class_numbers(classes: Iterable[str]) -> dict[str, int]:
@@ -74,10 +77,10 @@ class NumberLabels:
 
     class_to_idx = None
 
-    def __init__(self, file: TextFile, points_may_group: bool) -> None:
-        """`points_may_group` is for lists from where "1.200" can mean 1200."""
+    def __init__(self, file: TextFile, on_grouping: Reaction) -> None:
+        """`on_grouping` is what to do about a "1.200" among integers, which may mean 1200."""
         self._file = file
-        self._points_may_group = points_may_group
+        self._on_grouping = on_grouping
         self._values: array.array[Any] = array.array("q")
         self._first_of_form: dict[str, tuple[int, str]] = {}
 
@@ -86,7 +89,7 @@ class NumberLabels:
         text = "\0".join(cells) + "\0"
         forms = self._first_of_form.keys()
         # A form is first noted the slow way, with its line.
-        if "fraction" in forms and _PLAIN_NUMBERS.fullmatch(text):
+        if any(form in forms and plain.fullmatch(text) for form, plain in _PLAIN_FLOATS.items()):
             self._values.fromlist(list(map(float, cells)))
         elif "integer" in forms and _PLAIN_INTEGERS.fullmatch(text):
             self._values.fromlist(list(map(int, cells)))
@@ -103,7 +106,11 @@ class NumberLabels:
         """All labels."""
         if self._first_of_form.keys() == {"integer", "grouped"}:
             problem = "is ambiguous among integers: is the point a thousands separator?"
-            raise _error(self._file, *self._first_of_form["grouped"], problem)
+            error = _error(self._file, *self._first_of_form["grouped"], problem)
+            if self._on_grouping == "raise":
+                raise error
+            if self._on_grouping == "warn":
+                warn(f"{error} It is read as a decimal point.")
         if self._values.typecode == "q":
             return FlatArray([self._values], np.int64)
         return FlatArray([self._values], np.float64)
@@ -123,7 +130,7 @@ class NumberLabels:
     def _form_of(self, number: str) -> str:
         if _INTEGER.fullmatch(number):
             return "integer"
-        if self._points_may_group and _GROUPED.fullmatch(number):
+        if _GROUPED.fullmatch(number):
             return "grouped"
         return "fraction"
 

@@ -83,7 +83,11 @@ def _labels_for(file: TextFile, layout: Layout, options: ListOptions) -> ClassLa
     # The words of several columns are seldom of one kind, so only classes= may number them.
     if layout.labels_are_words and len(layout.label_columns) == 1:
         return ClassLabels(file, None)
-    return NumberLabels(file, points_may_group=layout.dialect.delimiter == ";")
+    if layout.dialect.delimiter == ";":  # as spreadsheets write where the decimal mark is a comma
+        return NumberLabels(file, on_grouping="raise")
+    if len(layout.label_columns) == 1:
+        return NumberLabels(file, on_grouping="warn")
+    return NumberLabels(file, on_grouping="ignore")  # the integers are likely another column's
 
 
 def _fitted(file: TextFile, row: Row, layout: Layout, store: Store) -> list[str]:
