@@ -65,3 +65,11 @@ def test_the_limit_of_pixels_holds():
     data.max_pixels = 399
     with pytest.raises(DataError, match="max_pixels"):
         decoded_mask(data)
+
+
+def test_a_png_with_a_second_header_is_refused():
+    """Pillow would go by the second, and add black rows."""
+    small, tall = (encoded(np.zeros((height, 4), np.uint8), "PNG") for height in (2, 900))
+    header_end = 33
+    with pytest.raises(DataError, match=r"header .* comes again"):
+        decoded_mask(Encoded(small[:header_end] + tall[8:header_end] + small[header_end:]))

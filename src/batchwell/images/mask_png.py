@@ -22,7 +22,7 @@ _CHECKSUM = struct.Struct(">I")
 # Depth, colour type, compression, filter method and interlacing.
 _GREY_OR_PALETTE = (bytes([8, 0, 0, 0, 0]), bytes([8, 3, 0, 0, 0]))
 # These neither change the values nor hold an orientation, as EXIF and text may.
-_PASSED_OVER = frozenset(b"IHDR PLTE tRNS pHYs gAMA cHRM sRGB iCCP bKGD tIME sBIT".split())
+_PASSED_OVER = frozenset(b"PLTE tRNS pHYs gAMA cHRM sRGB iCCP bKGD tIME sBIT".split())
 _NONE, _LEFT, _UP, _AVERAGE, _PAETH = range(5)
 
 
@@ -59,7 +59,7 @@ def _compressed_rows(data: bytes) -> bytes:
             return b"".join(pieces)
         if kind == b"IDAT":
             pieces.append(content[stop - size : stop])
-        elif kind not in _PASSED_OVER:
+        elif position > 8 and kind not in _PASSED_OVER:  # the first chunk is the header
             return b""
         position = stop + _CHECKSUM.size
 

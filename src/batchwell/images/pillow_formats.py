@@ -99,6 +99,7 @@ def _decode(data: Encoded, unchanged: bool) -> tuple[Pixels, Orientation]:
         return _decode_tiff(image, data, unchanged)
     if image.format == "PNG":
         _opened(data).verify()  # loading alone checks neither the checksums nor the end
+        png.require_one_header(data)
         png.require_enough_bytes(data)
     pixels = _load(image, data, unchanged)
     if not data.exif_orientation:

@@ -17,6 +17,13 @@ _INFLATED_AT_ONCE = 1 << 12  # compressed bytes, so 4 MiB at most
 _SHORT = "its data ends before its last row"
 
 
+def require_one_header(data: bytes) -> None:
+    """Pillow goes by the last one, and the checks here by the first chunk."""
+    kinds = [kind for kind, _, _ in _chunks(data)]
+    if kinds[:1] != [b"IHDR"] or kinds.count(b"IHDR") > 1:
+        raise ValueError("its header is not its first chunk, or comes again")
+
+
 def require_enough_bytes(data: bytes) -> None:
     """Before decoding, so that a few bytes cannot claim gigabytes."""
     if len(data) * _BEST_RATIO < _size_of_rows(data):
@@ -53,11 +60,17 @@ def _size_of_rows(data: bytes) -> int:
 
 
 def _compressed_pieces(data: bytes) -> Iterator[bytes]:
-    position = 8
-    while position + _CHUNK.size <= len(data):
-        size, kind = _CHUNK.unpack_from(data, position)
-        start, stop = position + _CHUNK.size, position + _CHUNK.size + size
+    for kind, start, stop in _chunks(data):
         if kind == b"IDAT":
             for at in range(start, min(stop, len(data)), _INFLATED_AT_ONCE):
                 yield data[at : min(at + _INFLATED_AT_ONCE, stop)]
+
+
+def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """The kind of each, and where its content starts and stops. Anything may follow the last."""
+    position, kind = 8, b""
+    while kind != b"IEND" and position + _CHUNK.size <= len(data):
+        size, kind = _CHUNK.unpack_from(data, position)
+        start, stop = position + _CHUNK.size, position + _CHUNK.size + size
+        yield kind, start, stop
         position = stop + 4  # past the checksum
