@@ -505,3 +505,20 @@ def test_a_count_that_a_stream_raises_at_its_end_is_kept_between_epochs(workers)
         list(loader)
         resumed.load_state_dict(stored(loader.state_dict()))
         assert plain(resumed) == plain(loader)
+
+
+def test_a_damaged_count_of_passes_is_refused_and_not_replayed_for_ever():
+    class Numbers(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(12))
+
+    stopped, resumed = (DataLoader(Numbers(), 4, seed=0) for _ in range(2))
+    next(iter(stopped))
+    state = stopped.state_dict()
+    start = state["streams"][0]["bookmarks"][0]["start"]
+    start.update(earlier_passes=1 << 40)
+    with pytest.raises(ValueError, match="the state is damaged"):
+        resumed.load_state_dict(state)
+    start.update(earlier_passes=0, shared_seed=7)  # which only a DataPipe has a use for
+    resumed.load_state_dict(state)
+    assert [batch.tolist() for batch in resumed] == [[4, 5, 6, 7], [8, 9, 10, 11]]

@@ -17,6 +17,7 @@ from batchwell.order.bookmark import Bookmark, Seeds, Snapshot, Start
 from batchwell.order.own_state import CopyState, OwnState
 
 _LARGEST = 1 << 63
+_MOST_PASSES = 1 << 31  # no run makes so many, and a resume may have to begin each of them again
 
 
 def whole_number(value: Any) -> int:
@@ -133,9 +134,11 @@ def _from_start(start: Start) -> dict[str, Any]:
 
 def _to_start(plain: Mapping[str, Any]) -> Start:
     key = tuple(map(int, plain["key"]))
+    if whole_number(plain["earlier_passes"]) >= _MOST_PASSES:
+        raise ValueError(f"it counts {plain['earlier_passes']:,} passes")
     return Start(
         Seeds(key, whole_number(plain["base_seed"]), optional_number(plain["shared_seed"])),
-        whole_number(plain["earlier_passes"]),
+        plain["earlier_passes"],
         _to_snapshot(plain["snapshot"]),
         max(whole_number(plain["first_size"]), 1),
         whole_number(plain["first_samples"]),

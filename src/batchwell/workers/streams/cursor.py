@@ -129,7 +129,7 @@ class Cursor:
     def _open(self, seeds: Seeds) -> None:
         dataset = self.copy.dataset
         self._seeds, self._take_first = seeds, None
-        if seeds.shared_seed is not None:
+        if seeds.shared_seed is not None and torch_private.is_datapipe(dataset):
             torch_private.seed_datapipe(dataset, seeds.shared_seed)
         self._status.enter(0)
         self.ended = True  # for the case that iter() raises
