@@ -10,9 +10,9 @@ from tests.support import ASK_FOR_FORK, ROOT, run_python
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-# Each script gets a process of its own, and all share the seconds that importing torch takes.
+# Each script gets a process of its own, and all share the seconds that the largest imports take.
 RUN_EACH = """
-import os, runpy, sys, torch
+import os, runpy, sys, numba, scipy.linalg, torch._dynamo
 
 for script in sys.argv[1:]:
     if os.fork() == 0:
