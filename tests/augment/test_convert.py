@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from batchwell import DataLoader, images
+from batchwell import DataLoader, arrays, images
 from batchwell import augment as A
 from batchwell.base.source import BatchRequest
 from testdata.images import MEAN, STD, encoded, photo, write_folder
@@ -278,6 +278,16 @@ def test_a_batch_holds_the_pictures_that_their_steps_had_to_make(shapes):
         torch.testing.assert_close(
             steps.fill_batch(request, pictures.__getitem__), expected, rtol=0, atol=0.005
         )
+
+
+def test_a_seed_fixes_the_draws_that_their_steps_make_for_grey_pictures(tmp_path):
+    np.save(tmp_path / "grey.npy", np.stack([PIXELS[..., 0]] * 8))
+    theirs = v1.Compose([v1.RandomCrop(8), v1.ToTensor()])
+
+    def batches(transform):
+        return list(DataLoader(arrays.Rows(tmp_path / "grey.npy", transform=transform), 4, seed=1))
+
+    assert_same(batches(A.convert(theirs)), batches(lambda pixels: theirs(Image.fromarray(pixels))))
 
 
 def test_it_is_a_step_like_any_other():

@@ -50,8 +50,8 @@ class FieldSource(Source):
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether any transform is the user's own."""
-        return any(map(is_user_code, self._field_transforms() or [self.transform]))
+        """True for any transform: a field may be grey, and a converted one then runs the original steps."""
+        return self.transform is not None
 
     def _columns_of(self, indices: npt.NDArray[np.int64]) -> list[Sequence[Any]]:
         """For each field, its stored value in each of these samples."""
