@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 from pathlib import Path
 
 import threadpoolctl
@@ -23,7 +24,8 @@ def prepare_for_forks():
         if not device.is_available():
             device.manual_seed_all = lambda seed: None
 
-    _move_into_huge_pages()
+    if sys.platform == "linux":
+        _move_into_huge_pages()
 
 
 def _move_into_huge_pages():
