@@ -24,7 +24,7 @@ from batchwell.base.source import BatchRequest
 
 Ending = Callable[[Plan], Any]
 """What becomes of a complete plan: pixels, a tensor or a placeholder."""
-_GROUP_BYTES = 4 << 20
+_GROUP_BYTES = 4 << 20  # of files and pixels, in the samples that are planned and not yet carried out
 
 
 class Step:

@@ -118,7 +118,8 @@ def _weigh_down(typing_context: Any, sources: Any, step: Any, weights: Any, taps
     """`LANES` values of four new rows, interleaved. Arguments are addresses, and `step` is in bytes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values = _interleaved(builder, _weighted_sums(builder, _BYTES, -0.0, arguments))
+        sums = _weighted_sums(builder, _BYTES, -0.0, arguments)  # adding to -0.0 changes no float
+        values = _interleaved(builder, sums)
         builder.store(values, builder.inttoptr(arguments[4], values.type.as_pointer()), align=4)
         return context.get_dummy_value()
 
@@ -137,7 +138,7 @@ def _weigh_across(
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         target, gap = arguments[4:]
         pixels = []
-        for total in _weighted_sums(builder, _FLOATS, 0.5, arguments):
+        for total in _weighted_sums(builder, _FLOATS, 0.5, arguments):  # so that cutting off rounds
             levels = builder.fptosi(total, _INTEGERS)
             for comparison, limit in ((">", _INTEGERS([0] * LANES)), ("<", _INTEGERS([255] * LANES))):
                 levels = builder.select(builder.icmp_signed(comparison, levels, limit), levels, limit)
