@@ -10,6 +10,7 @@ import signal
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -35,6 +36,7 @@ def measure_row(workload, folder, rounds, only=None):
         families.setdefault(name.partition("/")[0], []).append(name)
 
     def timed(name, seconds):
+        _warm(folder)
         return in_fresh_process(_rate, workload.name, name, folder, seconds)
 
     chosen = [
@@ -75,6 +77,14 @@ def in_fresh_process(function, *arguments):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # its own group: the contender and its workers
         process.join()
+
+
+def _warm(folder):
+    """Some systems take idle files out of the page cache within minutes."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
 
 
 def _answer(sender, function, arguments):
