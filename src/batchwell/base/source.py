@@ -88,7 +88,10 @@ class Source(Dataset[Any]):
 
     @property
     def runs_user_code(self) -> bool:
-        """False lets the loader skip seeding the global generators, which only user code draws from."""
+        """False lets the loader skip seeding the global generators, which only user code draws from.
+
+        Any transform counts: on a grey array, even a converted pipeline runs the original steps.
+        """
         return self.transform is not None
 
     def _transformed(self, sample: Any) -> Any:

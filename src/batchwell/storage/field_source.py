@@ -48,11 +48,6 @@ class FieldSource(Source):
             return None
         return self._batch_of(request, self._columns_of(request.indices))
 
-    @property
-    def runs_user_code(self) -> bool:
-        """True for any transform: a field may be grey, and a converted one then runs the original steps."""
-        return self.transform is not None
-
     def _columns_of(self, indices: npt.NDArray[np.int64]) -> list[Sequence[Any]]:
         """For each field, its stored value in each of these samples."""
         raise NotImplementedError
