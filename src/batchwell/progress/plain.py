@@ -134,11 +134,12 @@ def _from_start(start: Start) -> dict[str, Any]:
 
 def _to_start(plain: Mapping[str, Any]) -> Start:
     key = tuple(map(int, plain["key"]))
-    if whole_number(plain["earlier_passes"]) >= _MOST_PASSES:
-        raise ValueError(f"it counts {plain['earlier_passes']:,} passes")
+    earlier_passes = whole_number(plain["earlier_passes"])
+    if earlier_passes >= _MOST_PASSES:
+        raise ValueError(f"it counts {earlier_passes:,} passes")
     return Start(
         Seeds(key, whole_number(plain["base_seed"]), optional_number(plain["shared_seed"])),
-        plain["earlier_passes"],
+        earlier_passes,
         _to_snapshot(plain["snapshot"]),
         max(whole_number(plain["first_size"]), 1),
         whole_number(plain["first_samples"]),
