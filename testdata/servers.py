@@ -1,17 +1,12 @@
-"""Servers on loopback: a small HTTP server that can delay and misbehave, and a real S3 server."""
+"""A small HTTP server on loopback, which can delay and misbehave."""
 
 import contextlib
 import email.utils
-import json
 import os
-import shutil
 import socket
-import subprocess
-import sys
 import threading
 import time
 import urllib.parse
-from pathlib import Path
 from typing import NamedTuple
 
 
@@ -22,15 +17,19 @@ class Request(NamedTuple):
     target: str  # as it was sent
 
 
+class Redirect(NamedTuple):
+    url: str
+
+
 class FileServer:
     """Serves the files under `root`, with ranges and ETags.
 
-    `mischief(request)` may return a status to answer with, or one of "reset", "cut short", "stall",
-    "ignore range" and "ignore if-match", or a dict of headers to change (None drops one).
-    `etags` is "strong", "weak" or None.
+    `mischief(request)` may return a status to answer with, a `Redirect`, one of "reset", "cut short",
+    "stall", "ignore range" and "ignore if-match", or a dict of headers to change (None drops one).
+    `etags` is "strong", "weak" or None. With `tls`, an `ssl.SSLContext`, it speaks HTTPS.
     """
 
-    def __init__(self, root, delay=0.0, port=0):
+    def __init__(self, root, delay=0.0, port=0, tls=None):
         self.root, self.delay = os.fspath(root), delay
         self.mischief = lambda request: None
         self.etags = "strong"
@@ -38,7 +37,11 @@ class FileServer:
         self.sent = []  # (path, start, length) of each body
         self._listener = socket.create_server(("127.0.0.1", port), backlog=1024)
         self._connections = set()
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        scheme = "http"
+        if tls is not None:
+            scheme = "https"
+            self._listener = tls.wrap_socket(self._listener, server_side=True, do_handshake_on_connect=False)
+        self.url = f"{scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     @property
@@ -93,6 +96,8 @@ class FileServer:
     def _reply(self, request, trick):
         if isinstance(trick, int):
             return trick, {}, f"no, to {request.path}?{request.query}".encode()
+        if isinstance(trick, Redirect):
+            return 302, {"Location": trick.url}, b""
         if not os.path.isfile(self.root + request.path):
             return 404, {}, b""
         with open(self.root + request.path, "rb", buffering=0) as file:
@@ -126,75 +131,3 @@ def _next_request(connection):
     path, _, query = first.split(" ")[1].partition("?")
     headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
     return Request(urllib.parse.unquote(path), query, headers, first.split(" ")[1])
-
-
-def seaweedfs():
-    """The path of its program, or None where it is not installed."""
-    beside_python = Path(sys.prefix, "s3-server", "bin")
-    return shutil.which("weed", path=os.pathsep.join([str(beside_python), os.environ.get("PATH", "")]))
-
-
-class S3Server:
-    """SeaweedFS, with one bucket named "data". `options` are the `storage_options` that reach it."""
-
-    def __init__(self, folder):
-        keys = {"accessKey": "dummy-key", "secretKey": "dummy-secret"}
-        identity = {"name": "tests", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-        Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
-        services = [
-            f"{service}.port{kind}"
-            for service in ("master", "volume", "filer", "s3")
-            for kind in ("", ".grpc")
-        ]
-        ports = dict(zip(services, _free_ports(len(services)), strict=True))
-        self.options = {
-            "endpoint": f"http://127.0.0.1:{ports['s3.port']}",
-            "access_key_id": keys["accessKey"],
-            "secret_access_key": keys["secretKey"],
-        }
-        command = [seaweedfs(), "server", "-s3", "-s3.config=s3.json", "-dir=."]
-        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
-        command += ["-master.volumeSizeLimitMB=64", "-master.raftHashicorp", "-volume.minFreeSpace=0"]
-        command += [f"-{name}={port}" for name, port in ports.items()]
-        self._log = Path(folder, "log")
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        try:
-            self._wait_until_writable()
-        except BaseException:
-            self.close()
-            raise
-
-    def put(self, key, content):
-        self._store.put(key, content)
-
-    def upload(self, folder, prefix):
-        """All files under `folder`. Gives the URL that stands for it."""
-        for path in Path(folder).rglob("*"):
-            if path.is_file():
-                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
-        return f"s3://data/{prefix}"
-
-    def close(self):
-        self._process.kill()
-        self._process.wait()
-
-    def _wait_until_writable(self):
-        from obstore.exceptions import BaseError
-        from obstore.store import S3Store
-
-        self._store = S3Store("data", **self.options, client_options={"allow_http": True})
-        deadline = time.monotonic() + 120
-        while True:
-            try:
-                return self.put("ready", b"yes")  # which also makes the bucket
-            except (BaseError, OSError):
-                if time.monotonic() > deadline or self._process.poll() is not None:
-                    raise RuntimeError(f"SeaweedFS did not start:\n{self._log.read_text()[-3000:]}") from None
-                time.sleep(0.2)
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]

@@ -6,8 +6,9 @@ import pytest
 
 from batchwell.storage import meter
 from batchwell.storage.remote import connection
+from testdata.buckets import AzureServer, S3Server, azurite, seaweedfs
 from testdata.images import write_files
-from testdata.servers import FileServer, S3Server, seaweedfs
+from testdata.servers import FileServer
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +29,9 @@ def _only_loopback(monkeypatch, tmp_path_factory, dead_end):
     nowhere = str(tmp_path_factory.getbasetemp() / "no such file")
     os.environ.update(AWS_CONFIG_FILE=nowhere, AWS_SHARED_CREDENTIALS_FILE=nowhere)
     # So that a test which forgets its keys or its endpoint still stays on this machine.
-    os.environ.update(AWS_METADATA_ENDPOINT=dead_end, AWS_ENDPOINT=dead_end)
+    os.environ.update(AWS_METADATA_ENDPOINT=dead_end, AWS_ENDPOINT=dead_end, AZURE_MSI_ENDPOINT=dead_end)
+    host = dead_end.removeprefix("http://")
+    os.environ.update(GCE_METADATA_HOST=host, GCE_METADATA_IP=host)
     os.environ.update(HTTP_PROXY=dead_end, HTTPS_PROXY=dead_end, NO_PROXY="127.0.0.1")
     meter.take()
     yield
@@ -60,5 +63,14 @@ def s3(tmp_path_factory):
     if seaweedfs() is None:
         pytest.skip("SeaweedFS is not installed; .ci/install-s3-server does that")
     running = S3Server(tmp_path_factory.mktemp("s3"))
+    yield running
+    running.close()
+
+
+@pytest.fixture(scope="module")
+def azure(tmp_path_factory):
+    if azurite() is None:
+        pytest.skip("Azurite is not installed; .ci/install-azure-emulator does that")
+    running = AzureServer(tmp_path_factory.mktemp("azure"))
     yield running
     running.close()

@@ -19,6 +19,7 @@ from batchwell import DataError, DataLoader, StorageUnavailable, storage
 from batchwell.storage import meter
 from batchwell.storage.url import as_url, options_text
 from batchwell.workers.failures.small_pickles import small_pickle
+from testdata.servers import Redirect
 from tests.storage.remote.test_read_ahead import await_all_fetches
 from tests.support import (
     ORDINARY_PATH,
@@ -233,6 +234,29 @@ def test_a_server_that_ignores_ranges_serves_only_whole_objects(server, url, pic
     for read in (lambda: storage.read(url, 5, 5), lambda: batchwell.hdf5.Rows(url, "x")):
         with pytest.raises(StorageUnavailable, match=f"{url}: the server ignores ranges"):
             read()
+
+
+def test_an_empty_file_is_not_blamed_on_a_server_that_ignores_its_range_as_nginx_does(server, url, tmp_path):
+    write_rows(tmp_path / "rows.h5")
+    rows = batchwell.hdf5.Rows(f"{server.url}/rows.h5", "x")
+    for name in ("a.bin", "rows.h5"):
+        (tmp_path / name).write_bytes(b"")
+    server.mischief = lambda request: "ignore range"
+    server.etags = None
+    assert storage.read(url, 0, 5) == b""
+    with pytest.raises(DataError, match=r"a\.bin") as caught:
+        batchwell.hdf5.Rows(url, "x")
+    assert not isinstance(caught.value, StorageUnavailable)
+    with pytest.raises(DataError, match=r"rows\.h5: the object has changed"):
+        rows[39]
+
+
+def test_a_redirect_is_followed_but_not_for_ever(server, url):
+    server.mischief = lambda request: Redirect(url) if request.path == "/moved" else None
+    assert storage.read(f"{server.url}/moved", 5, 9) == CONTENT[5:14]
+    server.mischief = lambda request: Redirect(url)
+    with pytest.raises(StorageUnavailable, match=f"{url}: the server redirects again and again$"):
+        storage.read(url)
 
 
 @pytest.mark.parametrize(

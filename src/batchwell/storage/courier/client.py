@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from batchwell.storage.courier.faults import explained
+from batchwell.storage.courier.faults import PAST_THE_END, explained
 from batchwell.storage.courier.messages import Facts, Fault, ListFolder, Listing, Read, Request, Trouble
 from batchwell.storage.courier.stores import endpoint_of, make_store
 from batchwell.storage.recent import Recent
@@ -45,7 +45,13 @@ class Client:
             options["if_match"] = request.version.etag
         if unless_etag is not None:
             options["if_none_match"] = unless_etag
-        return self._ask(request, 0, lambda store, key: _taken(store.get(key, options=options), request))
+        try:
+            return self._ask(request, 0, lambda store, key: _taken(store.get(key, options=options), request))
+        except Fault as fault:
+            # nginx and Go's servers ignore a range if the file is empty, and only then.
+            if fault.trouble is Trouble.NO_RANGES and self._ask(request, 0, _size) == 0:
+                raise Fault(Trouble.PAST_THE_END, PAST_THE_END) from None
+            raise
 
     def list_folder(self, request: ListFolder) -> Listing:
         """All pages."""
@@ -104,6 +110,11 @@ def _taken(result: Any, request: Read) -> tuple[Facts, Body]:
     if etag and not etag.startswith("W/"):
         return Facts(meta["size"], etag, 0), body
     return Facts(meta["size"], None, round(meta["last_modified"].timestamp())), body
+
+
+def _size(store: Any, key: str) -> int:
+    """By GET, since a URL that is signed for it allows no HEAD. The body is not read."""
+    return int(store.get(key).meta["size"])
 
 
 def _listing(store: Any, key: str) -> Listing:

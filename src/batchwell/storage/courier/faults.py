@@ -7,11 +7,13 @@ import re
 from batchwell.storage.courier.messages import Fault, Trouble
 
 CHANGED = "the object has changed since it was opened. Open it again to read what it holds now."
+PAST_THE_END = "the range lies past its end"
 
 _STATUS = re.compile(r"status code: (\d{3})([^:\n]*)")
 _SERVERS_CODE = re.compile(r"<Code>(\w{1,60})</Code>")  # the rest of a reply may repeat the request's secrets
 _SYSTEMS_MESSAGE = re.compile(r'\b(?:message|error): "([^"]+)"')
 _NO_RANGES = Fault(Trouble.NO_RANGES, "the server ignores ranges, so the object cannot be read in parts")
+_PAST_THE_END = Fault(Trouble.PAST_THE_END, PAST_THE_END)
 _NO_CREDENTIALS = Fault(
     Trouble.UNREACHABLE,
     'no credentials were found. For a public bucket, pass storage_options={"skip_signature": True}',
@@ -30,7 +32,23 @@ _BY_TEXT = {
     ),
     "MissingContentLength": Fault(Trouble.UNUSABLE, "the server sends no Content-Length, which is needed"),
     "UnexpectedRange": Fault(Trouble.UNUSABLE, "the server sends another range than was asked for"),
-    "InvalidCertificate": Fault(Trouble.UNUSABLE, "the server's certificate is not trusted"),
+    "TooManyRedirects": Fault(Trouble.UNUSABLE, "the server redirects again and again"),
+    "ExpiredContext": Fault(Trouble.UNUSABLE, "the server's certificate has expired"),
+    "NotValidForName": Fault(Trouble.UNUSABLE, "the server's certificate is for another name"),
+    "BadEncoding": Fault(Trouble.UNUSABLE, "a certificate is damaged"),
+    "InvalidCertificate": Fault(
+        Trouble.UNUSABLE,
+        "the server's certificate is not trusted. "
+        'If an authority of your own has signed it, pass storage_options={"verify": "authority.pem"}',
+    ),
+    "InvalidContentType": Fault(Trouble.UNUSABLE, "the server does not speak HTTPS at this port"),
+    "Account must be specified": Fault(
+        Trouble.UNUSABLE,
+        'no account is named. Set AZURE_STORAGE_ACCOUNT_NAME, or pass storage_options={"account_name": ...}',
+    ),
+    # Azure's emulator answers a range that starts at the very end with no bytes, where others refuse it.
+    "Wanted range starting at": _PAST_THE_END,
+    '"bytes 0--1/0"': _PAST_THE_END,
     "<Code>NoSuchBucket<": Fault(Trouble.UNUSABLE, "there is no such bucket"),
     "<Code>ContainerNotFound<": Fault(Trouble.UNUSABLE, "there is no such container"),
     "<Code>ExpiredToken<": Fault(Trouble.REFUSED, "access was refused: the credentials have expired"),
@@ -45,7 +63,7 @@ _BY_STATUS = {
     403: (Trouble.REFUSED, "access was refused ({answer})"),
     410: (Trouble.MISSING, "no such object"),
     412: (Trouble.CHANGED, CHANGED),
-    416: (Trouble.PAST_THE_END, "the range lies past its end"),
+    416: (Trouble.PAST_THE_END, PAST_THE_END),
 }
 _PASSING_STATUSES = (408, 429, *range(500, 600))
 

@@ -1,0 +1,52 @@
+"""Google's store gives an object for a plain GET, so our own server can show what the options send."""
+
+import base64
+import json
+
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from batchwell import StorageUnavailable, storage
+
+
+@pytest.fixture
+def read(server, tmp_path):
+    """Gives the Authorization header that was sent."""
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a").write_bytes(b"content")
+
+    def with_options(options):
+        options = options | {"endpoint_url": server.url}
+        assert storage.read("gs://data/a", 1, 3, storage_options=options) == b"ont"
+        return server.requests[-1].headers.get("authorization")
+
+    return with_options
+
+
+@pytest.mark.parametrize("options", [{"token": "anon", "project": "any"}, {"skip_signature": True}])
+def test_a_public_bucket_needs_no_credentials(read, options):
+    assert read(options) is None
+
+
+def test_a_service_account_is_taken_from_an_option_or_the_usual_variable(read, tmp_path, monkeypatch):
+    key = rsa.generate_private_key(65537, 2048).private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    for name in ("option", "variable"):
+        account = {"type": "service_account", "client_email": name, "private_key_id": "1"}
+        (tmp_path / f"{name}.json").write_text(json.dumps(account | {"private_key": key.decode()}))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "variable.json"))
+
+    def issuer(options):
+        claims = read(options).split(".")[1]
+        return json.loads(base64.urlsafe_b64decode(claims + "=="))["iss"]
+
+    assert issuer({}) == issuer({"token": "google_default"}) == "variable"
+    assert issuer({"token": str(tmp_path / "option.json")}) == "option"
+
+
+def test_a_token_that_is_not_understood_is_refused_and_not_shown(read):
+    with pytest.raises(StorageUnavailable, match="'token' is not valid") as caught:
+        read({"token": "a-secret"})
+    assert "a-secret" not in str(caught.value)
