@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from batchwell.images import png
 from batchwell.images.pixels import Pixels
 from batchwell.libraries.compiled import compiled, helper, numba, read_only
 from batchwell.libraries.extras import require
@@ -17,7 +18,6 @@ deflate = require("deflate", "images")  # six times as fast as zlib on long runs
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 _HEADER = struct.Struct(">16xII5s")
-_CHUNK = struct.Struct(">I4s")
 _CHECKSUM = struct.Struct(">I")
 # Depth, colour type, compression, filter method and interlacing.
 _GREY_OR_PALETTE = (bytes([8, 0, 0, 0, 0]), bytes([8, 3, 0, 0, 0]))
@@ -47,21 +47,20 @@ def plain_png_values(data: Encoded) -> Pixels | None:
 
 
 def _compressed_rows(data: bytes) -> bytes:
-    """Empty if a chunk is unknown or has a wrong checksum. A file that is cut short raises struct.error."""
-    content, position = memoryview(data), 8
+    """Empty if a chunk is unknown, missing or has a wrong checksum. One cut short raises struct.error."""
+    content = memoryview(data)
     pieces: list[memoryview] = []
-    while True:
-        size, kind = _CHUNK.unpack_from(content, position)
-        stop = position + _CHUNK.size + size
-        if _CHECKSUM.unpack_from(content, stop)[0] != zlib.crc32(content[position + 4 : stop]):
+    for number, (kind, start, stop) in enumerate(png.chunks(data)):
+        kind_and_content = content[start - len(kind) : stop]
+        if _CHECKSUM.unpack_from(content, stop)[0] != zlib.crc32(kind_and_content):
             return b""
         if kind == b"IEND":
             return b"".join(pieces)
         if kind == b"IDAT":
-            pieces.append(content[stop - size : stop])
-        elif position > 8 and kind not in _PASSED_OVER:  # the first chunk is the header
+            pieces.append(content[start:stop])
+        elif number > 0 and kind not in _PASSED_OVER:  # the first chunk is the header
             return b""
-        position = stop + _CHECKSUM.size
+    return b""
 
 
 @helper

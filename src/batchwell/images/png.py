@@ -19,7 +19,7 @@ _SHORT = "its data ends before its last row"
 
 def require_one_header(data: bytes) -> None:
     """Pillow goes by the last one, and the checks here by the first chunk."""
-    kinds = [kind for kind, _, _ in _chunks(data)]
+    kinds = [kind for kind, _, _ in chunks(data)]
     if kinds[:1] != [b"IHDR"] or kinds.count(b"IHDR") > 1:
         raise ValueError("its header is not its first chunk, or comes again")
 
@@ -60,13 +60,13 @@ def _size_of_rows(data: bytes) -> int:
 
 
 def _compressed_pieces(data: bytes) -> Iterator[bytes]:
-    for kind, start, stop in _chunks(data):
+    for kind, start, stop in chunks(data):
         if kind == b"IDAT":
             for at in range(start, min(stop, len(data)), _INFLATED_AT_ONCE):
                 yield data[at : min(at + _INFLATED_AT_ONCE, stop)]
 
 
-def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+def chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
     """The kind of each, and where its content starts and stops. Anything may follow the last."""
     position, kind = 8, b""
     while kind != b"IEND" and position + _CHUNK.size <= len(data):
