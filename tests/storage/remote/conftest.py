@@ -24,7 +24,7 @@ def _only_loopback(monkeypatch, tmp_path_factory, dead_end):
     """No test uses this machine's credentials or proxies, or leaves settings or a courier behind."""
     environment = dict(os.environ)
     for name in environment:
-        if re.match(r"(AWS|AZURE|GOOGLE|BATCHWELL_STORAGE)_|.*PROXY", name, re.IGNORECASE):
+        if re.match(r"(AWS|AZURE|GOOGLE|BATCHWELL_STORAGE)_|.*PROXY|IDENTITY_ENDPOINT", name, re.IGNORECASE):
             del os.environ[name]
     nowhere = str(tmp_path_factory.getbasetemp() / "no such file")
     os.environ.update(AWS_CONFIG_FILE=nowhere, AWS_SHARED_CREDENTIALS_FILE=nowhere)

@@ -74,7 +74,6 @@ def check_faults(azure):
         (place | {"account_key": WRONG_KEY}, r"access was refused \(403 Forbidden, \w+\)$"),
         (place | {"sas_token": signature(azure, hours=-1)}, r"access was refused \(403 Forbidden, \w+\)$"),
         ({"endpoint": azure.endpoint}, "no account is named"),
-        ({"connection_string": f"AccountKey={azure.key}"}, "the connection string has neither .*Endpoint$"),
     ]:
         with pytest.raises(StorageUnavailable, match=f"^az://data/a: {cause}"):
             storage.read("az://data/a", storage_options=options)
@@ -111,6 +110,8 @@ def signature(azure, hours):
         "AccountName=mine;AccountKey=YQ==",
         "DefaultEndpointsProtocol=https;AccountName=mine;AccountKey=YQ==;EndpointSuffix=core.chinacloudapi.cn",
         "accountname=mine;accountkey=YQ==;blobendpoint=https://files.example.com/;",
+        "DefaultEndpointsProtocol=http;AccountName=mine;AccountKey=YQ==",
+        "BlobEndpoint=http://127.0.0.1:10000/mine;SharedAccessSignature=sv=2020-08-04&sig=YQ%3D%3D",
         "BlobEndpoint=https://mine.blob.core.windows.net/;SharedAccessSignature=sv=2020-08-04&sig=YQ%3D%3D",
     ],
 )
@@ -121,6 +122,66 @@ def test_a_connection_string_names_the_place_that_it_names_to_microsofts_client(
     assert options["endpoint"].rstrip("/") == reference.url.partition("?")[0].rstrip("/")
 
 
-def test_the_key_of_one_account_is_not_used_for_another():
-    os.environ["AZURE_STORAGE_CONNECTION_STRING"] = "AccountName=mine;AccountKey=YQ=="
-    assert completed({"account_name": "public"}) == {"account_name": "public"}
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"connection_string": "AccountKey=SECRET=="},
+        {"connection_string": "AccountName=mine AccountKey=SECRET=="},
+        {"connection_string": "AccountName=mine,AccountKey=SECRET=="},
+        {"connection_string": "BlobEndpoint=http://127.0.0.1:1/mine SharedAccessSignature=sig=SECRET"},
+        {"account_name": "mine AccountKey=SECRET==", "skip_signature": True},
+    ],
+)
+def test_mistyped_options_are_refused_and_not_shown(options):
+    with pytest.raises(StorageUnavailable, match="valid") as caught:
+        storage.read("az://data/a", storage_options=options)
+    assert "SECRET" not in str(caught.value)
+
+
+# "URL" stands for the server. What it is sent is a signature, the start of an Authorization, or nothing.
+MINE = {"account_name": "mine", "endpoint": "URL"}
+ELSEWHERE = "BlobEndpoint=http://127.0.0.1:1/mine;SharedAccessSignature=sig=elsewhere"
+MY_STRING = "AccountName=mine;BlobEndpoint=URL;SharedAccessSignature=sig=string"
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "sent"),
+    [
+        ({"CONNECTION_STRING": ELSEWHERE}, MINE, "nothing"),
+        ({"ACCOUNT_NAME": "other", "SAS_TOKEN": "sig=other"}, MINE, "nothing"),
+        ({"SAS_TOKEN": "sig=any"}, {"connection_string": "AccountName=mine;BlobEndpoint=URL"}, "nothing"),
+        ({"SAS_TOKEN": "sig=any"}, MINE, "sig=any"),
+        ({"CONNECTION_STRING": MY_STRING, "ACCOUNT_NAME": "other", "TOKEN": "other"}, {}, "sig=string"),
+        ({"CONNECTION_STRING": ELSEWHERE, "ACCOUNT_NAME": "mine", "TOKEN": "t"}, MINE, "Bearer t"),
+        ({"ACCOUNT_NAME": "mine", "SAS_TOKEN": "sig=1", "ACCOUNT": "other", "KEY": "YQ=="}, MINE, "sig=1"),
+        ({"ACCOUNT_NAME": "other", "TOKEN": "t", "ACCOUNT": "mine", "KEY": "YQ=="}, MINE, "SharedKey mine"),
+        ({"CONNECTION_STRING": "QueueEndpoint=URL"}, MINE | {"sas_token": "sig=1"}, "sig=1"),
+        ({"USE_EMULATOR": "true"}, {"connection_string": MY_STRING}, "sig=string"),
+        ({"CONNECTION_STRING": MY_STRING}, {"bearer_token": "t"}, "Bearer t"),
+        ({"CONNECTION_STRING": MY_STRING}, {"azure_storage_master_key": "YQ=="}, "SharedKey mine"),
+        ({"CONNECTION_STRING": MY_STRING}, {"use_azure_cli": "false"}, "sig=string"),
+    ],
+)
+def test_a_server_is_sent_the_credential_that_is_meant_for_it(server, tmp_path, variables, options, sent):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a").write_bytes(b"content")
+    for name, value in variables.items():
+        os.environ[f"AZURE_STORAGE_{name}"] = value.replace("URL", server.url)
+    options = {name: value.replace("URL", server.url) for name, value in options.items()}
+    if sent == "nothing":  # so the machine's identity is asked for, at a closed port
+        with pytest.raises(StorageUnavailable, match="cannot be reached"):
+            storage.read("az://data/a", storage_options=options)
+        assert not server.requests
+        return
+    assert storage.read("az://data/a", storage_options=options) == b"content"
+    (request,) = server.requests
+    assert request.query + request.headers.get("authorization", "").partition(":")[0] == sent
+
+
+def test_a_signature_outranks_an_identity(server, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a").write_bytes(b"content")
+    os.environ.update(AZURE_CLIENT_ID="a", AZURE_CLIENT_SECRET="b", AZURE_TENANT_ID="c")
+    os.environ["AZURE_AUTHORITY_HOST"] = server.url
+    storage.read("az://data/a", storage_options={"connection_string": MY_STRING.replace("URL", server.url)})
+    assert [request.target for request in server.requests] == ["/data/a?sig=string"]

@@ -1,5 +1,6 @@
 """TLS, with an authority of the user's own, as a store inside a company or a university has."""
 
+import contextlib
 import datetime
 import os
 import socket
@@ -71,7 +72,7 @@ def test_an_unknown_authority_is_refused_until_the_user_names_it(serve, authorit
     assert storage.read(url) == b"content"
 
 
-def test_s3_trusts_the_authority_that_awss_tools_were_given(serve, authority, tmp_path):
+def test_s3_trusts_the_authority_that_awss_tools_were_given(serve, server, authority, tmp_path):
     options = KEYS | {"endpoint": serve().url}
     with pytest.raises(StorageUnavailable, match="not trusted"):
         storage.read("s3://data/a", storage_options=options)
@@ -85,6 +86,25 @@ def test_s3_trusts_the_authority_that_awss_tools_were_given(serve, authority, tm
     (tmp_path / "config").unlink()
     os.environ["AWS_CA_BUNDLE"] = authority
     assert storage.read("s3://data/a", storage_options=options) == b"content"
+
+    os.environ["AWS_CA_BUNDLE"] = str(tmp_path / "gone")  # which plain HTTP does not need
+    assert storage.read("s3://data/a", storage_options=KEYS | {"endpoint": server.url}) == b"content"
+
+
+def test_a_server_that_shows_an_authoritys_own_certificate_gets_advice_that_works(serve, authority, tmp_path):
+    """As `openssl req -x509` makes one."""
+    (tmp_path / "both.pem").write_bytes(AUTHORITY.private_key_pem.bytes() + AUTHORITY.cert_pem.bytes())
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "both.pem")
+    with contextlib.closing(FileServer(tmp_path, tls=context)) as server:
+        with pytest.raises(StorageUnavailable, match=r'CA:FALSE.*"verify": False'):
+            storage.read(f"{server.url}/data/a", storage_options={"verify": authority})
+        assert storage.read(f"{server.url}/data/a", storage_options={"verify": False}) == b"content"
+
+
+def test_the_name_of_a_missing_object_is_not_taken_for_a_fault_of_tls(server):
+    with pytest.raises(FileNotFoundError):
+        storage.read(f"{server.url}/InvalidCertificate(BadEncoding).jpg")
 
 
 @pytest.mark.parametrize(

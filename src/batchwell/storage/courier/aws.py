@@ -34,7 +34,8 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
     endpoints = [*map(_variables.get, _ENDPOINTS), profile.get("endpoint_url")]
     if endpoint := next(filter(None, endpoints), None):
         config.setdefault("endpoint", endpoint)
-    if authorities := os.environ.get("AWS_CA_BUNDLE") or profile.get("ca_bundle"):
+    authorities = os.environ.get("AWS_CA_BUNDLE") or profile.get("ca_bundle")
+    if authorities and not config.get("endpoint", "").startswith("http://"):
         config.setdefault("verify", authorities)
 
     # Credentials come from one place: a token from another would spoil them.

@@ -3,84 +3,123 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 from batchwell.storage.courier.messages import Fault, Trouble
 
-# obstore prefers some kinds of credential, wherever it finds them, unless it is told which to use.
-_CREDENTIAL_TYPES = {
-    "account_key": "access_key",
-    "access_key": "access_key",
-    "sas_token": "sas_token",
-    "sas_key": "sas_token",
-    "token": "bearer_token",
-    "client_secret": "client_secret",
-    "federated_token_file": "workload_identity",
-    "use_azure_cli": "azure_cli",
+Options = dict[str, Any]
+
+_PLACE = ("account_name", "endpoint", "use_emulator")
+_CREDENTIALS = (
+    "account_key",
+    "sas_key",
+    "token",
+    "client_secret",
+    "federated_token_file",
+    "use_azure_cli",
+    "skip_signature",
+)
+_ALIASES = {
+    "access_key": "account_key",
+    "master_key": "account_key",
+    "sas_token": "sas_key",
+    "bearer_token": "token",
 }
-# Those of the `az` command, each with the variable that obstore reads in its place.
-_COMMANDS_VARIABLES = {
-    "AZURE_STORAGE_ACCOUNT": "AZURE_STORAGE_ACCOUNT_NAME",
-    "AZURE_STORAGE_KEY": "AZURE_STORAGE_ACCOUNT_KEY",
+# Those that belong to one account. An identity, such as AZURE_CLIENT_ID, is left for obstore to find.
+_OPTION_BY_VARIABLE = {
+    "AZURE_STORAGE_CONNECTION_STRING": "connection_string",
+    "AZURE_STORAGE_ACCOUNT_NAME": "account_name",
+    "AZURE_STORAGE_ACCOUNT_KEY": "account_key",
+    "AZURE_STORAGE_ACCESS_KEY": "account_key",
+    "AZURE_STORAGE_MASTER_KEY": "account_key",
+    "AZURE_STORAGE_SAS_KEY": "sas_key",
+    "AZURE_STORAGE_SAS_TOKEN": "sas_key",
+    "AZURE_STORAGE_TOKEN": "token",
+    "AZURE_ENDPOINT": "endpoint",
+    "AZURE_STORAGE_ENDPOINT": "endpoint",
+    "AZURE_STORAGE_USE_EMULATOR": "use_emulator",
+    "AZURE_SKIP_SIGNATURE": "skip_signature",
 }
+_OFF = ("", "false", "0", "no", "off")
+# Anything else is a mistyped connection string, whose key must not become part of an address.
+_ENDPOINT = re.compile(r"https?://([\w-]+)[\w.:-]*(?:/([\w-]*))?/?")
+
+_variables: Options = {}
 
 
 def take_variables() -> None:
-    """Give the variables of the `az` command the names that obstore knows. Call it before threads run."""
-    for name, name_for_obstore in _COMMANDS_VARIABLES.items():
-        if value := os.environ.get(name):
-            os.environ.setdefault(name_for_obstore, value)
+    """Out of the environment, where obstore would mix them with the options. Call it before threads run."""
+    for variable, option in _OPTION_BY_VARIABLE.items():
+        if value := os.environ.pop(variable, None):
+            _variables[option] = value
 
 
-def completed(given: dict[str, Any]) -> dict[str, Any]:
-    """Options come first, then a connection string, then the variables that obstore reads by itself."""
-    config = dict(given)
+def completed(given: Options) -> Options:
+    """What the options leave open comes from one account in the environment, which they do not contradict."""
+    config = _plain(given)
     if text := config.pop("connection_string", None):
-        account, credential = _parsed(text)
+        account = _from_connection_string(text)
+        if account is None:
+            raise Fault(Trouble.UNUSABLE, "the connection string has no valid AccountName or BlobEndpoint")
     else:
-        account, credential = _from_environment(config.get("account_name"))
-    if not _type_of_credential(config):
-        config |= credential
-    if credential_type := _type_of_credential(config):
-        config.setdefault("credential_type", credential_type)
-    return account | config
+        fitting = (each for each in _accounts_in_environment() if not _are_apart(config, each))
+        account = next(fitting, {})
+    if config.keys() & _CREDENTIALS:
+        account = {name: value for name, value in account.items() if name in _PLACE}
+    config = account | config
+    if "sas_key" in config:  # or obstore would prefer an identity that it finds
+        config.setdefault("credential_type", "sas_token")
+    return config
 
 
-def _type_of_credential(config: dict[str, Any]) -> str | None:
-    types = (kind for option, kind in _CREDENTIAL_TYPES.items() if config.get(option))
-    return next(types, None)
+def _plain(options: Options) -> Options:
+    """With one name for each, and without those that are switched off."""
+    return {
+        _ALIASES.get(name, name): value for name, value in options.items() if str(value).lower() not in _OFF
+    }
 
 
-def _from_environment(wanted_account: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The connection string there, unless it is for another account."""
-    if text := os.environ.get("AZURE_STORAGE_CONNECTION_STRING"):
-        account, credential = _parsed(text)
-        if wanted_account in (None, account["account_name"]):
-            return account, credential
-    return {}, {}
+def _accounts_in_environment() -> Iterator[Options]:
+    """The connection string's, that of the single variables, and that of the `az` command's."""
+    single = _plain(_variables)
+    if account := _from_connection_string(single.pop("connection_string", "")):
+        yield account
+    name, key = os.environ.get("AZURE_STORAGE_ACCOUNT", ""), os.environ.get("AZURE_STORAGE_KEY", "")
+    commands = _plain({"account_name": name, "account_key": key})
+    if _are_apart(single, commands):
+        yield single
+        yield commands
+    else:
+        yield commands | single
 
 
-def _parsed(connection_string: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options that say where the account is, and those that open it."""
-    pairs = (part.partition("=") for part in connection_string.split(";"))
+def _are_apart(one: Options, other: Options) -> bool:
+    """Whether they name different accounts or servers."""
+    pairs = zip(_account_and_server(one), _account_and_server(other), strict=True)
+    return any(first and second and first != second for first, second in pairs)
+
+
+def _account_and_server(options: Options) -> tuple[str, str]:
+    if "use_emulator" in options:
+        return options.get("account_name", ""), "emulator"
+    return options.get("account_name", ""), options.get("endpoint", "").rstrip("/")
+
+
+def _from_connection_string(text: str) -> Options | None:
+    """None unless it says where the blobs are."""
+    pairs = (part.partition("=") for part in text.split(";"))
     parts = {name.strip().lower(): value.strip() for name, _, value in pairs}
-    if parts.get("usedevelopmentstorage") == "true":
-        return {"account_name": "devstoreaccount1", "use_emulator": True}, {}
-    if "accountkey" in parts:
-        return _account(parts), {"account_key": parts["accountkey"]}
-    if "sharedaccesssignature" in parts:
-        return _account(parts), {"sas_token": parts["sharedaccesssignature"]}
-    return _account(parts), {}
-
-
-def _account(parts: dict[str, str]) -> dict[str, Any]:
-    name, endpoint = parts.get("accountname"), parts.get("blobendpoint")
-    if endpoint:
-        name_in_host = urlsplit(endpoint).netloc.partition(".")[0]
-        return {"account_name": name or name_in_host, "endpoint": endpoint}
-    if not name:
-        raise Fault(Trouble.UNUSABLE, "the connection string has neither AccountName nor BlobEndpoint")
-    protocol = parts.get("defaultendpointsprotocol", "https")
+    name = parts.get("accountname", "")
     suffix = parts.get("endpointsuffix", "core.windows.net")
-    return {"account_name": name, "endpoint": f"{protocol}://{name}.blob.{suffix}"}
+    endpoint = parts.get("blobendpoint", f"https://{name}.blob.{suffix}")
+    if not (address := _ENDPOINT.fullmatch(endpoint)):
+        return None
+    name_in_host, name_in_path = address.groups()
+    account = {"account_name": name or name_in_path or name_in_host, "endpoint": endpoint}
+    if key := parts.get("accountkey"):
+        return account | {"account_key": key}
+    if signature := parts.get("sharedaccesssignature"):
+        return account | {"sas_key": signature}
+    return account

@@ -12,6 +12,7 @@ PAST_THE_END = "the range lies past its end"
 _STATUS = re.compile(r"status code: (\d{3})([^:\n]*)")
 _SERVERS_CODE = re.compile(r"<Code>(\w{1,60})</Code>")  # the rest of a reply may repeat the request's secrets
 _SYSTEMS_MESSAGE = re.compile(r'\b(?:message|error): "([^"]+)"')
+_RUSTS_NAME = re.compile(r"^ +(?:\w+: )?([A-Z]\w+)", re.MULTILINE)  # unlike an object's, which is quoted
 _NO_RANGES = Fault(Trouble.NO_RANGES, "the server ignores ranges, so the object cannot be read in parts")
 _PAST_THE_END = Fault(Trouble.PAST_THE_END, PAST_THE_END)
 _NO_CREDENTIALS = Fault(
@@ -32,19 +33,13 @@ _BY_TEXT = {
     ),
     "MissingContentLength": Fault(Trouble.UNUSABLE, "the server sends no Content-Length, which is needed"),
     "UnexpectedRange": Fault(Trouble.UNUSABLE, "the server sends another range than was asked for"),
-    "TooManyRedirects": Fault(Trouble.UNUSABLE, "the server redirects again and again"),
-    "ExpiredContext": Fault(Trouble.UNUSABLE, "the server's certificate has expired"),
-    "NotValidForName": Fault(Trouble.UNUSABLE, "the server's certificate is for another name"),
-    "BadEncoding": Fault(Trouble.UNUSABLE, "a certificate is damaged"),
-    "InvalidCertificate": Fault(
-        Trouble.UNUSABLE,
-        "the server's certificate is not trusted. "
-        'If an authority of your own has signed it, pass storage_options={"verify": "authority.pem"}',
-    ),
-    "InvalidContentType": Fault(Trouble.UNUSABLE, "the server does not speak HTTPS at this port"),
+    # obstore's own words for these two would quote the option, which may be a secret.
+    "Unable parse source url": Fault(Trouble.UNUSABLE, "the account's name or the endpoint is not valid"),
+    "Unable to decode service account": Fault(Trouble.UNUSABLE, "the service account's key is not valid"),
     "Account must be specified": Fault(
         Trouble.UNUSABLE,
-        'no account is named. Set AZURE_STORAGE_ACCOUNT_NAME, or pass storage_options={"account_name": ...}',
+        "no account is named by AZURE_STORAGE_ACCOUNT_NAME, a valid AZURE_STORAGE_CONNECTION_STRING "
+        'or storage_options={"account_name": ...}',
     ),
     # Azure's emulator answers a range that starts at the very end with no bytes, where others refuse it.
     "Wanted range starting at": _PAST_THE_END,
@@ -56,6 +51,18 @@ _BY_TEXT = {
     "Could not parse path": Fault(
         Trouble.BAD_OBJECT, "its name has an empty part, a dot or a control character"
     ),
+}
+# By the names of Rust's errors. Again the first decides.
+_BY_NAME = {
+    "TooManyRedirects": "the server redirects again and again",
+    "InvalidContentType": "the server does not speak HTTPS at this port",
+    "ExpiredContext": "the server's certificate has expired",
+    "NotValidForNameContext": "the server's certificate is for another name",
+    "BadEncoding": "a certificate is damaged",
+    "CaUsedAsEndEntity": "the server's certificate is an authority's, which a server may not use. "
+    'Issue it with CA:FALSE, or check none with storage_options={"verify": False}',
+    "InvalidCertificate": "the server's certificate is not trusted. "
+    'If an authority of your own has signed it, pass storage_options={"verify": "/path/of/authority.pem"}',
 }
 _BY_STATUS = {
     304: (Trouble.NOT_MODIFIED, "not modified"),
@@ -76,6 +83,10 @@ def explained(error: BaseException) -> Fault:
     for sign, fault in _BY_TEXT.items():
         if sign in text:
             return Fault(fault.trouble, fault.cause)
+    names = _RUSTS_NAME.findall(text.partition("Debug source:")[2])
+    for name, cause in _BY_NAME.items():
+        if name in names:
+            return Fault(Trouble.UNUSABLE, cause)
     if isinstance(error, FileNotFoundError):  # unlike a 404 from a service that hands out credentials
         return Fault(Trouble.MISSING, "no such object")
     if status := _STATUS.search(text):

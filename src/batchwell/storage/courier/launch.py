@@ -15,12 +15,12 @@ def main() -> None:
     _, descriptor, settings, *sys.path = sys.argv
     _enter_packages()
 
-    from batchwell.storage.courier import aws, azure
+    from batchwell.storage.courier import aws, azure, google
     from batchwell.storage.courier.messages import Settings
     from batchwell.storage.courier.service import Service
 
-    aws.take_variables()
-    azure.take_variables()
+    for cloud in (aws, azure, google):
+        cloud.take_variables()
     Service(int(descriptor), Settings(*json.loads(settings))).run()
     os._exit(0)  # without waiting for requests that nobody wants
 

@@ -23,12 +23,14 @@ Options = dict[str, Any]
 class _Cloud(NamedTuple):
     store: Any
     completed: Callable[[Options], Options]
+    prefix: str
+    """A pattern for what may stand before the name of an option."""
 
 
 _CLOUDS = {
-    "s3": _Cloud(S3Store, aws.completed),
-    "gs": _Cloud(GCSStore, google.completed),
-    "az": _Cloud(AzureStore, azure.completed),
+    "s3": _Cloud(S3Store, aws.completed, "^aws_"),
+    "gs": _Cloud(GCSStore, google.completed, "^google_"),
+    "az": _Cloud(AzureStore, azure.completed, "^azure_(storage_)?"),
 }
 # Plain HTTP is used only where a URL or an endpoint says so.
 _CLIENT_DEFAULTS = {"allow_http": True, "connect_timeout": "5s", "read_timeout": "20s", "timeout": "600s"}
@@ -40,7 +42,6 @@ _CLIENT_OPTIONS = {
     "root_certificate",
     "user_agent",
 }
-_CLOUDS_PREFIX = re.compile(r"^(aws|azure_storage|azure|google)_")
 _FSSPEC_NAMES = {
     "anon": "skip_signature",
     "endpoint_url": "endpoint",
@@ -87,7 +88,7 @@ def _options_for(scheme: str, options_text: str) -> tuple[Options, Options]:
     given = json.loads(options_text)
     client_options = _CLIENT_DEFAULTS | given.pop("client_options", {})
     given |= given.pop("client_kwargs", {})  # as s3fs has them
-    config = {_plain_name(name): value for name, value in given.items() if value is not None}
+    config = {_plain_name(scheme, name): value for name, value in given.items() if value is not None}
     if scheme in _CLOUDS:
         config = _CLOUDS[scheme].completed(config)
     client_options |= {name: config.pop(name) for name in _CLIENT_OPTIONS & config.keys()}
@@ -95,13 +96,15 @@ def _options_for(scheme: str, options_text: str) -> tuple[Options, Options]:
     return config, trust | client_options
 
 
-def _plain_name(name: str) -> str:
-    name = _CLOUDS_PREFIX.sub("", name.lower())
+def _plain_name(scheme: str, name: str) -> str:
+    name = name.lower()
+    if scheme in _CLOUDS:
+        name = re.sub(_CLOUDS[scheme].prefix, "", name)
     return _FSSPEC_NAMES.get(name, name)
 
 
 def _whom_to_trust(verify: bool | str) -> Options:
-    """`verify` is as in requests and boto3: whether to, or a file of authorities' certificates."""
+    """`verify` says whether to check certificates, or names a file of further authorities."""
     if verify is True:
         return {}
     if verify is False:
