@@ -8,6 +8,7 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote_plus
 
@@ -137,15 +138,22 @@ def options_text(storage_options: StorageOptions | None) -> OptionsText:
     if not storage_options:
         return OptionsText("{}")
     try:
-        return OptionsText(json.dumps(dict(storage_options), sort_keys=True))
+        return OptionsText(json.dumps(dict(storage_options), sort_keys=True, default=_absolute))
     except (TypeError, ValueError):
-        raise TypeError("storage_options must be a dict of texts, numbers, booleans and such dicts") from None
+        kinds = "texts, paths, numbers, booleans and such dicts"
+        raise TypeError(f"storage_options must be a dict of {kinds}") from None
+
+
+def _absolute(path: os.PathLike[str]) -> str:
+    """Raises TypeError for any other object."""
+    return str(Path(path).absolute())
 
 
 def _shown(address: str) -> str:
     if not address.startswith("http"):
         bucket = address.split("/")[2]
-        if "@" in bucket or (":" in bucket and "@" in address):  # a secret key may hold a slash
+        has_login = "@" in bucket or (":" in bucket and "@" in address)  # a secret key may hold a slash
+        if has_login or _signing_names(address.partition("?")[2]):
             raise DataError("the URL of a bucket cannot hold credentials: give them as storage_options=")
         if not _BUCKET.fullmatch(bucket):
             raise DataError(f"{address}: {bucket!r} is not the name of a bucket")
@@ -165,9 +173,20 @@ def _shown(address: str) -> str:
 
 def _choosing_parts(query: str) -> list[str]:
     """Those that do not sign it."""
-    named = [(unquote_plus(part.partition("=")[0]).lower(), part) for part in query.split("&") if part]
-    names = {name for name, _ in named}
+    signing = _signing_names(query)
+    return [part for part in query.split("&") if part and _name_of(part) not in signing]
+
+
+def _signing_names(query: str) -> set[str]:
+    """Empty unless it is signed."""
+    if not query:  # as for nearly each of a list's millions of URLs
+        return set()
+    names = set(map(_name_of, query.split("&")))
     for company, signing in _SIGNING_BY_COMPANY.items():
         if names.issuperset(company):
-            return [part for name, part in named if not re.fullmatch(signing, name)]
-    return [part for _, part in named]
+            return {name for name in names if re.fullmatch(signing, name)}
+    return set()
+
+
+def _name_of(part: str) -> str:
+    return unquote_plus(part.partition("=")[0]).lower()

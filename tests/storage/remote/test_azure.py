@@ -24,6 +24,7 @@ WRONG_KEY = base64.b64encode(b"wrong").decode()
 def test_with_azures_emulator(azure, tmp_path):
     azure.put("a", b"content")
     check_folder(azure, tmp_path / "tree")
+    check_folder_markers(azure, tmp_path / "marked")
     check_files(azure, tmp_path)
     check_faults(azure)
     check_credentials(azure)
@@ -37,6 +38,24 @@ def check_folder(azure, root):
     folder = batchwell.images.Folder("az://data/tree", storage_options=azure.options)
     samples = [(image.numpy(), label) for image, label in DataLoader(folder, None, num_workers=2)]
     assert_same(samples, [(np.asarray(image), label) for image, label in ImageFolder(root)])
+
+
+def check_folder_markers(azure, root):
+    """As azcopy, blobfuse and Hadoop leave them."""
+    names = ["a/1.jpg", "c/2.jpg/1.jpg"]
+    write_files(root, names)
+    (root / "b").mkdir()
+    (root / "bb").mkdir()
+    azure.put("marked/bb/", b"")
+    for name in names:
+        azure.put(f"marked/{name}", (root / name).read_bytes())
+    for folder in ("", "/a", "/b", "/c", "/c/2.jpg"):
+        azure.container.upload_blob(f"marked{folder}", b"", metadata={"hdi_isfolder": "true"})
+    azure.put("marked/_SUCCESS", b"")
+    with pytest.warns(batchwell.BatchwellWarning):
+        folder = batchwell.images.Folder("az://data/marked", storage_options=azure.options)
+    reference = ImageFolder(root, allow_empty=True)
+    assert (folder.classes, list(folder.targets)) == (reference.classes, reference.targets)
 
 
 def check_files(azure, root):
@@ -91,7 +110,8 @@ def check_credentials(azure):
     read(ENDPOINT=azure.endpoint, ACCOUNT=azure.account, KEY=azure.key)
     read(CONNECTION_STRING=azure.connection_string)
     read({"account_name": azure.account}, CONNECTION_STRING=azure.connection_string)
-    read({"connection_string": f"BlobEndpoint={azure.endpoint};SharedAccessSignature={sas}"})
+    read(CONNECTION_STRING=f'"{azure.connection_string.rstrip(";")}"')
+    read({"connection_string": f"BlobEndpoint={azure.endpoint}/;SharedAccessSignature={sas}"})
 
     # Options outrank variables, whatever their kind of credential.
     read({"sas_token": sas}, ENDPOINT=azure.endpoint, ACCOUNT_NAME=azure.account, ACCOUNT_KEY=WRONG_KEY)
@@ -138,6 +158,12 @@ def test_mistyped_options_are_refused_and_not_shown(options):
     assert "SECRET" not in str(caught.value)
 
 
+@pytest.mark.parametrize("url", ["az://data/a?sv=2020&sig=SECRET", "s3://data/a?X-Amz-Signature=SECRET"])
+def test_a_signature_on_the_url_of_a_bucket_is_refused_and_not_shown(url):
+    with pytest.raises(DataError, match=r"^the URL of a bucket cannot hold credentials: .*storage_options=$"):
+        storage.read(url)
+
+
 # "URL" stands for the server. What it is sent is a signature, the start of an Authorization, or nothing.
 MINE = {"account_name": "mine", "endpoint": "URL"}
 ELSEWHERE = "BlobEndpoint=http://127.0.0.1:1/mine;SharedAccessSignature=sig=elsewhere"
@@ -169,7 +195,7 @@ def test_a_server_is_sent_the_credential_that_is_meant_for_it(server, tmp_path, 
         os.environ[f"AZURE_STORAGE_{name}"] = value.replace("URL", server.url)
     options = {name: value.replace("URL", server.url) for name, value in options.items()}
     if sent == "nothing":  # so the machine's identity is asked for, at a closed port
-        with pytest.raises(StorageUnavailable, match="cannot be reached"):
+        with pytest.raises(StorageUnavailable, match="no credentials were found"):
             storage.read("az://data/a", storage_options=options)
         assert not server.requests
         return

@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 import threading
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -14,7 +15,7 @@ import trustme
 
 import batchwell
 from batchwell import DataLoader, StorageUnavailable, storage
-from testdata.servers import FileServer
+from testdata.servers import FileServer, Redirect
 from tests.support import assert_same
 
 AUTHORITY = trustme.CA()
@@ -100,6 +101,24 @@ def test_a_server_that_shows_an_authoritys_own_certificate_gets_advice_that_work
         with pytest.raises(StorageUnavailable, match=r'CA:FALSE.*"verify": False'):
             storage.read(f"{server.url}/data/a", storage_options={"verify": authority})
         assert storage.read(f"{server.url}/data/a", storage_options={"verify": False}) == b"content"
+
+
+def test_a_redirect_cannot_take_tls_away(serve, server, authority):
+    secure = serve()
+    secure.mischief = lambda request: Redirect(f"{server.url}/data/a")
+    with pytest.raises(StorageUnavailable, match="redirects from HTTPS to plain HTTP"):
+        storage.read(f"{secure.url}/data/a", storage_options={"verify": authority})
+    assert not server.requests
+    allowing = {"verify": authority, "allow_http": True}
+    assert storage.read(f"{secure.url}/data/a", storage_options=allowing) == b"content"
+
+
+def test_a_relative_path_of_authorities_outlasts_a_change_of_folder(serve, authority, tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", np.arange(4))
+    monkeypatch.chdir(tmp_path)
+    rows = batchwell.arrays.Rows(f"{serve().url}/a.npy", storage_options={"verify": Path("authority.pem")})
+    monkeypatch.chdir(tmp_path / "data")
+    assert next(iter(DataLoader(rows, 4, num_workers=1))).tolist() == [0, 1, 2, 3]
 
 
 def test_the_name_of_a_missing_object_is_not_taken_for_a_fault_of_tls(server):

@@ -204,3 +204,14 @@ def test_inspect_and_verify_say_of_a_url_what_they_say_of_the_file(server, h5_ur
     server.mischief = lambda request: 403
     status, message = command(capsys, "verify", h5_url)
     assert status == 2 and "access was refused" in message
+
+
+def test_inspect_reads_with_a_signature_that_it_does_not_show(server, tmp_path, capsys):
+    with h5py.File(tmp_path / "signed.h5", "w") as file:
+        file["x"] = np.zeros((40, 3))
+    server.mischief = lambda request: None if "SECRET" in request.query else 403
+    assert main(["inspect", f"{server.url}/signed.h5?sv=1&sig=SECRET"]) == 0
+    text = capsys.readouterr().out
+    assert f"dataset = batchwell.hdf5.Rows('{server.url}/signed.h5', 'x')" in text
+    assert "Put them back" in text
+    assert "SECRET" not in text

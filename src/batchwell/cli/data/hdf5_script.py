@@ -21,6 +21,7 @@ from batchwell.base.source import Source
 from batchwell.cli.data.script import MOST_BATCH_BYTES, Script, call
 from batchwell.cli.isolation import Mishap, isolated
 from batchwell.lists.names import is_image
+from batchwell.storage.url import Url
 from batchwell.workers.processes.settling import use_one_thread
 
 Facts = dict[str, Any]
@@ -70,7 +71,7 @@ def choose_script(facts: Facts) -> Choice:
         warnings.simplefilter("ignore", BatchwellWarning)  # the text says what a small cache costs
         for guess in guesses:
             try:
-                script, samples = _tried(guess)
+                script, samples = _tried(guess, facts)
             except (DataError, ValueError, Mishap) as error:
                 notes.append(f"{guess.script.dataset.partition('(')[0]} does not suit: {error}")
                 continue
@@ -83,17 +84,27 @@ def choose_script(facts: Facts) -> Choice:
     return Choice({"code": code, "script": f"import batchwell\n{code}"}, [], notes)
 
 
-def _tried(guess: _Guess) -> tuple[Script, int]:
+def _tried(guess: _Guess, facts: Facts) -> tuple[Script, int]:
     """Its script, with the collation that its first and last samples need, and its length. May raise."""
     if guess.script.sample_bytes > MOST_BATCH_BYTES:
         raise ValueError(f"one sample would take over {MOST_BATCH_BYTES >> 20} MiB")
-    dataset = eval(guess.script.dataset, {"batchwell": batchwell})  # names from the file are in it as reprs
+    code = _with_whole_urls(guess.script.dataset, facts)
+    dataset = eval(code, {"batchwell": batchwell})  # names from the file are in it as reprs
     if not len(dataset):
         raise ValueError("it would have no samples")
     ends_stack = isolated(_TRIAL_SECONDS, _ends_stack, dataset)  # a damaged file can crash or hang HDF5
     all_were_seen = guess.length in (None, len(dataset))
     stacks = guess.script.stacks and ends_stack and all_were_seen
     return dataclasses.replace(guess.script, stacks=stacks), len(dataset)
+
+
+def _with_whole_urls(code: str, facts: Facts) -> str:
+    """The code that is shown lacks their passwords and queries."""
+    paths = facts["paths"] if isinstance(facts["paths"], list) else [facts["paths"]]
+    for path in (facts["path"], *paths):
+        if isinstance(path, Url):
+            code = code.replace(repr(path), repr(path.address))
+    return code
 
 
 def _ends_stack(dataset: Source) -> bool:

@@ -9,6 +9,7 @@ from batchwell.cli.data import array_facts, field_facts, source_facts
 from batchwell.cli.data.file_splits import training_split
 from batchwell.cli.data.kinds import Kind, add_source_options, chosen_data
 from batchwell.cli.terminal import printable
+from batchwell.storage.url import as_url
 
 _DESCRIBED_BY = {
     Kind.TAR: field_facts,
@@ -39,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
         module = _DESCRIBED_BY.get(data.kind, source_facts)
         facts, render = module.describe(data), module.render
     facts["notes"] += notes
+    if any(url.address != url for url in map(as_url, arguments.paths) if url):
+        facts["notes"].append("The URL's password and query are not shown. Put them back into the code.")
     if arguments.json:
         print(json.dumps(facts, indent=1))
     else:

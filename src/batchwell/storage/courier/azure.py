@@ -69,6 +69,8 @@ def completed(given: Options) -> Options:
     if config.keys() & _CREDENTIALS:
         account = {name: value for name, value in account.items() if name in _PLACE}
     config = account | config
+    if "endpoint" in config:
+        config["endpoint"] = config["endpoint"].rstrip("/")  # obstore would double it
     if "sas_key" in config:  # or obstore would prefer an identity that it finds
         config.setdefault("credential_type", "sas_token")
     return config
@@ -109,7 +111,7 @@ def _account_and_server(options: Options) -> tuple[str, str]:
 
 def _from_connection_string(text: str) -> Options | None:
     """None unless it says where the blobs are."""
-    pairs = (part.partition("=") for part in text.split(";"))
+    pairs = (part.partition("=") for part in text.strip("\"'").split(";"))  # an env file keeps quotes
     parts = {name.strip().lower(): value.strip() for name, _, value in pairs}
     name = parts.get("accountname", "")
     suffix = parts.get("endpointsuffix", "core.windows.net")

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import unquote
+
+from obstore.store import AzureStore
 
 from batchwell.storage.courier.faults import PAST_THE_END, explained
 from batchwell.storage.courier.messages import Facts, Fault, ListFolder, Listing, Read, Request, Trouble
@@ -18,6 +22,7 @@ Answer = TypeVar("Answer")
 Body = bytes | memoryview
 
 _MOST_STORES = 64
+_QUESTIONS_AT_ONCE = 32
 _ASCII_ESCAPE = re.compile(r"%[0-7][0-9a-f]", re.IGNORECASE)
 _ESCAPED_AGAIN = ' "#%<>?\\`{}'
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")  # which some clients undo, and others do not
@@ -121,8 +126,28 @@ def _listing(store: Any, key: str) -> Listing:
     found = store.list_with_delimiter(key or None)
     prefix = f"{key}/".lstrip("/")
 
-    def names(paths: list[str]) -> list[str]:
-        # Some tools leave an empty object that stands for the folder itself.
-        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix) and path != prefix]
+    def names(paths: Iterable[str]) -> list[str]:
+        return sorted(path.removeprefix(prefix) for path in paths)
 
-    return Listing(names(found["common_prefixes"]), names([each["path"] for each in found["objects"]]))
+    def lies_within(path: str) -> bool:
+        return path.startswith(prefix) and path != prefix  # unlike an object that stands for the folder
+
+    folders = set(filter(lies_within, found["common_prefixes"]))
+    sizes = {each["path"]: each["size"] for each in found["objects"] if lies_within(each["path"])}
+    markers = _folder_markers(store, [path for path, size in sizes.items() if size == 0], folders)
+    return Listing(names(folders | markers), names(sizes.keys() - markers))
+
+
+def _folder_markers(store: Any, empty_objects: list[str], folders: set[str]) -> set[str]:
+    """Those that stand for a folder of their own name. Azure's tools mark an empty one only in metadata."""
+    markers = folders.intersection(empty_objects)
+    if not isinstance(store, AzureStore):
+        return markers
+
+    def is_marker(path: str) -> bool:
+        attributes = store.get(path, options={"head": True}).attributes
+        return bool(attributes.get("hdi_isfolder") == "true")
+
+    doubtful = [path for path in empty_objects if path not in markers]
+    with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
+        return markers.union(itertools.compress(doubtful, pool.map(is_marker, doubtful)))

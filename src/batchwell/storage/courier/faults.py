@@ -26,7 +26,7 @@ _BY_TEXT = {
     "non-partial response": _NO_RANGES,
     "/latest/api/token": _NO_CREDENTIALS,
     "/computeMetadata/": _NO_CREDENTIALS,
-    "/metadata/identity/": _NO_CREDENTIALS,
+    "resource=https%3A%2F%2Fstorage.azure.com": _NO_CREDENTIALS,
     "incorrectly configured region": Fault(
         Trouble.UNUSABLE,
         'the bucket is in another region. Name it in AWS_REGION or storage_options={"region": ...}',
@@ -55,6 +55,7 @@ _BY_TEXT = {
 # By the names of Rust's errors. Again the first decides.
 _BY_NAME = {
     "TooManyRedirects": "the server redirects again and again",
+    "BadScheme": "the server redirects from HTTPS to plain HTTP, which is not followed",
     "InvalidContentType": "the server does not speak HTTPS at this port",
     "ExpiredContext": "the server's certificate has expired",
     "NotValidForNameContext": "the server's certificate is for another name",
@@ -62,7 +63,8 @@ _BY_NAME = {
     "CaUsedAsEndEntity": "the server's certificate is an authority's, which a server may not use. "
     'Issue it with CA:FALSE, or check none with storage_options={"verify": False}',
     "InvalidCertificate": "the server's certificate is not trusted. "
-    'If an authority of your own has signed it, pass storage_options={"verify": "/path/of/authority.pem"}',
+    'If an authority of your own has signed it, name its file in storage_options={"verify": ...} '
+    "or SSL_CERT_FILE",
 }
 _BY_STATUS = {
     304: (Trouble.NOT_MODIFIED, "not modified"),

@@ -32,7 +32,7 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
     config = dict(given)
     config.pop("project", None)  # reading needs none
     if "endpoint" in config:
-        config["base_url"] = config.pop("endpoint")
+        config["base_url"] = config.pop("endpoint").rstrip("/")
     if "token" in config:
         config |= _meaning_of_token(str(config.pop("token")))
     if any(map(config.get, _CREDENTIALS)):

@@ -32,10 +32,10 @@ _CLOUDS = {
     "gs": _Cloud(GCSStore, google.completed, "^google_"),
     "az": _Cloud(AzureStore, azure.completed, "^azure_(storage_)?"),
 }
-# Plain HTTP is used only where a URL or an endpoint says so.
-_CLIENT_DEFAULTS = {"allow_http": True, "connect_timeout": "5s", "read_timeout": "20s", "timeout": "600s"}
+_CLIENT_DEFAULTS = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "600s"}
 _CLIENT_OPTIONS = {
     *_CLIENT_DEFAULTS,
+    "allow_http",
     "allow_invalid_certificates",
     "default_headers",
     "proxy_url",
@@ -86,7 +86,8 @@ def _endpoint_settings(scheme: str, options_text: str) -> str:
 def _options_for(scheme: str, options_text: str) -> tuple[Options, Options]:
     """The store's own options, and those of its HTTP client."""
     given = json.loads(options_text)
-    client_options = _CLIENT_DEFAULTS | given.pop("client_options", {})
+    # A bucket uses plain HTTP only where its endpoint says so. A redirect must not take TLS away.
+    client_options = _CLIENT_DEFAULTS | {"allow_http": scheme != "https"} | given.pop("client_options", {})
     given |= given.pop("client_kwargs", {})  # as s3fs has them
     config = {_plain_name(scheme, name): value for name, value in given.items() if value is not None}
     if scheme in _CLOUDS:
