@@ -3,7 +3,6 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -59,6 +58,18 @@ def test_reads_are_private_and_a_view_does_not_bring_its_whole_tensor():
     assert shared.nbytes < 3 * table.nbytes
 
 
+def own_memory():
+    """Without mapped files: a library's pages count as this process's once its other users have ended."""
+    total = 0
+    with open("/proc/self/smaps", "rb") as lines:  # one by one, as psutil's list of them would take megabytes
+        for line in lines:
+            if line.startswith(b"Private_Dirty:"):
+                private = int(line.split()[1])
+            elif line.startswith(b"Anonymous:"):
+                total += min(private, int(line.split()[1]))
+    return total * 1024
+
+
 class ReadsAll:
     """Its one sample is how much the worker's own memory grows when it reads every name."""
 
@@ -69,9 +80,9 @@ class ReadsAll:
         return 1
 
     def __getitem__(self, _):
-        before = psutil.Process().memory_full_info().uss
+        before = own_memory()
         assert all(name.startswith("train") for name in self.names)
-        return psutil.Process().memory_full_info().uss - before
+        return own_memory() - before
 
 
 def test_reading_a_shared_list_does_not_copy_it():
@@ -80,5 +91,5 @@ def test_reading_a_shared_list_does_not_copy_it():
 
     names = [f"train/class{n % 1000}/{n:0100d}.jpg" for n in range(200_000)]
     shared = SharedList(names)
-    assert list(shared) == names  # pages that only one process has touched count as that one's own
+    assert list(shared) == names
     assert max(growth(shared, "fork"), growth(shared, "spawn")) < 3e6 < 20e6 < growth(names, "fork")

@@ -142,4 +142,5 @@ def test_a_damaged_image_raises_with_no_binary_in_the_message(tmp_path, way, spo
 
 def test_inspect_offers_keyed_for_opaque_values_of_different_lengths(tmp_path):
     WAYS["opaque keys"](tmp_path / "a.h5", pictures("BMP", 9), None)
-    assert "Keyed(" in choose_script(describe_file(str(tmp_path / "a.h5"))).code["code"]
+    path = str(tmp_path / "a.h5")
+    assert "Keyed(" in choose_script(describe_file(path) | {"paths": path}).code["code"]
