@@ -73,6 +73,19 @@ def test_an_unknown_authority_is_refused_until_the_user_names_it(serve, authorit
     assert storage.read(url) == b"content"
 
 
+@pytest.mark.parametrize(
+    ("url", "options"), [("s3://data/a", {}), ("gs://data/a", {}), ("az://data/a", {"account_name": "mine"})]
+)
+def test_a_check_that_is_switched_off_or_on_is_so_for_every_cloud(serve, server, url, options):
+    public = options | {"skip_signature": True}
+    assert (
+        storage.read(url, storage_options=public | {"endpoint": serve().url, "verify": False}) == b"content"
+    )
+    with pytest.raises(StorageUnavailable):
+        storage.read(url, storage_options=public | {"endpoint": server.url, "allow_http": False})
+    assert not server.requests
+
+
 def test_s3_trusts_the_authority_that_awss_tools_were_given(serve, server, authority, tmp_path):
     options = KEYS | {"endpoint": serve().url}
     with pytest.raises(StorageUnavailable, match="not trusted"):

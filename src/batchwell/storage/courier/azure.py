@@ -77,10 +77,10 @@ def completed(given: Options) -> Options:
 
 
 def _plain(options: Options) -> Options:
-    """With one name for each, and without those that are switched off."""
-    return {
-        _ALIASES.get(name, name): value for name, value in options.items() if str(value).lower() not in _OFF
-    }
+    """With one name for each, and without a place or a credential that is switched off."""
+    renamed = {_ALIASES.get(name, name): value for name, value in options.items()}
+    off = {name for name in (*_PLACE, *_CREDENTIALS) if str(renamed.get(name)).lower() in _OFF}
+    return {name: value for name, value in renamed.items() if name not in off}
 
 
 def _accounts_in_environment() -> Iterator[Options]:
