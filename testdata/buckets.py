@@ -11,24 +11,51 @@ import sys
 import time
 from pathlib import Path
 
-
-def seaweedfs():
-    """The path of its program, or None where it is not installed."""
-    return _program("weed", "s3-server/bin")
-
-
-def azurite():
-    """Likewise."""
-    return _program("azurite-blob", "azure-emulator/node_modules/.bin")
+from azure.storage.blob import BlobServiceClient
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
 
 
-def _program(name, folder_in_environment):
-    folders = [str(Path(sys.prefix, folder_in_environment)), os.environ.get("PATH", "")]
-    return shutil.which(name, path=os.pathsep.join(folders))
+class BucketServer:
+    """A program that serves one bucket, named "data". `options` are the `storage_options` that reach it."""
+
+    @classmethod
+    def program(cls):
+        """Its path, or None where it is not installed."""
+        folders = [str(Path(sys.prefix, cls.folder_in_environment)), os.environ.get("PATH", "")]
+        return shutil.which(cls.program_name, path=os.pathsep.join(folders))
+
+    def upload(self, folder, prefix):
+        """All files under `folder`. Gives the URL that stands for it."""
+        for path in Path(folder).rglob("*"):
+            if path.is_file():
+                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+        return f"{self.scheme}://data/{prefix}"
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+
+    def _start(self, folder, arguments, environment=None):
+        self._log = Path(folder, "log")
+        command = [self.program(), *arguments]
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        deadline = time.monotonic() + 120
+        try:
+            while not self._make_bucket():
+                if time.monotonic() > deadline or self._process.poll() is not None:
+                    raise RuntimeError(f"{self.program_name} did not start:\n{self._log.read_text()[-3000:]}")
+                time.sleep(0.2)
+        except BaseException:
+            self.close()
+            raise
 
 
-class S3Server:
-    """SeaweedFS, with one bucket named "data". `options` are the `storage_options` that reach it."""
+class S3Server(BucketServer):
+    """SeaweedFS."""
+
+    scheme, program_name, folder_in_environment = "s3", "weed", "s3-server/bin"
 
     def __init__(self, folder):
         keys = {"accessKey": "dummy-key", "secretKey": "dummy-secret"}
@@ -45,51 +72,29 @@ class S3Server:
             "access_key_id": keys["accessKey"],
             "secret_access_key": keys["secretKey"],
         }
-        command = [seaweedfs(), "server", "-s3", "-s3.config=s3.json", "-dir=."]
-        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
-        command += ["-master.volumeSizeLimitMB=64", "-master.raftHashicorp", "-volume.minFreeSpace=0"]
-        command += [f"-{name}={port}" for name, port in ports.items()]
-        self._log = Path(folder, "log")
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        try:
-            self._wait_until_writable()
-        except BaseException:
-            self.close()
-            raise
+        arguments = ["server", "-s3", "-s3.config=s3.json", "-dir=."]
+        arguments += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
+        arguments += ["-master.volumeSizeLimitMB=64", "-master.raftHashicorp", "-volume.minFreeSpace=0"]
+        arguments += [f"-{name}={port}" for name, port in ports.items()]
+        self._store = S3Store("data", **self.options, client_options={"allow_http": True})
+        self._start(folder, arguments)
 
     def put(self, key, content):
         self._store.put(key, content)
 
-    def upload(self, folder, prefix):
-        """All files under `folder`. Gives the URL that stands for it."""
-        for path in Path(folder).rglob("*"):
-            if path.is_file():
-                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
-        return f"s3://data/{prefix}"
-
-    def close(self):
-        self._process.kill()
-        self._process.wait()
-
-    def _wait_until_writable(self):
-        from obstore.exceptions import BaseError
-        from obstore.store import S3Store
-
-        self._store = S3Store("data", **self.options, client_options={"allow_http": True})
-        deadline = time.monotonic() + 120
-        while True:
-            try:
-                return self.put("ready", b"yes")  # which also makes the bucket
-            except (BaseError, OSError):
-                if time.monotonic() > deadline or self._process.poll() is not None:
-                    raise RuntimeError(f"SeaweedFS did not start:\n{self._log.read_text()[-3000:]}") from None
-                time.sleep(0.2)
+    def _make_bucket(self):
+        """False if the server is not ready."""
+        try:
+            self.put("ready", b"yes")  # the first object makes it
+        except (BaseError, OSError):
+            return False
+        return True
 
 
-class AzureServer:
-    """Azurite, with one container named "data". `container` is Microsoft's own client for it."""
+class AzureServer(BucketServer):
+    """Azurite. `container` is Microsoft's own client for its bucket."""
 
+    scheme, program_name, folder_in_environment = "az", "azurite-blob", "azure-emulator/node_modules/.bin"
     account = "tests"
     key = base64.b64encode(b"dummy-key").decode()
 
@@ -101,38 +106,20 @@ class AzureServer:
             f"DefaultEndpointsProtocol=http;AccountName={self.account};AccountKey={self.key};"
             f"BlobEndpoint={self.endpoint};"
         )
-        command = [azurite(), "--blobHost", "127.0.0.1", "--blobPort", str(port), "--disableTelemetry"]
-        command += ["--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
-        environment = os.environ | {"AZURITE_ACCOUNTS": f"{self.account}:{self.key}"}
-        self._log = Path(folder, "log")
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-        try:
-            self._wait_until_listening()
-            self.container = self._new_container()
-        except BaseException:
-            self.close()
-            raise
+        arguments = ["--blobHost", "127.0.0.1", "--blobPort", str(port), "--disableTelemetry"]
+        arguments += ["--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
+        self._start(folder, arguments, os.environ | {"AZURITE_ACCOUNTS": f"{self.account}:{self.key}"})
 
     def put(self, key, content):
         self.container.upload_blob(key, content, overwrite=True)
 
-    def close(self):
-        self._process.kill()
-        self._process.wait()
-
-    def _wait_until_listening(self):
-        deadline = time.monotonic() + 120
-        while "successfully listens" not in self._log.read_text():
-            if time.monotonic() > deadline or self._process.poll() is not None:
-                raise RuntimeError(f"Azurite did not start:\n{self._log.read_text()[-3000:]}")
-            time.sleep(0.2)
-
-    def _new_container(self):
-        from azure.storage.blob import BlobServiceClient
-
+    def _make_bucket(self):
+        """False if the server is not ready."""
+        if "successfully listens" not in self._log.read_text():
+            return False
         service = BlobServiceClient.from_connection_string(self.connection_string, use_env_settings=False)
-        return service.create_container("data")
+        self.container = service.create_container("data")
+        return True
 
 
 def _free_ports(count):

@@ -6,7 +6,7 @@ import pytest
 
 from batchwell.storage import meter
 from batchwell.storage.remote import connection
-from testdata.buckets import AzureServer, S3Server, azurite, seaweedfs
+from testdata.buckets import AzureServer, S3Server
 from testdata.images import write_files
 from testdata.servers import FileServer
 
@@ -58,19 +58,26 @@ def pictures(tmp_path):
     return tmp_path / "list.txt"
 
 
+@pytest.fixture
+def one_object(tmp_path):
+    """What a server of `tmp_path` gives for the key "a" in the bucket "data"."""
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a").write_bytes(b"content")
+
+
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    if seaweedfs() is None:
-        pytest.skip("SeaweedFS is not installed; .ci/install-s3-server does that")
-    running = S3Server(tmp_path_factory.mktemp("s3"))
-    yield running
-    running.close()
+    yield from _running(S3Server, ".ci/install-s3-server", tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
 def azure(tmp_path_factory):
-    if azurite() is None:
-        pytest.skip("Azurite is not installed; .ci/install-azure-emulator does that")
-    running = AzureServer(tmp_path_factory.mktemp("azure"))
+    yield from _running(AzureServer, ".ci/install-azure-emulator", tmp_path_factory)
+
+
+def _running(kind, installer, tmp_path_factory):
+    if kind.program() is None:
+        pytest.skip(f"{kind.program_name} is not installed; {installer} does that")
+    running = kind(tmp_path_factory.mktemp(kind.scheme))
     yield running
     running.close()

@@ -33,22 +33,18 @@ def test_with_azures_emulator(azure, tmp_path):
 def check_folder(azure, root):
     names = ["cat/2.jpg", "cat/10.jpg", "cat/deep/a b#?%41é*+.jpg", "cat-like/1.JPG", "dog/1.jpg"]
     write_files(root, names)
-    for name in names:
-        azure.put(f"tree/{name}", (root / name).read_bytes())
-    folder = batchwell.images.Folder("az://data/tree", storage_options=azure.options)
+    folder = batchwell.images.Folder(azure.upload(root, "tree"), storage_options=azure.options)
     samples = [(image.numpy(), label) for image, label in DataLoader(folder, None, num_workers=2)]
     assert_same(samples, [(np.asarray(image), label) for image, label in ImageFolder(root)])
 
 
 def check_folder_markers(azure, root):
     """As azcopy, blobfuse and Hadoop leave them."""
-    names = ["a/1.jpg", "c/2.jpg/1.jpg"]
-    write_files(root, names)
+    write_files(root, ["a/1.jpg", "c/2.jpg/1.jpg"])
     (root / "b").mkdir()
     (root / "bb").mkdir()
     azure.put("marked/bb/", b"")
-    for name in names:
-        azure.put(f"marked/{name}", (root / name).read_bytes())
+    azure.upload(root, "marked")
     for folder in ("", "/a", "/b", "/c", "/c/2.jpg"):
         azure.container.upload_blob(f"marked{folder}", b"", metadata={"hdi_isfolder": "true"})
     azure.put("marked/_SUCCESS", b"")
@@ -188,9 +184,7 @@ MY_STRING = "AccountName=mine;BlobEndpoint=URL;SharedAccessSignature=sig=string"
         ({"CONNECTION_STRING": MY_STRING}, {"use_azure_cli": "false"}, "sig=string"),
     ],
 )
-def test_a_server_is_sent_the_credential_that_is_meant_for_it(server, tmp_path, variables, options, sent):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/a").write_bytes(b"content")
+def test_a_server_is_sent_the_credential_that_is_meant_for_it(server, one_object, variables, options, sent):
     for name, value in variables.items():
         os.environ[f"AZURE_STORAGE_{name}"] = value.replace("URL", server.url)
     options = {name: value.replace("URL", server.url) for name, value in options.items()}
@@ -204,9 +198,7 @@ def test_a_server_is_sent_the_credential_that_is_meant_for_it(server, tmp_path, 
     assert request.query + request.headers.get("authorization", "").partition(":")[0] == sent
 
 
-def test_a_signature_outranks_an_identity(server, tmp_path):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/a").write_bytes(b"content")
+def test_a_signature_outranks_an_identity(server, one_object):
     os.environ.update(AZURE_CLIENT_ID="a", AZURE_CLIENT_SECRET="b", AZURE_TENANT_ID="c")
     os.environ["AZURE_AUTHORITY_HOST"] = server.url
     storage.read("az://data/a", storage_options={"connection_string": MY_STRING.replace("URL", server.url)})

@@ -11,10 +11,8 @@ from batchwell import StorageUnavailable, storage
 
 
 @pytest.fixture
-def read(server, tmp_path):
+def read(server, one_object):
     """Gives the Authorization header that was sent."""
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/a").write_bytes(b"content")
 
     def with_options(options):
         options = options | {"endpoint_url": server.url}

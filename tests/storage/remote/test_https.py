@@ -23,7 +23,7 @@ KEYS = {"key": "dummy", "secret": "dummy"}
 
 
 @pytest.fixture
-def serve(tmp_path):
+def serve(tmp_path, one_object):
     """Starts a server of `tmp_path`, and gives it. The arguments are those of its certificate."""
     servers = []
 
@@ -33,8 +33,6 @@ def serve(tmp_path):
         servers.append(FileServer(tmp_path, tls=context))
         return servers[-1]
 
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/a").write_bytes(b"content")
     yield start
     for server in servers:
         server.close()

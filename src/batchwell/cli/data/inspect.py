@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         module = _DESCRIBED_BY.get(data.kind, source_facts)
         facts, render = module.describe(data), module.render
     facts["notes"] += notes
-    if any(url.address != url for url in map(as_url, arguments.paths) if url):
+    if any(url.may_hold_secret for url in map(as_url, arguments.paths) if url):
         facts["notes"].append("The URL's password and query are not shown. Put them back into the code.")
     if arguments.json:
         print(json.dumps(facts, indent=1))

@@ -6,6 +6,7 @@ import configparser
 import os
 from typing import Any
 
+from batchwell.storage.courier import environment
 from batchwell.storage.courier.messages import Fault, Trouble
 
 _SOURCES_OF_KEYS = ("access_key_id", "skip_signature", "web_identity_token_file")
@@ -16,10 +17,9 @@ _variables: dict[str, str] = {}
 
 
 def take_variables() -> None:
-    """Out of the environment, where obstore would mix them with the options. Call it before threads run."""
-    for name in (*_CREDENTIALS, *_ENDPOINTS):
-        if value := os.environ.pop(f"AWS_{name.upper()}", None):
-            _variables[name] = value
+    """Out of the environment, for `completed` alone."""
+    names = (*_CREDENTIALS, *_ENDPOINTS)
+    _variables.update(environment.taken({f"AWS_{name.upper()}": name for name in names}))
 
 
 def completed(given: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from batchwell.storage.courier import environment
 from batchwell.storage.courier.messages import Fault, Trouble
 
 Options = dict[str, Any]
@@ -50,10 +51,8 @@ _variables: Options = {}
 
 
 def take_variables() -> None:
-    """Out of the environment, where obstore would mix them with the options. Call it before threads run."""
-    for variable, option in _OPTION_BY_VARIABLE.items():
-        if value := os.environ.pop(variable, None):
-            _variables[option] = value
+    """Out of the environment, for `completed` alone."""
+    _variables.update(environment.taken(_OPTION_BY_VARIABLE))
 
 
 def completed(given: Options) -> Options:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from batchwell.storage.courier import environment
 from batchwell.storage.courier.messages import Fault, Trouble
 
 _CREDENTIALS = (
@@ -20,10 +21,8 @@ _variables: dict[str, str] = {}
 
 
 def take_variables() -> None:
-    """Out of the environment, where obstore would mix them with the options. Call it before threads run."""
-    for name in _CREDENTIALS:
-        if value := os.environ.pop(f"GOOGLE_{name.upper()}", None):
-            _variables[name] = value
+    """Out of the environment, for `completed` alone."""
+    _variables.update(environment.taken({f"GOOGLE_{name.upper()}": name for name in _CREDENTIALS}))
     os.environ.pop("SERVICE_ACCOUNT", None)  # a common name for an address, which obstore takes for a path
 
 
